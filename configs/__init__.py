@@ -1,0 +1,1 @@
+"""Hydra configs: one file a command, with groups and named recipes."""

@@ -1,0 +1,1 @@
+"""Real arms. Nothing is here yet: no physical robot is supported."""

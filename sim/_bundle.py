@@ -1,0 +1,117 @@
+"""Scene bundles: all that the engines need of a task, built once by the official packages and then cached.
+
+A bundle is one .npz: a binary MuJoCo model without visual geoms (XML would lose inertia digits), the official starts,
+and JSON that describes goal, placements and looks. Meshes and textures live in a store that all tasks share.
+"""
+
+import functools
+import hashlib
+import json
+import os
+import threading
+import zipfile
+import zlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from vla_rl._console import progress, say
+from vla_rl._errors import UserError
+from vla_rl._files import atomic, cache_dir
+from vla_rl.sim._assets import ensure_assets
+from vla_rl.sim._worker import Worker
+from vla_rl.sim.tasks import Task
+
+FORMAT = 1  # part of the cache path, so a new format is built afresh
+MUJOCO_VERSION = "3.3.2"
+_MAX_BUILDERS = 4  # each takes about 1.5 GB
+
+
+@dataclass(frozen=True, eq=False)
+class Bundle:
+    task: Task
+    model: mujoco.MjModel  # shared, so never written to
+    starts: np.ndarray  # [50, 1 + nq + nv]; no rows for a user's task
+    meta: dict[str, Any]  # see _export.Exporter
+    xml: str  # the whole scene, for the OpenGL renderer
+
+
+def check_mujoco() -> None:
+    if mujoco.__version__ != MUJOCO_VERSION:
+        raise UserError(
+            f"MuJoCo {mujoco.__version__} is not supported: LIBERO's physics, colours and scores change with the "
+            f"version. Run: pip install mujoco=={MUJOCO_VERSION}"
+        )
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def scene_dir() -> Path:
+    return cache_dir() / f"scenes-v{FORMAT}-mujoco-{MUJOCO_VERSION}"
+
+
+def bundle_path(task: Task) -> Path:
+    name = task.name if task.bddl is None else "custom/" + hashlib.sha256(task.bddl.encode()).hexdigest()[:20]
+    return scene_dir() / f"{name}.npz"
+
+
+def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
+    with atomic(path) as scratch, scratch.open("wb") as file:
+        np.savez(file, **arrays)
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """The arrays of a cached file. The zip format's checksums catch damage."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:
+                raise zipfile.BadZipFile("a checksum differs")
+        with np.load(path, allow_pickle=False) as arrays:
+            return dict(arrays)
+    except (OSError, ValueError, EOFError, NotImplementedError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise UserError(f"The cached file {path} is damaged ({error}). Delete {scene_dir()} to rebuild it.") from None
+
+
+def load_bundles(tasks: Sequence[Task]) -> list[Bundle]:
+    check_mujoco()
+    if missing := [task for task in tasks if not bundle_path(task).exists()]:
+        _build(missing)
+    return [_load(task, bundle_path(task)) for task in tasks]
+
+
+@functools.cache
+def _load(task: Task, path: Path) -> Bundle:
+    arrays = read_arrays(path)
+    model = mujoco.MjModel.from_binary_path("model.mjb", {"model.mjb": arrays["model"].tobytes()})
+    return Bundle(task, model, arrays["starts"], json.loads(arrays["meta"].tobytes()), arrays["xml"].tobytes().decode())
+
+
+def _build(tasks: list[Task]) -> None:
+    assets = ensure_assets()
+    say(f"Building {len(tasks)} LIBERO scene{'s' * (len(tasks) > 1)} into {scene_dir()}. This happens once.")
+    queue = iter(tasks)
+    stop = threading.Event()
+
+    def work() -> None:
+        worker = Worker("vla_rl.sim._export:Exporter", assets)
+        try:
+            while not stop.is_set() and (task := next(queue, None)):
+                worker.call("export", task)
+                advance(task.name)
+        finally:
+            worker.close()
+
+    builders = min(len(tasks), usable_cores(), _MAX_BUILDERS)
+    with progress("Scenes", len(tasks)) as advance, ThreadPoolExecutor(builders) as pool:
+        try:
+            for job in [pool.submit(work) for _ in range(builders)]:
+                job.result()
+        finally:
+            stop.set()

@@ -1,0 +1,215 @@
+"""One 20 Hz control step of robosuite's OSC_POSE controller and Panda gripper, compiled, without the GIL.
+
+robosuite runs MuJoCo's forward pass three times a substep. The controller reads only positions and velocities, so
+one pass, split around it, gives the same motion. The arm is joints 0 to 6 and the fingers are 7 and 8.
+"""
+
+import math
+from pathlib import Path
+
+import llvmlite.binding
+import mujoco
+import numpy as np
+from numba import njit, types
+
+SUBSTEPS = 25
+TIMESTEP = 0.002  # s
+# robosuite's sensor clock is two ticks ahead after reset() and set_init_state(), so it reads in the last substep but one.
+_OBSERVED_SUBSTEP = 23
+_METRES, _RADIANS = 0.05, 0.5  # a full-scale action
+_KP, _POSTURE_KP = 150.0, 10.0  # both critically damped
+_GRIPPER_SPEED, _FINGER_TRAVEL = 0.01, 0.04
+_LIMIT = 1e10  # MuJoCo's own bound for a diverged state
+
+# The controller's memory, one vector a row.
+GOAL_POS, GOAL_ORI, GRIPPER, HOME, STALE, MEMORY_SIZE = 0, 3, 12, 13, 20, 21
+
+_library = next(path for path in Path(mujoco.__file__).parent.iterdir() if path.name.startswith(("libmujoco", "mujoco.dll")))
+llvmlite.binding.load_library_permanently(str(_library))  # calls by symbol, unlike ctypes pointers, can be cached
+_STAGE = types.void(types.uintp, types.uintp)
+_mj_position = types.ExternalFunction("mj_fwdPosition", _STAGE)
+_mj_velocity = types.ExternalFunction("mj_fwdVelocity", _STAGE)
+_mj_actuation = types.ExternalFunction("mj_fwdActuation", _STAGE)
+_mj_acceleration = types.ExternalFunction("mj_fwdAcceleration", _STAGE)
+_mj_constraint = types.ExternalFunction("mj_fwdConstraint", _STAGE)
+_mj_integrate = types.ExternalFunction("mj_Euler", _STAGE)
+_mj_jacobian = types.ExternalFunction("mj_jacSite", types.void(*[types.uintp] * 4, types.intc))
+
+
+def initial_memory(home: np.ndarray, grip_pos: np.ndarray, grip_mat: np.ndarray) -> np.ndarray:
+    """The official controller is made at the home pose, and `set_init_state` does not tell it that the arm moved."""
+    return np.concatenate([grip_pos, grip_mat, [0.0], home[:7], [1.0]])
+
+
+def arguments(model: mujoco.MjModel, data: mujoco.MjData, site: int) -> tuple:
+    """The leading arguments of `control_step`: addresses and views, valid as long as `model` and `data` live."""
+    views = (data.qpos, data.qvel, data.qacc, data.ctrl, data.qM, data.qfrc_bias)
+    return (model._address, data._address, site, *views, data.site_xpos[site], data.site_xmat[site])
+
+
+@njit(nogil=True, cache=True, error_model="numpy")
+def control_step(
+    model: int,
+    data: int,
+    site: int,
+    qpos: np.ndarray,
+    qvel: np.ndarray,
+    qacc: np.ndarray,
+    ctrl: np.ndarray,
+    inertia: np.ndarray,
+    bias: np.ndarray,
+    grip_pos: np.ndarray,
+    grip_mat: np.ndarray,
+    memory: np.ndarray,
+    action: np.ndarray,
+    seen: np.ndarray,
+) -> bool:
+    """Advance by one action. False if the simulation diverged.
+
+    `seen` [nq + 2] receives what robosuite's sensors would: qpos as the observed substep began, then the two finger
+    positions as it ended.
+    """
+    jacobian = np.empty((6, len(qvel)))
+    work = np.empty((6, 7, 7))
+    for substep in range(SUBSTEPS):
+        if not (_sane(qpos) and _sane(qvel)):
+            return False
+        _mj_position(model, data)
+        _mj_velocity(model, data)
+        if memory[STALE]:
+            # On its stale home readings the controller sees no error. This step is always an idle one.
+            memory[STALE] = 0.0
+            ctrl[:7] = bias[:7]
+        else:
+            if substep == 0:
+                _set_goal(memory, action, grip_pos, grip_mat)
+            _mj_jacobian(model, data, jacobian[:3].ctypes.data, jacobian[3:].ctypes.data, site)
+            _torques(ctrl, memory, jacobian, inertia, bias, qpos, qvel, grip_pos, grip_mat, work)
+        memory[GRIPPER] = min(max(memory[GRIPPER] + _GRIPPER_SPEED * np.sign(action[6]), -1.0), 1.0)
+        ctrl[7] = _FINGER_TRAVEL / 2 - _FINGER_TRAVEL / 2 * memory[GRIPPER]
+        ctrl[8] = -ctrl[7]
+        _mj_actuation(model, data)  # MuJoCo clips torques to the same limits as robosuite
+        _mj_acceleration(model, data)
+        _mj_constraint(model, data)
+        if not _sane(qacc):
+            return False
+        if substep == _OBSERVED_SUBSTEP:
+            seen[:-2] = qpos
+        _mj_integrate(model, data)
+        if substep == _OBSERVED_SUBSTEP:
+            seen[-2:] = qpos[7:9]
+    return _sane(qpos) and _sane(qvel)
+
+
+@njit(nogil=True, cache=True)
+def _sane(values: np.ndarray) -> bool:
+    ok = True
+    for value in values:
+        ok &= abs(value) < _LIMIT
+    return ok
+
+
+@njit(nogil=True, cache=True, error_model="numpy")
+def _set_goal(memory: np.ndarray, action: np.ndarray, grip_pos: np.ndarray, grip_mat: np.ndarray) -> None:
+    clipped = np.minimum(np.maximum(action[:6], -1.0), 1.0)
+    memory[GOAL_POS : GOAL_POS + 3] = grip_pos + clipped[:3] * _METRES
+    turn = clipped[3:] * _RADIANS
+    if not turn.any():  # without a rotation command, the old goal stands
+        return
+    angle = math.sqrt(np.sum(turn * turn))
+    quat = np.zeros(4, np.float32)  # robosuite rounds to single precision here; parity needs the same rounding
+    quat[0] = math.cos(angle / 2)
+    if angle > 0:
+        quat[1:] = turn / angle * math.sin(angle / 2)
+    quat *= math.sqrt(2.0 / np.dot(quat, quat))
+    w, x, y, z = quat
+    rotation = (
+        (1.0 - y * y - z * z, np.float64(x * y - z * w), np.float64(x * z + y * w)),
+        (np.float64(x * y + z * w), 1.0 - x * x - z * z, np.float64(y * z - x * w)),
+        (np.float64(x * z - y * w), np.float64(y * z + x * w), 1.0 - x * x - y * y),
+    )
+    for i in range(3):
+        for j in range(3):
+            row = rotation[i]
+            memory[GOAL_ORI + 3 * i + j] = row[0] * grip_mat[j] + row[1] * grip_mat[3 + j] + row[2] * grip_mat[6 + j]
+
+
+@njit(nogil=True, cache=True, error_model="numpy")
+def _torques(
+    ctrl: np.ndarray,
+    memory: np.ndarray,
+    jacobian: np.ndarray,
+    inertia: np.ndarray,
+    bias: np.ndarray,
+    qpos: np.ndarray,
+    qvel: np.ndarray,
+    grip_pos: np.ndarray,
+    grip_mat: np.ndarray,
+    work: np.ndarray,
+) -> None:
+    """tau = J' [L_pos f; L_ori t] + (M a - J' L J a) + bias, where L = (J M^-1 J')^-1 and a pulls toward home."""
+    mass, factor, mobility, solved = work[0], work[1], work[2], work[3]
+    wrench, posture, leak = work[4, 0], work[4, 1], work[4, 2]
+    for i in range(7):
+        for j in range(i + 1):  # MuJoCo stores a chain's row i as i + 1 entries, diagonal first
+            mass[i, j] = mass[j, i] = inertia[i * (i + 1) // 2 + i - j]
+        posture[i] = _POSTURE_KP * (memory[HOME + i] - qpos[i]) - 2 * math.sqrt(_POSTURE_KP) * qvel[i]
+    _cholesky(mass, factor, 0, 7)
+    for i in range(6):
+        for k in range(7):
+            solved[i, k] = jacobian[i, k]
+        _solve(factor, solved[i], 0, 7)
+        for j in range(i + 1):
+            mobility[i, j] = _dot(solved[i], jacobian[j])
+    for i in range(3):
+        j, k = (i + 1) % 3, (i + 2) % 3
+        twist = 0.0
+        for axis in range(3):
+            twist += grip_mat[3 * j + axis] * memory[GOAL_ORI + 3 * k + axis]
+            twist -= grip_mat[3 * k + axis] * memory[GOAL_ORI + 3 * j + axis]
+        wrench[i], wrench[3 + i] = _KP * (memory[GOAL_POS + i] - grip_pos[i]), _KP * twist / 2
+    for i in range(6):
+        wrench[i] -= 2 * math.sqrt(_KP) * _dot(jacobian[i], qvel)
+        leak[i] = _dot(jacobian[i], posture)
+    for first in (0, 3):  # force and torque are decoupled apart
+        _cholesky(mobility, factor, first, first + 3)
+        _solve(factor, wrench, first, first + 3)
+    _cholesky(mobility, factor, 0, 6)
+    _solve(factor, leak, 0, 6)
+    for i in range(7):
+        ctrl[i] = bias[i] + _dot(mass[i], posture)
+        for k in range(6):
+            ctrl[i] += jacobian[k, i] * (wrench[k] - leak[k])
+
+
+@njit(nogil=True, cache=True, inline="always")
+def _dot(a: np.ndarray, b: np.ndarray) -> float:
+    """Over the arm's seven joints."""
+    total = 0.0
+    for i in range(7):
+        total += a[i] * b[i]
+    return total
+
+
+@njit(nogil=True, cache=True, error_model="numpy")
+def _cholesky(matrix: np.ndarray, factor: np.ndarray, first: int, end: int) -> None:
+    """Factor the diagonal block [first, end), reading only its lower triangle."""
+    for i in range(first, end):
+        for j in range(first, i + 1):
+            rest = matrix[i, j]
+            for k in range(first, j):
+                rest -= factor[i, k] * factor[j, k]
+            # The floor matters only at an exact singularity, where robosuite's pseudo-inverse is finite too.
+            factor[i, j] = math.sqrt(max(rest, 1e-14)) if i == j else rest / factor[j, j]
+
+
+@njit(nogil=True, cache=True, error_model="numpy")
+def _solve(factor: np.ndarray, vector: np.ndarray, first: int, end: int) -> None:
+    for i in range(first, end):
+        for k in range(first, i):
+            vector[i] -= factor[i, k] * vector[k]
+        vector[i] /= factor[i, i]
+    for i in range(end - 1, first - 1, -1):
+        for k in range(i + 1, end):
+            vector[i] -= factor[k, i] * vector[k]
+        vector[i] /= factor[i, i]

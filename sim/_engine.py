@@ -1,0 +1,62 @@
+"""What the environment and its engines say to each other, one row at a time."""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from vla_rl.sim._bundle import Bundle
+from vla_rl.sim._placement import Layout
+from vla_rl.sim._render.view import Look, View
+
+IDLE = np.array([0, 0, 0, 0, 0, 0, -1.0])
+SETTLE_STEPS = 10
+
+
+@dataclass(frozen=True)
+class Start:
+    """An episode's scene before it has settled."""
+
+    layout: Layout
+    look: Look
+    instruction: str
+    noise_seed: int
+    official: tuple[int, int] | None = None  # the seed and draw from which LIBERO takes the fixtures' poses
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A row at the end of a call."""
+
+    state: np.ndarray  # [8]
+    frames: np.ndarray  # uint8 [cameras, size, size, 3]
+    sim_state: np.ndarray
+    fixtures: np.ndarray  # [F, 7]
+    report: np.ndarray  # see _goals
+    steps: int = 0
+    success: bool = False
+    diverged: bool = False
+    disputed: int = 0  # the official engine's steps in which our goal check gave another verdict
+
+
+class Row(Protocol):
+    def reset(self, bundle: Bundle, start: Start) -> Reading: ...
+
+    def step(self, actions: np.ndarray) -> Reading:
+        """Run actions [H, 7], stopping at success or divergence."""
+
+    def close(self) -> None: ...
+
+
+class Renderer(Protocol):
+    def draw(self, bundle: Bundle, view: View) -> np.ndarray: ...
+
+    def close(self) -> None: ...
+
+
+def arm_state(position: np.ndarray, quat: np.ndarray, fingers: np.ndarray) -> np.ndarray:
+    """Position, axis-angle of a wxyz quaternion, and fingers. The angle lies near pi, so it must not be wrapped."""
+    w = min(max(quat[0], -1.0), 1.0)
+    scale = 2 * math.acos(w) / math.sqrt(1 - w * w) if abs(w) < 1 else 0.0
+    return np.concatenate([position, quat[1:] * scale, fingers], dtype=np.float32)

@@ -1,0 +1,90 @@
+"""Import and start the official LIBERO. Call this module only inside a `Worker`."""
+
+import io
+import os
+import pickle
+import sys
+import tempfile
+import types
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vla_rl._errors import UserError
+from vla_rl._files import cache_dir
+from vla_rl.sim._assets import package_dir
+from vla_rl.sim.tasks import Task
+
+_START_FILE_GLOBALS = {
+    ("numpy.core.multiarray", "_reconstruct"): np.empty(0).__reduce__()[0],
+    ("numpy", "ndarray"): np.ndarray,
+    ("numpy", "dtype"): np.dtype,
+    ("_codecs", "encode"): str.encode,
+}
+
+
+def import_libero(assets: Path, opengl: bool) -> None:
+    """Import without the side effects: a question on stdin, files in home and /tmp, libGL, a forced GL back end."""
+    macros: Any = types.ModuleType("robosuite.macros_private")
+    macros.MUJOCO_GPU_RENDERING, macros.FILE_LOGGING_LEVEL = False, None
+    sys.modules[macros.__name__] = macros
+    sys.modules["cv2"] = types.ModuleType("cv2")  # only robosuite's window needs it
+    os.environ["LIBERO_CONFIG_PATH"] = str(cache_dir() / "libero-config")
+    if not opengl:
+        os.environ["MUJOCO_GL"] = "disable"
+    elif os.environ.get("MUJOCO_GL", "").lower() != "osmesa":
+        from vla_rl.sim._render.egl import select_device
+
+        os.environ.update(MUJOCO_GL="egl", MUJOCO_EGL_DEVICE_ID=str(select_device()))
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # robosuite would take it for an EGL index
+    import libero.libero
+
+    libero.libero._assets_path_cache = str(assets)
+
+
+def make_env(task: Task, cameras: tuple[str, ...] = (), image_size: int = 256) -> Any:
+    """LIBERO's own environment, with the arguments that the published harnesses give it."""
+    from libero.libero.envs.env_wrapper import ControlEnv
+
+    def make(path: Path) -> Any:
+        return ControlEnv(
+            bddl_file_name=str(path),
+            use_camera_obs=bool(cameras),
+            has_offscreen_renderer=bool(cameras),
+            camera_names=list(cameras) or ["agentview"],
+            camera_heights=image_size,
+            camera_widths=image_size,
+        )
+
+    if task.bddl is None:
+        return make(package_dir("libero") / "libero" / "bddl_files" / str(task.suite) / f"{task.stem}.bddl")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "task.bddl"
+        path.write_text(task.bddl, encoding="utf-8")
+        try:
+            return make(path)
+        except Exception as error:  # LIBERO reports what it cannot place by whichever exception it meets
+            cause = f"{type(error).__name__}: {error}"
+            raise UserError(f"LIBERO cannot build {task.name} ({cause}). Check its regions and :init.") from None
+
+
+def read_starts(path: Path) -> np.ndarray:
+    """[50, 1 + nq + nv]. The file is a pickle, so it may build one array and nothing else."""
+
+    class ArrayUnpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if (module, name) not in _START_FILE_GLOBALS:
+                raise pickle.UnpicklingError(f"it asks for {module}.{name}")
+            return _START_FILE_GLOBALS[module, name]
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return np.array(ArrayUnpickler(io.BytesIO(archive.read("archive/data.pkl"))).load(), dtype=np.float64)
+    except (OSError, KeyError, EOFError, zipfile.BadZipFile, pickle.UnpicklingError) as error:
+        raise UserError(f"The start file {path} is damaged ({error}). Reinstall hf-libero.") from None
+
+
+def official_starts(task: Task) -> np.ndarray:
+    return read_starts(package_dir("libero") / "libero" / "init_files" / str(task.suite) / f"{task.stem}.pruned_init")

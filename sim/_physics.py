@@ -1,0 +1,59 @@
+"""MuJoCo instances, lent out to rows. A row is only a few arrays, so memory follows threads, not the batch size."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import mujoco
+import numpy as np
+
+from vla_rl.sim._bundle import Bundle
+
+
+def fixture_bodies(meta: dict) -> np.ndarray:
+    return np.array([spec["body"] for spec in meta["objects"].values() if spec["qpos"] is None], dtype=np.int64)
+
+
+def place_fixtures(model: mujoco.MjModel, bodies: np.ndarray, poses: np.ndarray) -> None:
+    model.body_pos[bodies], model.body_quat[bodies] = poses[:, :3], poses[:, 3:]
+
+
+def fixture_poses(model: mujoco.MjModel, bodies: np.ndarray) -> np.ndarray:
+    return np.hstack([model.body_pos[bodies], model.body_quat[bodies]])
+
+
+class Simulator:
+    """A model of its own, since fixture poses are written into it, and its data."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.meta, self.model = bundle.meta, copy.copy(bundle.model)
+        self.data = mujoco.MjData(self.model)
+        self._fixtures = fixture_bodies(bundle.meta)
+        self.unplaced_fixtures = fixture_poses(self.model, self._fixtures)
+
+    def load(self, qpos: np.ndarray, fixtures: np.ndarray) -> None:
+        place_fixtures(self.model, self._fixtures, fixtures)
+        self.data.qpos[:] = qpos
+
+    def pose(self, qpos: np.ndarray, fixtures: np.ndarray) -> None:
+        """Load a configuration, and compute where every body, geom and site is."""
+        self.load(qpos, fixtures)
+        mujoco.mj_kinematics(self.model, self.data)
+
+
+_idle: dict[Bundle, list[Simulator]] = defaultdict(list)
+
+
+@contextmanager
+def simulator(bundle: Bundle) -> Iterator[Simulator]:
+    """Borrow an instance. It holds whatever its last user left in it."""
+    idle = _idle[bundle]
+    try:
+        sim = idle.pop()
+    except IndexError:
+        sim = Simulator(bundle)
+    try:
+        yield sim
+    finally:
+        idle.append(sim)

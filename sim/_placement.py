@@ -1,0 +1,118 @@
+"""Where a reset puts things: LIBERO's samplers, draw for draw, from the rules in a bundle.
+
+LIBERO draws from NumPy's legacy generator, so the order and number of calls here is part of the contract.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from vla_rl._errors import UserError
+from vla_rl.sim._bundle import Bundle
+from vla_rl.sim._physics import simulator
+
+_TRIES = 5000  # for one object, as in LIBERO
+_RESTARTS = 20  # for the whole scene; LIBERO would go on for ever
+_ARM_NOISE = 0.02  # rad; the spread of the arm's joints over the official starts
+
+
+@dataclass(frozen=True)
+class Layout:
+    qpos: np.ndarray  # [nq]
+    fixtures: np.ndarray  # [F, 7]: position and wxyz quaternion. MuJoCo keeps these in the model, not in the state
+
+
+class Resets:
+    """The layouts that successive `reset()` calls of a newly made official environment draw after `seed(s)`."""
+
+    def __init__(self, bundle: Bundle, seed: int | list[int]) -> None:
+        self._bundle = bundle
+        self._rng = np.random.RandomState(seed)
+        self._loads = 1  # every time LIBERO loads its model, it appends its joint samplers once more
+
+    def draw(self, arm_noise: float = 0.0) -> Layout:
+        for _ in range(_RESTARTS):
+            self._loads += 1
+            qpos = self._bundle.model.qpos0.copy()
+            qpos[:9] = self._bundle.meta["home"]
+            qpos[:7] += arm_noise * self._rng.randn(7)
+            for joint in self._bundle.meta["joint_draws"] * self._loads:
+                qpos[joint["qpos"]] = self._rng.uniform(*joint["range"])
+            poses: dict[str, np.ndarray] = {}
+            for rule in self._bundle.meta["placements"]:
+                if not self._place(rule, qpos, poses):
+                    break
+            else:
+                return self._layout(qpos, poses)
+        raise UserError(f"{self._bundle.task.name}: there is no room for {rule['object']}. Widen its region.")
+
+    def _layout(self, qpos: np.ndarray, poses: dict[str, np.ndarray]) -> Layout:
+        model, fixtures = self._bundle.model, []
+        for name, spec in self._bundle.meta["objects"].items():
+            if spec["qpos"] is None:
+                fixtures.append(poses.get(name, np.r_[model.body_pos[spec["body"]], model.body_quat[spec["body"]]]))
+            elif name in poses:
+                qpos[spec["qpos"] : spec["qpos"] + 7] = poses[name]
+        return Layout(qpos, np.reshape(fixtures, (-1, 7)))
+
+    def _place(self, rule: dict[str, Any], qpos: np.ndarray, poses: dict[str, np.ndarray]) -> bool:
+        objects, rng = self._bundle.meta["objects"], self._rng
+        spec = objects[rule["object"]]
+        base = np.array(rule["origin"])
+        if reference := rule["reference"]:
+            base = poses[reference][:3] + [0, 0, 0 if rule["inside"] else objects[reference]["top"]]
+        if rule["site"] is not None:
+            offset = np.empty(3)
+            mujoco.mju_rotVecQuat(offset, self._unplaced_site(rule["site"], qpos), _unit(poses[reference][3:]))
+            base = base + offset
+        margin = spec["radius"] if rule["keep_in_range"] and not rule["inside"] else 0.0
+        z = rule["lift"] + base[2] - spec["bottom"]
+        obstacles = [
+            (pose[0], pose[1], objects[name]["radius"] + spec["radius"])
+            for name, pose in poses.items()
+            if rule["keep_apart"] and z - pose[2] <= objects[name]["top"] - spec["bottom"]
+        ]
+        for _ in range(_TRIES):
+            (x_low, x_high), (y_low, y_high) = rule["ranges"][rng.randint(len(rule["ranges"]))]
+            x = rng.uniform(x_low + margin, x_high - margin) + base[0]
+            y = rng.uniform(y_low + margin, y_high - margin) + base[1]
+            if all((x - other_x) ** 2 + (y - other_y) ** 2 > gap**2 for other_x, other_y, gap in obstacles):
+                poses[rule["object"]] = np.array([x, y, z, *self._orientation(rule)])
+                return True
+        return False
+
+    def _unplaced_site(self, site: int, qpos: np.ndarray) -> np.ndarray:
+        """A site's position while its fixture is still at the origin, with drawers as they were drawn."""
+        with simulator(self._bundle) as sim:
+            sim.pose(qpos, sim.unplaced_fixtures)
+            return sim.data.site_xpos[site].copy()
+
+    def _orientation(self, rule: dict[str, Any]) -> np.ndarray:
+        quat = np.array([1.0, 0, 0, 0])
+        for axis, span in rule["turns"]:
+            span = (0, 2 * np.pi) if span is None else span
+            angle = span if np.isscalar(span) else self._rng.uniform(min(span), max(span))
+            turn = np.array([np.cos(angle / 2), 0, 0, 0])
+            turn[1 + "xyz".index(axis)] = np.sin(angle / 2)
+            mujoco.mju_mulQuat(quat, turn, quat.copy())
+        # LIBERO's object samplers return xyzw, which it then stores where MuJoCo reads wxyz.
+        return quat if rule["scalar_first"] else np.roll(quat, -1)
+
+
+def fresh_layout(bundle: Bundle, placement: int) -> Layout:
+    """A layout drawn as the official starts were, from a stream that no whole-number seed reaches."""
+    return Resets(bundle, [0x564C41, placement >> 32, placement & 0xFFFFFFFF]).draw(_ARM_NOISE)
+
+
+def official_layout(bundle: Bundle, start: int, seed: int, draw: int) -> Layout:
+    qpos = bundle.starts[start, 1 : 1 + bundle.model.nq].copy()
+    if all(spec["qpos"] is not None for spec in bundle.meta["objects"].values()):
+        return Layout(qpos, np.empty((0, 7)))
+    resets = Resets(bundle, seed)
+    return Layout(qpos, [resets.draw() for _ in range(draw + 1)][-1].fixtures)
+
+
+def _unit(vector: np.ndarray) -> np.ndarray:
+    return vector / np.linalg.norm(vector)

@@ -1,0 +1,1 @@
+"""Drawing LIBERO scenes, on the CPU or through OpenGL. Private."""

@@ -1,0 +1,220 @@
+"""The CPU renderer: a bundle's shapes, drawn to look as MuJoCo's OpenGL renderer draws them."""
+
+import functools
+import math
+import threading
+
+import mujoco
+import numpy as np
+
+from vla_rl.sim._bundle import Bundle, read_arrays
+from vla_rl.sim._physics import simulator
+from vla_rl.sim._render import shading, textures
+from vla_rl.sim._render.export import store_path
+from vla_rl.sim._render.raster import SHAPE, compiled, draw_shape, level_in_view, transform
+from vla_rl.sim._render.view import CAMERAS, Look, View, aim_camera_and_lights
+
+
+class CpuRenderer:
+    """Safe to call from many threads at once."""
+
+    def __init__(self, cameras: tuple[str, ...], size: int) -> None:
+        self._cameras, self._size = cameras, size
+        self._local = threading.local()
+
+    def draw(self, bundle: Bundle, view: View) -> np.ndarray:
+        """uint8 [cameras, size, size, 3], upright."""
+        size = self._size
+        if not hasattr(self._local, "samples"):
+            self._local.samples = np.empty((4 * size, size), np.float32), np.empty((4 * size, size), np.int32)
+        shapes = _shapes(bundle, view.look.patterns)
+        frames = np.zeros((len(self._cameras), size, size, 3), np.uint8)
+        with simulator(bundle) as sim:
+            model, data = sim.model, sim.data
+            aim_camera_and_lights(model, bundle.model, view.look)
+            sim.pose(view.qpos, view.fixtures)
+            mujoco.mj_camlight(model, data)
+            lights = _lights(model)
+            for frame, name in zip(frames, self._cameras, strict=True):
+                camera = model.camera(CAMERAS[name]).id
+                focal = size / 2 / math.tan(math.radians(model.cam_fovy[camera]) / 2)
+                eye = (data.cam_xpos[camera], data.cam_xmat[camera], focal, bundle.meta["visuals"]["near"])
+                _draw(shapes, data.xpos, data.xmat, view.lamps, lights, *eye, *self._local.samples, frame)
+        return frames
+
+    def close(self) -> None:
+        self._local = threading.local()
+
+
+def _lights(model: mujoco.MjModel) -> np.ndarray:
+    """The headlight, then the scene's lights, in world space. LIBERO's are fixed, unattenuated and cast no shadows."""
+    head = model.vis.headlight
+    table = np.empty((1 + model.nlight, shading.LIGHT_SIZE), np.float32)
+    table[0] = (0, 0, 0, 0, 0, 0, *head.ambient, *head.diffuse, *head.specular, -1, 0, 1)
+    colours = (model.light_ambient, model.light_diffuse, model.light_specular)
+    cone = (np.cos(np.radians(model.light_cutoff)), model.light_exponent, model.light_directional)
+    table[1:] = np.column_stack([model.light_pos, model.light_dir, *colours, *cone])
+    return table
+
+
+@functools.cache  # also keeps alive the arrays whose addresses the shapes hold
+def _stored(key: str | int) -> dict[str, np.ndarray]:
+    return read_arrays(store_path(key)) if isinstance(key, str) else textures.pyramid(textures.pattern(key))
+
+
+_loading = threading.Lock()  # two threads that both filled the cache above would leave one with freed addresses
+
+
+@functools.lru_cache(maxsize=1024)
+def _shapes(bundle: Bundle, patterns: int | None) -> np.ndarray:
+    specs = bundle.meta["visuals"]["shapes"]
+    table = np.zeros(len(specs), SHAPE)
+    for row, spec in zip(table, specs, strict=True):
+        texture = spec["texture"]
+        if spec["backdrop"] and patterns is not None:
+            texture = (patterns + spec["texture_id"]) % textures.PATTERNS
+        with _loading:
+            arrays = _stored(spec["mesh"]) | ({} if texture is None else _stored(texture))
+        for name in ("points", "faces", "corners", "texels", "mips"):
+            row[name] = arrays[name].ctypes.data if name in arrays else 0
+        for name in ("body", "lamp", "sky", "bounds", "reflectance"):
+            row[name] = spec[name]
+        rotation = np.empty(9)
+        mujoco.mju_quat2Mat(rotation, np.array(spec["quat"], float))
+        row["pose"] = np.c_[rotation.reshape(3, 3), spec["pos"]]
+        row["levels"], row["mip_count"] = arrays["levels"], len(arrays.get("mips", ()))
+        *row["colour"], alpha, row["specular"], row["shininess"], row["emission"] = spec["material"]
+        row["alpha"] = 1 if alpha >= 0.995 else 1 - (1 - alpha) ** 2  # MuJoCo draws translucent geoms twice
+    return table
+
+
+@compiled
+def _draw(
+    shapes: np.ndarray,
+    body_pos: np.ndarray,
+    body_mat: np.ndarray,
+    lamps: np.ndarray,
+    lights: np.ndarray,
+    eye: np.ndarray,
+    eye_mat: np.ndarray,
+    focal: float,
+    near: float,
+    depth: np.ndarray,
+    owner: np.ndarray,
+    image: np.ndarray,
+) -> None:
+    """Up to three layers: what the one mirror shows, the opaque shapes, and the translucent ones."""
+    size = len(image)
+    view, body = np.zeros((3, 4)), np.empty((3, 4))
+    for axis, sign in enumerate((1, -1, -1)):  # MuJoCo's cameras look along -z, with y up
+        view[axis, :3] = sign * eye_mat[axis::3]
+        view[axis, 3] = -np.sum(view[axis, :3] * eye)
+    lights = lights.copy()
+    lights[0, shading.DIRECTION : shading.DIRECTION + 3] = view[2, :3]
+    poses = np.empty((len(shapes), 3, 4))
+    opaque, translucent, mirror = np.zeros(len(shapes), np.bool_), np.zeros(len(shapes), np.bool_), -1
+    for index, shape in enumerate(shapes):
+        body[:, :3], body[:, 3] = body_mat[shape.body].reshape(3, 3), body_pos[shape.body]
+        _compose(body, shape.pose, poses[index])
+        if shape.lamp < 0 or lamps[shape.lamp]:
+            opaque[index], translucent[index] = shape.alpha == 1, shape.alpha < 1
+        mirror = index if shape.reflectance > 0 else mirror
+
+    whole, reflection, scene = np.array([0, 0, size, size]), image, (shapes, poses, lights, focal, near, depth, owner)
+    if mirror >= 0:
+        reflection = np.zeros_like(image)
+        mirrored, above, window = _through_mirror(shapes, poses, mirror, view, focal, near, size)
+        depth[4 * window[1] : 4 * window[3]] = 0
+        _layer(*scene, opaque & above, mirrored, -1.0, shapes[mirror].reflectance, window, image, reflection)
+    depth[:] = 0
+    _layer(*scene, opaque, view, 1.0, 1.0, whole, reflection, image)
+    if translucent.any():
+        _layer(*scene, translucent, view, 1.0, 1.0, whole, reflection, image)
+
+
+@compiled
+def _layer(
+    shapes: np.ndarray,
+    world_poses: np.ndarray,
+    lights: np.ndarray,
+    focal: float,
+    near: float,
+    depth: np.ndarray,
+    owner: np.ndarray,
+    shown: np.ndarray,
+    view: np.ndarray,
+    winding: float,
+    gain: float,
+    window: np.ndarray,
+    reflection: np.ndarray,
+    image: np.ndarray,
+) -> None:
+    size, poses, spans = len(image), np.empty_like(world_poses), np.zeros((len(shapes), 3), np.int64)
+    points = faces = 0
+    for index, shape in enumerate(shapes):
+        _compose(view, world_poses[index], poses[index])
+        level = spans[index, 0] = level_in_view(shape, poses[index], focal, near, size, window) if shown[index] else -1
+        if level >= 0:
+            points, faces = max(points, shape.levels[level, 1]), faces + shape.levels[level, 3]
+    if not faces or window[0] >= window[2] or window[1] >= window[3]:
+        return
+    owner[4 * window[1] : 4 * window[3]] = 0
+    screen, drawn, count = np.empty((points, 3), np.float32), np.empty(faces + 1, np.int32), 1
+    for index, shape in enumerate(shapes):
+        if spans[index, 0] >= 0:
+            spans[index, 1] = count
+            arguments = (poses[index], focal, near, winding, window, depth, owner, screen, drawn)
+            count = spans[index, 2] = draw_shape(shape, spans[index, 0], *arguments, count)
+    if count == 1:
+        return
+    lights = lights.copy()
+    for light in lights:
+        (px, py, pz), (dx, dy, dz) = light[:3], light[3:6]
+        for axis in range(3):
+            light[shading.POSITION + axis] = transform(view, px, py, pz)[axis]
+            light[shading.DIRECTION + axis] = transform(view, dx, dy, dz)[axis] - view[axis, 3]
+    slots = shading.visible_triangles(owner, window, count)
+    records = shading.prepare(shapes, poses, spans, drawn, slots, lights, gain, focal, size)
+    shading.resolve(shapes, records, slots, owner, window, reflection, image)
+
+
+@compiled
+def _through_mirror(
+    shapes: np.ndarray, poses: np.ndarray, mirror: int, view: np.ndarray, focal: float, near: float, size: int
+) -> tuple:
+    """The view through the top of shape `mirror`, which shapes stand above it, and the pixels that it covers."""
+    pose, (low, high) = poses[mirror], shapes[mirror].bounds
+    normal = pose[:, 2]
+    height = np.sum(normal * pose[:, 3]) + high[2]
+    flip, mirrored, local = np.zeros((3, 4)), np.empty((3, 4)), np.empty((3, 4))
+    for axis in range(3):
+        flip[axis, :3], flip[axis, 3] = -2 * normal[axis] * normal, 2 * height * normal[axis]
+        flip[axis, axis] += 1
+    _compose(view, flip, mirrored)
+
+    above = np.zeros(len(shapes), np.bool_)
+    for index, shape in enumerate(shapes):
+        top = np.sum(normal * poses[index, :, 3])
+        for axis in range(3):
+            slope = np.sum(normal * poses[index, :, axis])
+            top += max(slope * shape.bounds[0, axis], slope * shape.bounds[1, axis])
+        above[index] = top > height and index != mirror and not shape.sky
+
+    _compose(view, pose, local)
+    x0, y0, x1, y1, behind = size, size, 0, 0, 0
+    for corner in range(4):
+        x, y, z = transform(local, high[0] if corner & 1 else low[0], high[1] if corner & 2 else low[1], high[2])
+        behind += z < near
+        x, y = int(size / 2 + focal * x / max(z, near)), int(size / 2 + focal * y / max(z, near))
+        x0, y0, x1, y1 = min(x0, x), min(y0, y), max(x1, x + 1), max(y1, y + 1)
+    window = np.array([0, 0, size, size]) * (behind < 4) if behind else np.array([x0, y0, x1, y1])
+    return mirrored, above, np.minimum(np.maximum(window, 0), size)
+
+
+@compiled
+def _compose(outer: np.ndarray, inner: np.ndarray, result: np.ndarray) -> None:
+    """The product of two [3, 4] rigid transforms."""
+    for i in range(3):
+        for j in range(4):
+            result[i, j] = outer[i, 0] * inner[0, j] + outer[i, 1] * inner[1, j] + outer[i, 2] * inner[2, j]
+        result[i, 3] += outer[i, 3]

@@ -1,0 +1,190 @@
+"""Visibility: which triangle is nearest at each of a pixel's four samples. Compiled.
+
+View space is x right, y down, z forward. OpenGL's four sample points each lie at a height of their own, so the
+buffers are plain images with four rows for each row of pixels, and a different x offset in each.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import carray, njit, types
+from numba.extending import intrinsic
+
+from vla_rl.sim._render.meshes import CELLS
+
+f32 = np.float32
+compiled = njit(nogil=True, cache=True, fastmath={"contract", "arcp", "nsz", "reassoc"}, error_model="numpy")
+inlined = njit(nogil=True, cache=True, fastmath={"contract", "arcp", "nsz"}, error_model="numpy", forceinline=True)
+
+_SAMPLE_X = (f32(0.625), f32(0.125), f32(0.875), f32(0.375))
+_CELL_PIXELS = 1.0  # a mesh is drawn at the coarsest level whose cells look no larger than this
+
+# A mesh, a texture and a material, fixed to a body. Meshes and textures are given by address: all tasks share them.
+SHAPE = np.dtype(
+    [
+        *((name, np.int64) for name in ("body", "lamp", "sky", "points", "faces", "corners", "texels", "mips", "mip_count")),
+        ("levels", np.int64, (len(CELLS) + 1, 4)),
+        ("pose", np.float64, (3, 4)),
+        ("bounds", np.float64, (2, 3)),
+        ("colour", np.float32, 3),
+        *((name, np.float32) for name in ("alpha", "specular", "shininess", "emission", "reflectance")),
+    ],
+    align=True,
+)
+
+
+@intrinsic
+def _pointer(context: Any, address: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
+
+    return types.voidptr(address), build
+
+
+@inlined
+def at(address: int, dtype: Any) -> Any:
+    """The memory at `address`, as a flat array of unknown length."""
+    return carray(_pointer(address), 1 << 40, dtype)
+
+
+@compiled
+def level_in_view(shape: Any, pose: np.ndarray, focal: float, near: float, size: int, window: np.ndarray) -> int:
+    """The level of detail to draw, or -1 if the shape's box lies outside `window`: x0, y0, x1, y1 in pixels."""
+    outside = 31
+    for corner in range(8):
+        x, y, z = transform(pose, shape.bounds[corner & 1, 0], shape.bounds[corner >> 1 & 1, 1], shape.bounds[corner >> 2, 2])
+        x, y = focal * x + size / 2 * z, focal * y + size / 2 * z
+        outside &= (z < near) | (x < window[0] * z) << 1 | (y < window[1] * z) << 2 | (x > window[2] * z) << 3 | (y > window[3] * z) << 4
+    if outside:
+        return -1
+    squared = 0.0
+    for axis in range(3):
+        eye = -(pose[0, axis] * pose[0, 3] + pose[1, axis] * pose[1, 3] + pose[2, axis] * pose[2, 3])
+        squared += max(shape.bounds[0, axis] - eye, eye - shape.bounds[1, axis], 0.0) ** 2
+    return int(np.searchsorted(CELLS, _CELL_PIXELS * math.sqrt(squared) / focal))
+
+
+@inlined
+def transform(pose: np.ndarray, x: Any, y: Any, z: Any) -> tuple:
+    return (
+        pose[0, 0] * x + pose[0, 1] * y + pose[0, 2] * z + pose[0, 3],
+        pose[1, 0] * x + pose[1, 1] * y + pose[1, 2] * z + pose[1, 3],
+        pose[2, 0] * x + pose[2, 1] * y + pose[2, 2] * z + pose[2, 3],
+    )
+
+
+@compiled
+def draw_shape(
+    shape: Any,
+    level: int,
+    pose: np.ndarray,
+    focal: float,
+    near: float,
+    winding: float,
+    window: np.ndarray,
+    depth: np.ndarray,
+    owner: np.ndarray,
+    screen: np.ndarray,
+    drawn: np.ndarray,
+    count: int,
+) -> int:
+    """Rasterise the shape's front faces. Each one that covers a sample is appended to `drawn`; returns the new count.
+
+    depth holds 1/z, and owner an index into `drawn`; both are [4 * size, size]. `screen` [V, 3] is scratch space.
+    """
+    first_point, point_count, first_face, face_count = shape.levels[level]
+    points, faces = at(shape.points + 12 * first_point, np.float32), at(shape.faces, np.uint32)
+    view, scale, centre, nearest = pose.astype(np.float32), f32(focal), f32(depth.shape[1] / 2), f32(near)
+    for point in range(point_count):
+        x, y, z = transform(view, points[3 * point], points[3 * point + 1], points[3 * point + 2])
+        inverse = f32(1) / z
+        screen[point, 0], screen[point, 1] = centre + scale * x * inverse, centre + scale * y * inverse
+        screen[point, 2] = inverse if z >= nearest else f32(-1)
+
+    limits = (f32(window[0]), f32(window[1]), f32(window[2]), f32(window[3]))
+    polygon = np.empty((4, 3), np.float32)
+    for face in range(first_face, first_face + face_count):
+        i, j, k = faces[4 * face], faces[4 * face + 1], faces[4 * face + 2]
+        a, b, c = _row(screen, i), _row(screen, j), _row(screen, k)
+        if min(a[2], b[2], c[2]) > 0:
+            covered = _triangle(a, b, c, f32(winding), limits, depth, owner, count)
+        elif max(a[2], b[2], c[2]) > 0:
+            covered = False
+            for corner in range(2, _clip(points, (i, j, k), pose, focal, near, centre, screen, polygon)):
+                a, b, c = _row(polygon, 0), _row(polygon, corner - 1), _row(polygon, corner)
+                covered |= _triangle(a, b, c, f32(winding), limits, depth, owner, count)
+        else:
+            continue
+        if covered:
+            drawn[count] = face
+            count += 1
+    return count
+
+
+@inlined
+def _row(table: np.ndarray, index: Any) -> tuple:
+    return table[index, 0], table[index, 1], table[index, 2]
+
+
+@compiled
+def _clip(
+    points: np.ndarray, corners: tuple, pose: np.ndarray, focal: float, near: float, centre: float, screen: np.ndarray, polygon: np.ndarray
+) -> int:
+    """Cut a triangle at the near plane. Fills `polygon` with screen corners, and returns how many."""
+    count = 0
+    for edge in range(3):
+        i, j = corners[edge], corners[(edge + 1) % 3]
+        if screen[i, 2] > 0:
+            polygon[count, 0], polygon[count, 1], polygon[count, 2] = _row(screen, i)
+            count += 1
+        if (screen[i, 2] > 0) != (screen[j, 2] > 0):
+            i, j = min(i, j), max(i, j)  # both triangles along an edge must cut it at the very same point
+            a = transform(pose, points[3 * i], points[3 * i + 1], points[3 * i + 2])
+            b = transform(pose, points[3 * j], points[3 * j + 1], points[3 * j + 2])
+            share = min(max((near - a[2]) / (b[2] - a[2] + 1e-30), 0.0), 1.0)
+            polygon[count, 0] = centre + focal * (a[0] + share * (b[0] - a[0])) / near
+            polygon[count, 1] = centre + focal * (a[1] + share * (b[1] - a[1])) / near
+            polygon[count, 2] = 1 / near
+            count += 1
+    return count
+
+
+@inlined
+def _triangle(a: tuple, b: tuple, c: tuple, winding: Any, limits: tuple, depth: np.ndarray, owner: np.ndarray, name: int) -> bool:
+    area = (b[0] - a[0]) * (c[1] - a[1]) - (c[0] - a[0]) * (b[1] - a[1])
+    if not area * winding < 0:
+        return False
+    first = _ceil(max(min(a[1], b[1], c[1]), limits[1]), limits[3], f32(4), f32(0.5))
+    end = _ceil(max(a[1], b[1], c[1], limits[1]), limits[3], f32(4), f32(0.5))
+    if first >= end or max(a[0], b[0], c[0]) < limits[0] or min(a[0], b[0], c[0]) > limits[2]:
+        return False
+    slope_x = ((b[2] - a[2]) * (c[1] - a[1]) - (c[2] - a[2]) * (b[1] - a[1])) / area
+    slope_y = ((c[2] - a[2]) * (b[0] - a[0]) - (b[2] - a[2]) * (c[0] - a[0])) / area
+    # From top to bottom, so that neighbours compute a shared edge alike and leave no gap.
+    a, b = (a, b) if a[1] <= b[1] else (b, a)
+    b, c = (b, c) if b[1] <= c[1] else (c, b)
+    a, b = (a, b) if a[1] <= b[1] else (b, a)
+    long, upper, lower = (c[0] - a[0]) / (c[1] - a[1]), (b[0] - a[0]) / (b[1] - a[1]), (c[0] - b[0]) / (c[1] - b[1])
+    covered = False
+    for row in range(first, end):
+        y, shift = (f32(row) + f32(0.5)) * f32(0.25), _SAMPLE_X[row & 3]
+        one = a[0] + (y - a[1]) * long
+        other = a[0] + (y - a[1]) * upper if y < b[1] or c[1] == b[1] else b[0] + (y - b[1]) * lower
+        left = _ceil(max(limits[0], min(one, other)), limits[2], f32(1), shift)
+        right = _ceil(max(limits[0], max(one, other)), limits[2], f32(1), shift)
+        start = a[2] + (y - a[1]) * slope_y + (shift - a[0]) * slope_x
+        line = np.uint32(row)
+        for x in range(np.uint32(left), np.uint32(right)):
+            value = start + f32(np.int32(x)) * slope_x
+            nearer = value >= depth[line, x]
+            depth[line, x] = value if nearer else depth[line, x]
+            owner[line, x] = np.int32(name) if nearer else owner[line, x]
+        covered |= left < right
+    return covered
+
+
+@inlined
+def _ceil(value: Any, limit: Any, scale: Any, shift: Any) -> Any:
+    """The index of the first sample at or past `value`, which is first held to `limit`."""
+    return np.int32(np.ceil(min(limit, value) * scale - shift))

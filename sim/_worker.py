@@ -1,0 +1,88 @@
+"""An object in a child process. LIBERO and robosuite are only ever imported there: they change global state."""
+
+import importlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import traceback
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any
+
+from vla_rl._errors import UserError
+from vla_rl._files import explain
+
+
+class WorkerDied(UserError):
+    pass
+
+
+class Worker:
+    """Builds `target(*args)`, given as "module:Class", in a new interpreter, and forwards calls to it."""
+
+    def __init__(self, target: str, *args: Any) -> None:
+        self._pipe, theirs = Pipe()  # an unnamed socket pair: only parent and child can write to it
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the child
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+            env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+        )
+        theirs.close()
+        try:
+            self.call(target, *args)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def call(self, method: str, *args: Any) -> Any:
+        try:
+            self._pipe.send((method, args))
+            ok, value = self._pipe.recv()
+        except (EOFError, OSError):
+            code = self._process.wait()
+            self._log.seek(0)
+            last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise WorkerDied(f"The LIBERO process ended with code {code} ({last}). Run `vla-rl doctor`.") from None
+        if not ok:
+            raise value
+        return value
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._pipe.close()
+        self._log.close()
+
+
+def serve(descriptor: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    pipe = Connection(descriptor)
+    served = None
+    while True:
+        try:
+            method, args = pipe.recv()
+        except (EOFError, OSError):
+            os._exit(0)
+        try:
+            if served is None:
+                module, _, name = method.partition(":")
+                served, value = getattr(importlib.import_module(module), name)(*args), None
+            else:
+                value = getattr(served, method)(*args)
+            pipe.send((True, value))
+        except UserError as error:
+            pipe.send((False, error))
+        except OSError as error:
+            pipe.send((False, explain(error)))
+        except Exception:
+            pipe.send((False, RuntimeError(f"In the LIBERO process:\n{traceback.format_exc()}")))

@@ -1,0 +1,46 @@
+"""The one exception for problems that a user can mend, and the checks that raise it."""
+
+import difflib
+import importlib.util
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+
+
+class UserError(ValueError):
+    """Bad input or a broken set-up. The message names the cause and the remedy."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> UserError:
+    """The error for a name that is not among `known`, with the nearest ones."""
+    names = list(known)
+    nearest = difflib.get_close_matches(str(name).lower(), names, n=3, cutoff=0.6)
+    if nearest:
+        return UserError(f"Unknown {kind} {name!r}. Did you mean {' or '.join(nearest)}?")
+    return UserError(f"Unknown {kind} {name!r}. Choose from: {', '.join(names[:20])}{', ...' * (len(names) > 20)}.")
+
+
+def check_choice(kind: str, name: object, known: Iterable[str]) -> None:
+    names = list(known)
+    if name not in names:
+        raise unknown(kind, name, names)
+
+
+def check_count(name: str, value: object, low: int = 1, high: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise UserError(f"{name} must be a whole number {_span(low, high)}, not {value!r}.")
+
+
+def check_number(name: str, value: object, low: float = 0, high: float = math.inf) -> None:
+    real = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    if not (real and low <= float(value) <= high):  # type: ignore[arg-type]
+        raise UserError(f"{name} must be a number {_span(low, high)}, not {value!r}.")
+
+
+def require(module: str, extra: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise UserError(f"{module} is not installed. In the vla-rl checkout, run: pip install '.[{extra}]'")
+
+
+def _span(low: float, high: float) -> str:
+    return f"of at least {low}" if high == math.inf else f"from {low} to {high}"

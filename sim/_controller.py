@@ -10,7 +10,12 @@ from pathlib import Path
 import llvmlite.binding
 import mujoco
 import numpy as np
-from numba import njit, types
+from numba import types
+
+from vla_rl.sim._jit import kernel
+
+_compiled = kernel("_controller.py", _nrt=True)
+_lean = kernel("_controller.py", _nrt=False)  # allocates nothing, so it need not count references
 
 SUBSTEPS = 25
 TIMESTEP = 0.002  # s
@@ -47,7 +52,7 @@ def arguments(model: mujoco.MjModel, data: mujoco.MjData, site: int) -> tuple:
     return (model._address, data._address, site, *views, data.site_xpos[site], data.site_xmat[site])
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@_compiled
 def control_step(
     model: int,
     data: int,
@@ -101,7 +106,7 @@ def control_step(
     return _sane(qpos) and _sane(qvel)
 
 
-@njit(nogil=True, cache=True)
+@_lean
 def _sane(values: np.ndarray) -> bool:
     ok = True
     for value in values:
@@ -109,7 +114,7 @@ def _sane(values: np.ndarray) -> bool:
     return ok
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@_compiled
 def _set_goal(memory: np.ndarray, action: np.ndarray, grip_pos: np.ndarray, grip_mat: np.ndarray) -> None:
     clipped = np.minimum(np.maximum(action[:6], -1.0), 1.0)
     memory[GOAL_POS : GOAL_POS + 3] = grip_pos + clipped[:3] * _METRES
@@ -134,7 +139,7 @@ def _set_goal(memory: np.ndarray, action: np.ndarray, grip_pos: np.ndarray, grip
             memory[GOAL_ORI + 3 * i + j] = row[0] * grip_mat[j] + row[1] * grip_mat[3 + j] + row[2] * grip_mat[6 + j]
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@_lean
 def _torques(
     ctrl: np.ndarray,
     memory: np.ndarray,
@@ -182,7 +187,7 @@ def _torques(
             ctrl[i] += jacobian[k, i] * (wrench[k] - leak[k])
 
 
-@njit(nogil=True, cache=True, inline="always")
+@_lean
 def _dot(a: np.ndarray, b: np.ndarray) -> float:
     """Over the arm's seven joints."""
     total = 0.0
@@ -191,7 +196,7 @@ def _dot(a: np.ndarray, b: np.ndarray) -> float:
     return total
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@_lean
 def _cholesky(matrix: np.ndarray, factor: np.ndarray, first: int, end: int) -> None:
     """Factor the diagonal block [first, end), reading only its lower triangle."""
     for i in range(first, end):
@@ -203,7 +208,7 @@ def _cholesky(matrix: np.ndarray, factor: np.ndarray, first: int, end: int) -> N
             factor[i, j] = math.sqrt(max(rest, 1e-14)) if i == j else rest / factor[j, j]
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@_lean
 def _solve(factor: np.ndarray, vector: np.ndarray, first: int, end: int) -> None:
     for i in range(first, end):
         for k in range(first, i):

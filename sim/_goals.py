@@ -9,7 +9,10 @@ from typing import Any
 
 import mujoco
 import numpy as np
-from numba import njit
+
+from vla_rl.sim._jit import kernel
+
+_compiled = kernel("_goals.py", _nrt=True)
 
 STAGES = ("reach", "grasp", "carry", "place", "open", "close", "turn on", "turn off", "done")
 REACH, GRASP, CARRY, PLACE, OPEN, CLOSE, TURN_ON, TURN_OFF, DONE = range(len(STAGES))
@@ -92,7 +95,7 @@ def _table(meta: dict[str, Any], model: mujoco.MjModel, entity: dict[str, int]) 
     return table
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@_compiled
 def _judge(
     terms: np.ndarray,
     owners: np.ndarray,
@@ -129,7 +132,7 @@ def _judge(
     return _combine(terms, values, memory, details, report)
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@_compiled
 def _combine(terms: np.ndarray, values: np.ndarray, memory: np.ndarray, details: np.ndarray, report: np.ndarray) -> bool:
     """Progress is the mean over terms. Of the unmet ones only the farthest along counts, as there is one hand."""
     count, met, best, focus = 0, 0, -1.0, 0
@@ -157,7 +160,7 @@ def _combine(terms: np.ndarray, values: np.ndarray, memory: np.ndarray, details:
     return met == count
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@_compiled
 def _placing_progress(
     term: Any, touching: np.ndarray, poses: tuple, hand: np.ndarray, memory: np.ndarray, detail: np.ndarray
 ) -> float:
@@ -200,7 +203,7 @@ def _placing_progress(
     return 0.2 * _closeness(distance, _REACH_METRES) + carried / 2
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@_compiled
 def _joint_progress(
     term: Any, qpos: np.ndarray, body_centre: np.ndarray, hand: np.ndarray, memory: np.ndarray, detail: np.ndarray
 ) -> float:
@@ -218,7 +221,7 @@ def _joint_progress(
     return 0.2 * max(reach, min(travel * 10, 1.0)) + 0.7 * travel
 
 
-@njit(nogil=True, cache=True)
+@_compiled
 def _hard_contact(
     terms: np.ndarray, owners: np.ndarray, pairs: np.ndarray, force_index: np.ndarray, forces: np.ndarray
 ) -> bool:
@@ -235,7 +238,7 @@ def _hard_contact(
     return total > HARD_CONTACT_NEWTONS
 
 
-@njit(nogil=True, cache=True)
+@_compiled
 def _newly_disturbed(bystanders: np.ndarray, body_pos: np.ndarray, origins: np.ndarray) -> int:
     count = 0
     for entity, body in enumerate(bystanders):
@@ -249,11 +252,11 @@ def _newly_disturbed(bystanders: np.ndarray, body_pos: np.ndarray, origins: np.n
     return count
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@_compiled
 def _closeness(distance: float, scale: float) -> float:
     return max(0.0, 1.0 - distance / scale)
 
 
-@njit(nogil=True, cache=True)
+@_compiled
 def _rotate(mat: np.ndarray, vector: np.ndarray) -> np.ndarray:
     return mat[:, 0] * vector[0] + mat[:, 1] * vector[1] + mat[:, 2] * vector[2]

@@ -9,7 +9,7 @@ import numpy as np
 
 from vla_rl.sim._bundle import Bundle, read_arrays
 from vla_rl.sim._physics import simulator
-from vla_rl.sim._render import shading, textures
+from vla_rl.sim._render import pixels, shading, textures
 from vla_rl.sim._render.export import store_path
 from vla_rl.sim._render.raster import SHAPE, compiled, draw_shape, level_in_view, transform
 from vla_rl.sim._render.view import CAMERAS, Look, View, aim_camera_and_lights
@@ -83,6 +83,7 @@ def _shapes(bundle: Bundle, patterns: int | None) -> np.ndarray:
         mujoco.mju_quat2Mat(rotation, np.array(spec["quat"], float))
         row["pose"] = np.c_[rotation.reshape(3, 3), spec["pos"]]
         row["levels"], row["mip_count"] = arrays["levels"], len(arrays.get("mips", ()))
+        row["texture_size"] = arrays["mips"][0, 1:] if "mips" in arrays else 0
         *row["colour"], alpha, row["specular"], row["shininess"], row["emission"] = spec["material"]
         row["alpha"] = 1 if alpha >= 0.995 else 1 - (1 - alpha) ** 2  # MuJoCo draws translucent geoms twice
     return table
@@ -159,11 +160,12 @@ def _layer(
     if not faces or window[0] >= window[2] or window[1] >= window[3]:
         return
     owner[4 * window[1] : 4 * window[3]] = 0
-    screen, drawn, count = np.empty((points, 3), np.float32), np.empty(faces + 1, np.int32), 1
+    screen, sides = np.empty((points + 4, 3), np.float32), np.empty(points, np.uint8)
+    drawn, count = np.empty(faces + 2, np.int32), 1
     for index, shape in enumerate(shapes):
         if spans[index, 0] >= 0:
             spans[index, 1] = count
-            arguments = (poses[index], focal, near, winding, window, depth, owner, screen, drawn)
+            arguments = (poses[index], focal, near, winding, window, depth, owner, screen, sides, drawn)
             count = spans[index, 2] = draw_shape(shape, spans[index, 0], *arguments, count)
     if count == 1:
         return
@@ -175,7 +177,7 @@ def _layer(
             light[shading.DIRECTION + axis] = transform(view, dx, dy, dz)[axis] - view[axis, 3]
     slots = shading.visible_triangles(owner, window, count)
     records = shading.prepare(shapes, poses, spans, drawn, slots, lights, gain, focal, size)
-    shading.resolve(shapes, records, slots, owner, window, reflection, image)
+    pixels.resolve(shapes, records, slots, owner, window, reflection, image)
 
 
 @compiled

@@ -8,17 +8,21 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import carray, njit, types
+from numba import types
 from numba.extending import intrinsic
 
+from vla_rl.sim._jit import kernel
 from vla_rl.sim._render.meshes import CELLS
 
 f32 = np.float32
-compiled = njit(nogil=True, cache=True, fastmath={"contract", "arcp", "nsz", "reassoc"}, error_model="numpy")
-inlined = njit(nogil=True, cache=True, fastmath={"contract", "arcp", "nsz"}, error_model="numpy", forceinline=True)
+_SOURCES, _FAST = ("_render/raster.py", "_render/shading.py", "_render/pixels.py", "_render/cpu.py"), {"contract", "arcp", "nsz"}
+compiled = kernel(*_SOURCES, fastmath=_FAST, _nrt=True)
+# For code that allocates nothing. Numba otherwise counts references to every array, atomically, in the inner loops.
+lean = kernel(*_SOURCES, fastmath=_FAST, _nrt=False)
+inlined = kernel(*_SOURCES, fastmath=_FAST, _nrt=False, forceinline=True)
 
 _SAMPLE_X = (f32(0.625), f32(0.125), f32(0.875), f32(0.375))
-_CELL_PIXELS = 1.0  # a mesh is drawn at the coarsest level whose cells look no larger than this
+_CELL_PIXELS = 1.7  # a mesh is drawn at the coarsest level whose cells look no larger than this
 
 # A mesh, a texture and a material, fixed to a body. Meshes and textures are given by address: all tasks share them.
 SHAPE = np.dtype(
@@ -28,6 +32,7 @@ SHAPE = np.dtype(
         ("pose", np.float64, (3, 4)),
         ("bounds", np.float64, (2, 3)),
         ("colour", np.float32, 3),
+        ("texture_size", np.float32, 2),
         *((name, np.float32) for name in ("alpha", "specular", "shininess", "emission", "reflectance")),
     ],
     align=True,
@@ -35,34 +40,41 @@ SHAPE = np.dtype(
 
 
 @intrinsic
-def _pointer(context: Any, address: Any) -> Any:
+def at(context: Any, address: Any, dtype: Any) -> Any:
+    """The memory at `address`, as a pointer that can be indexed."""
+    pointer = types.CPointer(dtype.dtype)
+
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
+        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
 
-    return types.voidptr(address), build
-
-
-@inlined
-def at(address: int, dtype: Any) -> Any:
-    """The memory at `address`, as a flat array of unknown length."""
-    return carray(_pointer(address), 1 << 40, dtype)
+    return pointer(types.int64, dtype), build
 
 
-@compiled
+@lean
 def level_in_view(shape: Any, pose: np.ndarray, focal: float, near: float, size: int, window: np.ndarray) -> int:
     """The level of detail to draw, or -1 if the shape's box lies outside `window`: x0, y0, x1, y1 in pixels."""
     outside = 31
     for corner in range(8):
         x, y, z = transform(pose, shape.bounds[corner & 1, 0], shape.bounds[corner >> 1 & 1, 1], shape.bounds[corner >> 2, 2])
-        x, y = focal * x + size / 2 * z, focal * y + size / 2 * z
-        outside &= (z < near) | (x < window[0] * z) << 1 | (y < window[1] * z) << 2 | (x > window[2] * z) << 3 | (y > window[3] * z) << 4
+        outside &= _sides(x, y, z, focal, near, size / 2, (window[0], window[1], window[2], window[3]))
     if outside:
         return -1
     squared = 0.0
     for axis in range(3):
         eye = -(pose[0, axis] * pose[0, 3] + pose[1, axis] * pose[1, 3] + pose[2, axis] * pose[2, 3])
         squared += max(shape.bounds[0, axis] - eye, eye - shape.bounds[1, axis], 0.0) ** 2
-    return int(np.searchsorted(CELLS, _CELL_PIXELS * math.sqrt(squared) / focal))
+    level = 0
+    for cell in CELLS:
+        level += cell < _CELL_PIXELS * math.sqrt(squared) / focal
+    return level
+
+
+@inlined
+def _sides(x: float, y: float, z: float, focal: float, near: float, centre: float, window: tuple) -> int:
+    """A bit for each side of the view that a point lies beyond; the lowest is the near plane."""
+    x, y = focal * x + centre * z, focal * y + centre * z
+    before = (x < window[0] * z) << 1 | (y < window[1] * z) << 2
+    return (z < near) | before | (x > window[2] * z) << 3 | (y > window[3] * z) << 4
 
 
 @inlined
@@ -74,7 +86,7 @@ def transform(pose: np.ndarray, x: Any, y: Any, z: Any) -> tuple:
     )
 
 
-@compiled
+@lean
 def draw_shape(
     shape: Any,
     level: int,
@@ -86,39 +98,49 @@ def draw_shape(
     depth: np.ndarray,
     owner: np.ndarray,
     screen: np.ndarray,
+    sides: np.ndarray,
     drawn: np.ndarray,
     count: int,
 ) -> int:
     """Rasterise the shape's front faces. Each one that covers a sample is appended to `drawn`; returns the new count.
 
-    depth holds 1/z, and owner an index into `drawn`; both are [4 * size, size]. `screen` [V, 3] is scratch space.
+    depth holds 1/z, and owner an index into `drawn`; both are [4 * size, size]. `screen` [V + 4, 3] and `sides` [V] are
+    scratch space.
     """
     first_point, point_count, first_face, face_count = shape.levels[level]
     points, faces = at(shape.points + 12 * first_point, np.float32), at(shape.faces, np.uint32)
-    view, scale, centre, nearest = pose.astype(np.float32), f32(focal), f32(depth.shape[1] / 2), f32(near)
+    centre, bounds = depth.shape[1] / 2, (window[0], window[1], window[2], window[3])
     for point in range(point_count):
-        x, y, z = transform(view, points[3 * point], points[3 * point + 1], points[3 * point + 2])
-        inverse = f32(1) / z
-        screen[point, 0], screen[point, 1] = centre + scale * x * inverse, centre + scale * y * inverse
-        screen[point, 2] = inverse if z >= nearest else f32(-1)
+        x, y, z = transform(pose, points[3 * point], points[3 * point + 1], points[3 * point + 2])
+        inverse = 1 / z
+        screen[point, 0], screen[point, 1] = centre + focal * x * inverse, centre + focal * y * inverse
+        screen[point, 2] = inverse if z >= near else -1.0
+        sides[point] = _sides(x, y, z, focal, near, centre, bounds)
 
     limits = (f32(window[0]), f32(window[1]), f32(window[2]), f32(window[3]))
-    polygon = np.empty((4, 3), np.float32)
+    polygon = screen[point_count:]
+    # Most faces are culled, in no predictable order, so a pass without branches lists the rest first.
+    first = end = count
     for face in range(first_face, first_face + face_count):
+        i, j, k = faces[4 * face], faces[4 * face + 1], faces[4 * face + 2]
+        a, b, c = _row(screen, i), _row(screen, j), _row(screen, k)
+        front = ((b[0] - a[0]) * (c[1] - a[1]) - (c[0] - a[0]) * (b[1] - a[1])) * f32(winding) < 0
+        drawn[np.uint32(end)] = face
+        end += ((sides[i] & sides[j] & sides[k]) == 0) & (front | ((sides[i] | sides[j] | sides[k]) & 1 == 1))
+
+    for candidate in range(first, end):
+        face = drawn[np.uint32(candidate)]
         i, j, k = faces[4 * face], faces[4 * face + 1], faces[4 * face + 2]
         a, b, c = _row(screen, i), _row(screen, j), _row(screen, k)
         if min(a[2], b[2], c[2]) > 0:
             covered = _triangle(a, b, c, f32(winding), limits, depth, owner, count)
-        elif max(a[2], b[2], c[2]) > 0:
+        else:
             covered = False
             for corner in range(2, _clip(points, (i, j, k), pose, focal, near, centre, screen, polygon)):
                 a, b, c = _row(polygon, 0), _row(polygon, corner - 1), _row(polygon, corner)
                 covered |= _triangle(a, b, c, f32(winding), limits, depth, owner, count)
-        else:
-            continue
-        if covered:
-            drawn[count] = face
-            count += 1
+        drawn[np.uint32(count)] = face
+        count += covered
     return count
 
 
@@ -127,9 +149,9 @@ def _row(table: np.ndarray, index: Any) -> tuple:
     return table[index, 0], table[index, 1], table[index, 2]
 
 
-@compiled
+@lean
 def _clip(
-    points: np.ndarray, corners: tuple, pose: np.ndarray, focal: float, near: float, centre: float, screen: np.ndarray, polygon: np.ndarray
+    points: Any, corners: tuple, pose: np.ndarray, focal: float, near: float, centre: float, screen: np.ndarray, polygon: np.ndarray
 ) -> int:
     """Cut a triangle at the near plane. Fills `polygon` with screen corners, and returns how many."""
     count = 0

@@ -1,15 +1,10 @@
-"""Colour, as fixed-function OpenGL computes it: light at the corners, times a trilinear texture. Compiled.
-
-Only triangles that own a sample are lit, and a pixel is shaded once for each triangle in it.
-"""
+"""Light the corners of the triangles that own a sample, as fixed-function OpenGL does. Compiled."""
 
 from typing import Any
 
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 
-from vla_rl.sim._render.raster import at, compiled, f32, inlined, transform
+from vla_rl.sim._render.raster import at, compiled, f32, inlined, lean, transform
 
 # A light, in view space. A DIRECTIONAL one has no position.
 POSITION, DIRECTION, AMBIENT, DIFFUSE, SPECULAR, COS_CUTOFF, EXPONENT, DIRECTIONAL, LIGHT_SIZE = 0, 3, 6, 9, 12, 15, 16, 17, 18
@@ -18,8 +13,6 @@ POSITION, DIRECTION, AMBIENT, DIFFUSE, SPECULAR, COS_CUTOFF, EXPONENT, DIRECTION
 _PLANES = [(name, np.float32, 3) for name in ("p0", "p1", "p2", "red", "green", "blue", "u", "v")]
 _RECORD = np.dtype([*_PLANES, ("owner", np.uint16), ("coarse", np.bool_), ("mirror", np.bool_)], align=True)
 _BATCH = 256  # triangles lit together, small enough to stay in cache
-u32, u64 = np.uint32, np.uint64
-_LANES = u64(0x00FF00FF00FF)
 
 
 @compiled
@@ -28,7 +21,7 @@ def visible_triangles(owner: np.ndarray, window: np.ndarray, count: int) -> np.n
     visible = np.zeros(count, np.int32)
     for row in range(4 * window[1], 4 * window[3]):
         for name in owner[row, window[0] : window[2]]:
-            visible[u32(name)] = 1
+            visible[np.uint32(name)] = 1
     visible[0] = 0
     return visible
 
@@ -42,7 +35,15 @@ def prepare(
     `spans` [S, 3] has each shape's level and its range in `drawn`. `gain` dims colours, as a mirror does.
     """
     records = np.empty(slots.sum(), _RECORD)
-    corners = np.empty((9, 3 * _BATCH), np.float32)  # position, normal and the resulting colour, a row each
+    corners = np.empty((12, 3 * _BATCH), np.float32)  # three rows each: position, normal, colour, scratch
+    _fill(shapes, poses, spans, drawn, slots, lights, gain, focal, size, records, corners)
+    return records
+
+
+@lean
+def _fill(
+    shapes: np.ndarray, poses: np.ndarray, spans: np.ndarray, drawn: np.ndarray, slots: np.ndarray, lights: np.ndarray, gain: float, focal: float, size: int, records: np.ndarray, corners: np.ndarray
+) -> None:
     total = 0
     for index in range(len(shapes)):
         shape, (level, first, end) = shapes[index], spans[index]
@@ -62,7 +63,6 @@ def prepare(
                     _store(record.green, corners[7, i], corners[7, i + 1], corners[7, i + 2])
                     _store(record.blue, corners[8, i], corners[8, i + 1], corners[8, i + 2])
                 total, pending = total + pending, 0
-    return records
 
 
 @inlined
@@ -107,11 +107,10 @@ def _store_plane(plane: np.ndarray, a: tuple, b: tuple, focal: float, size: int)
     plane[0], plane[1], plane[2] = x, y, z * focal + (x + y) * (0.5 - size / 2)
 
 
-@compiled
+@lean
 def _light(shape: Any, lights: np.ndarray, gain: Any, corners: np.ndarray, count: int) -> None:
     """Blinn-Phong with a local viewer. The loops have no branches or calls, so that they vectorise."""
-    diffuse, specular = np.empty(count, np.float32), np.empty(count, np.float32)
-    spot, shininess = np.empty(count, np.float32), shape.shininess
+    diffuse, specular, spot, shininess = corners[9], corners[10], corners[11], shape.shininess
     px, py, pz, nx, ny, nz = corners[0], corners[1], corners[2], corners[3], corners[4], corners[5]
     for channel in range(3):
         corners[6 + channel, :count] = shape.emission * shape.colour[channel] * gain
@@ -153,106 +152,3 @@ def _power(base: Any, exponent: Any) -> Any:
     for _ in range(6):
         result *= result
     return result
-
-
-@compiled
-def resolve(
-    shapes: np.ndarray, records: np.ndarray, slots: np.ndarray, owner: np.ndarray, window: np.ndarray, reflection: np.ndarray, image: np.ndarray
-) -> None:
-    """Average each pixel's samples into `image`, over what is already there where they are empty or translucent."""
-    for y in range(u32(window[1]), u32(window[3])):
-        for x in range(u32(window[0]), u32(window[2])):
-            row = u32(4 * y)
-            names = (owner[row, x], owner[u32(row + 1), x], owner[u32(row + 2), x], owner[u32(row + 3), x])
-            red = green = blue = opacity = f32(0)
-            todo = (names[0] > 0) | (names[1] > 0) << 1 | (names[2] > 0) << 2 | (names[3] > 0) << 3
-            while todo:
-                name = names[0] if todo & 1 else names[1] if todo & 2 else names[2] if todo & 4 else names[3]
-                same = (names[0] == name, names[1] == name, names[2] == name, names[3] == name)
-                todo &= ~(same[0] | same[1] << 1 | same[2] << 2 | same[3] << 3)
-                record = records[u32(slots[u32(name)])]
-                shape = shapes[record.owner]
-                r, g, b = _fragment(shape, record, f32(x), f32(y))
-                if record.mirror:
-                    r, g = min(r + f32(reflection[y, x, 0]), f32(255)), min(g + f32(reflection[y, x, 1]), f32(255))
-                    b = min(b + f32(reflection[y, x, 2]), f32(255))
-                weight = f32(same[0] + same[1] + same[2] + same[3]) * f32(0.25) * shape.alpha
-                red, green, blue, opacity = red + weight * r, green + weight * g, blue + weight * b, opacity + weight
-            if opacity > 0:
-                rest = f32(1) - opacity
-                image[y, x, 0] = np.int32(red + rest * f32(image[y, x, 0]) + f32(0.5))
-                image[y, x, 1] = np.int32(green + rest * f32(image[y, x, 1]) + f32(0.5))
-                image[y, x, 2] = np.int32(blue + rest * f32(image[y, x, 2]) + f32(0.5))
-
-
-@inlined
-def _fragment(shape: Any, record: Any, x: Any, y: Any) -> tuple:
-    """The triangle's colour, 0 to 255, at the pixel's centre, which may lie just outside it."""
-    scale = f32(1) / _plane(record.p0, x, y)
-    b1, b2 = _plane(record.p1, x, y) * scale, _plane(record.p2, x, y) * scale
-    c1, c2 = b1, b2
-    if record.coarse or not abs(b1) + abs(b2) < f32(1e3):
-        # A merged triangle stands for a patch of the surface: reaching beyond it would invent colours.
-        c1, c2 = _saturate(b1), _saturate(b2)
-        excess = f32(1) / max(c1 + c2, f32(1))
-        c1, c2 = c1 * excess, c2 * excess
-    red, green = _saturate(_plane(record.red, c1, c2)), _saturate(_plane(record.green, c1, c2))
-    blue = _saturate(_plane(record.blue, c1, c2))
-    if not shape.mip_count:
-        return red * f32(255), green * f32(255), blue * f32(255)
-
-    mips, texels = at(shape.mips, np.int64), at(shape.texels, np.uint32)
-    stride = f32(0)  # the larger of the squared steps through the texture, in texels, for one pixel along x and along y
-    for axis in range(2):
-        d1, d2 = record.p1[axis] - b1 * record.p0[axis], record.p2[axis] - b2 * record.p0[axis]
-        du, dv = (d1 * record.u[0] + d2 * record.u[1]) * f32(mips[1]), (d1 * record.v[0] + d2 * record.v[1]) * f32(mips[2])
-        stride = max(stride, (du * du + dv * dv) * scale * scale)
-    # A float's bits are a piecewise linear log2, and the mip level is half of it. Its low 8 bits blend two levels.
-    level = min(max((_bits(f32(stride)) - (127 << 23)) >> 16, 0), (shape.mip_count - 1) << 8)
-    u, v = _plane(record.u, c1, c2), _plane(record.v, c1, c2)
-    u, v = u - np.floor(u), v - np.floor(v)
-    texel = _bilinear(texels, mips, u32(3 * (level >> 8)), u, v)
-    if level & 255:
-        blend = u64(level & 255)
-        low, high = texel >> u64(8), _bilinear(texels, mips, u32(3 * (level >> 8) + 3), u, v) >> u64(8)
-        texel = (low & _LANES) * (u64(256) - blend) + (high & _LANES) * blend
-    unit = f32(1 / 256)
-    red, blue = red * f32(np.uint16(texel)) * unit, blue * f32(np.uint16(texel >> u64(16))) * unit
-    return red, green * f32(np.uint16(texel >> u64(32))) * unit, blue
-
-
-@intrinsic
-def _bits(context: Any, value: Any) -> Any:
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.bitcast(arguments[0], context.get_value_type(types.int32))
-
-    return types.int32(types.float32), build
-
-
-@inlined
-def _plane(plane: np.ndarray, x: Any, y: Any) -> Any:
-    return plane[0] * x + plane[1] * y + plane[2]
-
-
-@inlined
-def _saturate(value: Any) -> Any:
-    return min(value, f32(1)) if value > 0 else f32(0)
-
-
-@inlined
-def _bilinear(texels: np.ndarray, mips: np.ndarray, entry: Any, u: Any, v: Any) -> Any:
-    """Red, blue and green, times 256, in three 16-bit lanes of one integer, so that one product weighs all three."""
-    first, width, height = mips[entry], mips[u32(entry + 1)], mips[u32(entry + 2)]
-    x, y = np.int32(u * f32(width << 8)) + 128, np.int32(v * f32(height << 8)) + 128
-    right, down, x, y = x & 255, y & 255, x >> 8, y >> 8
-    x0, x1 = (x if x else width) - 1, x if x < width else 0
-    top, bottom = first + ((y if y else height) - 1) * width, first + (y if y < height else 0) * width
-    both = (right * down + 128) >> 8
-    upper = _tap(texels, top + x0, 256 - right - down + both) + _tap(texels, top + x1, right - both)
-    return upper + _tap(texels, bottom + x0, down - both) + _tap(texels, bottom + x1, both)
-
-
-@inlined
-def _tap(texels: np.ndarray, index: int, weight: int) -> Any:
-    packed = u64(texels[u64(index)])
-    return ((packed | packed << u64(24)) & _LANES) * u64(weight)

@@ -1,7 +1,7 @@
 """`vla_rl/Libero-v0`: LIBERO as a gymnasium vector environment. docs/simulator.md is its manual."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -71,6 +71,10 @@ class LiberoEnv(VectorEnv):
 
         self._bundles = load_bundles(self.tasks)
         self._starts = Starts(self._bundles, shift, self._perturb)
+        # What results and checkpoints record of this environment.
+        self.scene = {"tasks": [task.name for task in self.tasks], "shift": _plain(shift), "perturb": [*self._perturb]}
+        self.simulator = {"engine": engine, "cameras": [*self.cameras], "image_size": image_size, "protocol": protocol}
+        self.simulator["renderer"] = ("opengl" if engine == "official" else renderer) if self.cameras else None
         self._renderer = _make_renderer(renderer, self.cameras, image_size) if self.cameras and engine == "cpu" else None
         self._rows = [_make_row(engine, self._renderer, self.cameras, image_size) for _ in range(num_envs)]
         self._threads = min(threads or usable_cores(), num_envs)
@@ -211,6 +215,12 @@ class LiberoEnv(VectorEnv):
 
 def _names(value: str | Sequence[str] | None) -> tuple[str, ...]:
     return (value,) if isinstance(value, str) else tuple(dict.fromkeys(value or ()))
+
+
+def _plain(shift: Any) -> Any:
+    if isinstance(shift, Mapping):
+        return {name: _plain(offset) for name, offset in shift.items()}
+    return None if shift is None else [float(value) for value in shift]
 
 
 def _batched(single: spaces.Dict, count: int) -> spaces.Dict:

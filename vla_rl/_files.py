@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from vla_rl._errors import UserError
 
@@ -49,12 +49,14 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def exclusive(path: Path) -> Iterator[None]:
+def exclusive(path: Path, wait: bool = True) -> Iterator[None]:
     """Hold the lock for `path`, so that one process at a time fills it."""
     lock = FileLock(path.with_name(f".{path.name}.lock"))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
+        lock.acquire(blocking=wait)
+    except Timeout:
+        raise UserError(f"Another process is writing {path.parent}. Wait for it, or choose another out=.") from None
     except OSError as error:
         raise explain(error, path.parent) from error
     try:

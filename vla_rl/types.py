@@ -15,7 +15,7 @@ from vla_rl._errors import UserError
 if TYPE_CHECKING:  # the simulator imports this module, and must start without torch
     from torch import Tensor
 
-__all__ = ["ActionSpec", "Observation", "Sample", "Score"]
+__all__ = ["ActionSpec", "Episode", "EpisodeSpec", "Observation", "Sample", "Score"]
 
 # Placement ids below this are for training. The next as many are reserved for tuning and for choosing checkpoints,
 # and those after them stand in for official starts where a task has none.
@@ -33,6 +33,10 @@ class ActionSpec:
     rotation: str
     gripper_closed: float  # the command that closes the gripper
     scale: tuple[float, ...]  # metres or radians for a command of 1, for each number but the gripper's
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> ActionSpec:
+        return cls(**fields | {"scale": tuple(fields["scale"])})
 
     def check(self, env: ActionSpec) -> None:
         for name in (field.name for field in fields(self)):
@@ -62,12 +66,48 @@ class Observation:
 @dataclass(frozen=True)
 class Sample:
     actions: np.ndarray  # [B, H, A], in the environment's units
-    trace: dict[str, Tensor] = field(default_factory=dict)  # [B, ...]: what `Policy.score` needs to score this draw
-    log_prob: Tensor | None = None  # [B, K, A]
+    trace: dict[str, np.ndarray] = field(default_factory=dict)  # [B, ...]: all that `Policy.score` needs of this draw
+    log_prob: np.ndarray | None = None  # [B, K, A]
 
 
 @dataclass(frozen=True)
 class Score:
     log_prob: Tensor  # [B, K, A]
     entropy: Tensor  # [B, K, A]
-    features: Tensor  # [B, F]: the policy's view of the scene, for a critic
+
+
+@dataclass(frozen=True)
+class EpisodeSpec:
+    """Everything that decides an episode, apart from the actor. Give either `placement` or `start`."""
+
+    task: int  # an index into the environment's tasks
+    seed: int  # of the actor's noise
+    placement: int | None = None
+    start: int | None = None
+    draw: int = 0
+    scene_seed: int = 0  # the seed of the reset, for an official start
+
+
+@dataclass(frozen=True)
+class Episode:
+    """T decisions, and the T + 1 moments around them."""
+
+    spec: EpisodeSpec
+    task: str
+    instruction: str
+    success: bool
+    diverged: bool
+    cost: float
+    actions: np.ndarray  # [T, H, A]
+    steps: np.ndarray  # [T]: how many of each chunk's actions ran
+    trace: dict[str, np.ndarray]  # [T, ...]
+    log_prob: np.ndarray | None  # [T, K, A]
+    state: np.ndarray  # [T + 1, 8]
+    progress: np.ndarray  # [T + 1], by the simulator's truth
+    privileged: np.ndarray  # [T + 1, P]
+    images: dict[str, np.ndarray]  # [T + 1, h, w, 3], if they were asked for
+
+    @property
+    def executed(self) -> np.ndarray:
+        """[steps, A]: the actions that ran, in order."""
+        return self.actions[np.arange(self.actions.shape[1]) < self.steps[:, None]]

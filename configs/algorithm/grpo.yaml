@@ -1,0 +1,16 @@
+_target_: vla_rl.algorithms.GRPO
+groups: 8
+group_size: 8
+sampling_rounds: 3
+learning_rate: 3.0e-4
+epochs: 4
+minibatch_size: 256
+clip_low: 0.2
+clip_high: 0.28
+dual_clip: 3.0
+ratio: chunk
+temperature: 1.0
+length_normalised: true
+max_kl: 0.1
+max_grad_norm: 1.0
+entropy_bonus: 0.0

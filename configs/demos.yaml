@@ -1,0 +1,14 @@
+# Record an expert, with pushes and its corrections, as a LeRobot v3.0 data set.
+#
+#   vla-rl demos env.tasks=libero_object/0 episodes=50 out=runs/demos
+
+defaults:
+  - env: libero
+  - _self_
+
+policy: scripted
+episodes: 50      # successes to keep, for each task
+disturbance: 0.2  # the share of the time during which the arm is pushed
+seed: 0
+out: null         # null: a new folder under runs/
+env: {cameras: [agentview, wrist], image_size: 64}

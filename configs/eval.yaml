@@ -1,0 +1,19 @@
+# Score a policy on LIBERO's official starts.
+#
+#   vla-rl eval policy=runs/rl setting=trained compare=runs/cloned
+#   vla-rl eval policy=scripted env.tasks=libero_goal episodes=10
+
+defaults:
+  - env: libero
+  - _self_
+
+policy: null       # a checkpoint's folder, a hub id, or scripted
+compare: null      # a second policy, to run on the same starts
+episodes: null     # for each task; null: the protocol's number
+setting: official  # or trained: with the shift and perturbations that the policy was trained under
+starts: official   # or reserved: the placements set aside for tuning
+robustness: false  # also score under each perturbation in turn
+greedy: true
+seed: 0            # of the policy's noise, if it is not greedy
+device: auto
+out: null          # null: a new folder under runs/

@@ -1,0 +1,2 @@
+_target_: vla_rl.rewards.StageReward
+weight: 1.0

@@ -1,0 +1,112 @@
+"""From `key=value` words to a plain dict, through Hydra. Paths bypass its grammar, which breaks on commas and accents."""
+
+import copy
+import os
+from collections.abc import Iterator
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_module
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from vla_rl._errors import UserError, check_choice, unknown
+
+_LITERAL = ("out", "policy", "compare", "data", "mini.text_encoder", "env.tasks")
+_GROUPS = ("algorithm", "reward", "recipe")
+_OPEN_ENDED = "env.shift."  # takes any object's name
+
+
+def parse(command: str, words: list[str]) -> dict[str, Any]:
+    pairs = {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        if not equals:
+            raise UserError(f"Arguments have the form key=value, and {word!r} does not. See `vla-rl {command} --help`.")
+        pairs[key] = value
+    groups = [f"{key}={pairs.pop(key)}" for key in _GROUPS if command == "train" and key in pairs]
+    for group, _, choice in (word.partition("=") for word in groups):
+        check_choice(group, choice, choices(group))
+    known = dict(flatten(_compose(command, groups)))
+    for key in pairs:
+        if key not in known and not key.startswith(("+", _OPEN_ENDED)):
+            raise unknown("key", key, [*known, *(_GROUPS if command == "train" else ())])
+    literal = {key: pairs.pop(key) for key in _LITERAL if key in pairs}
+    shifts = {key.lstrip("+"): pairs.pop(key) for key in list(pairs) if key.lstrip("+").startswith(_OPEN_ENDED)}
+    if shifts:
+        pairs["env.shift"] = "{" + ",".join(f"{key.removeprefix(_OPEN_ENDED)}:{value}" for key, value in shifts.items()) + "}"
+    config = _compose(command, groups + [f"{'++' * (key == 'env.shift')}{key}={value}" for key, value in pairs.items()])
+    for key, value in literal.items():
+        assign(config, key, _task_list(value) if key == "env.tasks" else _unquote(value))
+    return config
+
+
+def choices(group: str) -> list[str]:
+    return sorted(entry.name.removesuffix(".yaml") for entry in files("vla_rl.configs").joinpath(group).iterdir())
+
+
+def flatten(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if isinstance(value, dict) and f"{prefix}{key}." != _OPEN_ENDED:
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def assign(config: dict[str, Any], key: str, value: Any) -> None:
+    *parents, last = key.split(".")
+    for parent in parents:
+        config = config[parent]
+    config[last] = copy.deepcopy(value)
+
+
+def dump(config: dict[str, Any]) -> str:
+    return yaml.safe_dump(config, sort_keys=False, allow_unicode=True, default_flow_style=None)
+
+
+def load(path: Path) -> dict[str, Any]:
+    try:
+        config = yaml.safe_load(path.read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"There is no run to resume in {path.parent}. Check out=, or leave out resume=true.") from None
+    except yaml.YAMLError:
+        config = None
+    if not isinstance(config, dict) or "algorithm" not in config:
+        raise UserError(f"{path} is not the config of a training run. Check out=, or restore the file.")
+    return config
+
+
+def _compose(command: str, overrides: list[str]) -> dict[str, Any]:
+    try:
+        with initialize_config_module("vla_rl.configs", version_base="1.3"):
+            config: Any = OmegaConf.to_container(compose(command, overrides), resolve=True)
+    except (HydraException, OmegaConfBaseException) as error:
+        cause, word = str(error).partition("\n")[0], getattr(error, "override", "the arguments")
+        raise UserError(f"Cannot read {word}: {cause}. Write lists as [a,b] and quote them for the shell.") from None
+    return config
+
+
+def _unquote(text: str) -> str | None:
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" and not _exists(text):
+        return text[1:-1]
+    return None if text in ("", "null") else text
+
+
+def _task_list(text: str) -> list[str] | None:
+    """Commas separate tasks, except inside the path of a file that exists."""
+    text = _unquote(text) or ""
+    parts = [text] if _exists(text) else (text[1:-1] if text.startswith("[") and text.endswith("]") else text).split(",")
+    tasks = []
+    while parts:
+        joined = [_unquote(",".join(parts[:end]).strip()) or "" for end in range(1, len(parts) + 1)]
+        count = next((index for index, name in enumerate(joined) if _exists(name)), 0) + 1
+        tasks.append(joined[count - 1])
+        parts = parts[count:]
+    return [task for task in tasks if task] if text else None
+
+
+def _exists(text: str) -> bool:
+    return os.path.isfile(os.path.expanduser(text))

@@ -1,0 +1,76 @@
+"""What every command's output folder has in common."""
+
+import os
+import platform
+from contextlib import closing, suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vla_rl._errors import UserError
+from vla_rl._files import write_json
+from vla_rl._report import Report
+from vla_rl.rollout import collect
+from vla_rl.sim.env import LiberoEnv
+from vla_rl.types import LIBERO_ACTIONS, Episode, EpisodeSpec, Observation, Sample
+
+RESULT_FORMAT = 1
+CONFIG = "config.yaml"
+_PACKAGES = ("vla-rl", "mujoco", "robosuite", "hf-libero", "numba", "numpy", "torch", "gymnasium")
+
+
+def check_unused(out: Path, *allowed: str) -> None:
+    if out.is_file():
+        raise UserError(f"{out} is a file. Give a new folder as out=.")
+    if out.is_dir() and any(entry.name not in allowed and not entry.name.startswith(".") for entry in out.iterdir()):
+        hint = ", or add resume=true to go on with it" if (out / "latest").is_dir() else ""
+        raise UserError(f"{out} is not empty, and nothing is ever overwritten. Give a new folder as out={hint}.")
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            found[package] = version(package)
+    return found
+
+
+def hardware() -> str:
+    names = [platform.processor() or platform.machine()]
+    with suppress(OSError):
+        names += [line.partition(":")[2].strip() for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line]
+    return f"{names[-1]}, {os.cpu_count()} cores, {platform.system()}"
+
+
+def write_result(out: Path, command: str, result: dict[str, Any]) -> dict[str, Any]:
+    """result.json is written last, so it marks a finished run."""
+    result = {"format": RESULT_FORMAT, "command": command} | result | {"versions": versions(), "hardware": hardware()}
+    write_json(out / "result.json", result)
+    return result
+
+
+def add_video(report: Report, env: LiberoEnv, spec: EpisodeSpec, actions: np.ndarray, label: str) -> None:
+    """Replay an episode's actions in the fast engine, to film every step at 256 px whatever the policy saw."""
+    if not len(actions):
+        return
+    with closing(LiberoEnv(**env.scene, max_steps=len(actions))) as studio:
+        (episode,) = collect(studio, _Replay(actions), [spec], keep_images=True)
+    frames = np.concatenate([episode.images[camera] for camera in studio.cameras], axis=2)
+    report.video(frames, round(env.action_spec.rate_hz), f"{label}: {episode.instruction}")
+
+
+def outcome(episode: Episode) -> str:
+    return "succeeds" if episode.success else "diverges" if episode.diverged else "fails"
+
+
+class _Replay:
+    action_spec = LIBERO_ACTIONS
+    cameras: tuple[str, ...] = ()
+
+    def __init__(self, actions: np.ndarray) -> None:
+        self._actions = actions
+
+    def sample(self, obs: Observation, greedy: bool) -> Sample:
+        return Sample(self._actions[obs.keys[:, 1], None])

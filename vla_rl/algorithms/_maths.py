@@ -1,0 +1,49 @@
+"""Advantages and losses, as pure functions."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+RATIO_LEVELS = ("token", "action", "chunk")
+
+
+def gae(rewards: np.ndarray, values: np.ndarray, terminal: bool, gamma: float, lam: float) -> np.ndarray:
+    """Advantages [T] of one episode. `values` is [T + 1]; a time limit is not terminal, so its last one counts."""
+    following = np.r_[values[1:-1], 0.0 if terminal else values[-1]]
+    advantages = rewards + gamma * following - values[:-1]
+    for step in reversed(range(len(rewards) - 1)):
+        advantages[step] += gamma * lam * advantages[step + 1]
+    return advantages
+
+
+def group_advantages(returns: np.ndarray) -> np.ndarray:
+    """Standardised within one group, by the sample deviation as in SimpleVLA-RL."""
+    return (returns - returns.mean()) / (returns.std(ddof=1) + 1e-6)
+
+
+def pool_log_ratios(log_ratios: Tensor, ran: Tensor, level: str) -> tuple[Tensor, Tensor]:
+    """Sum [N, K, A] to one log-ratio for each token, action or chunk. `ran` [N, K] marks the actions that ran.
+
+    Returns log-ratios and their mask, both [N, units].
+    """
+    mask = ran[..., None].expand_as(log_ratios)
+    log_ratios = log_ratios.where(mask, 0.0)
+    if level == "token":
+        return log_ratios.flatten(1), mask.flatten(1)
+    if level == "action":
+        return log_ratios.sum(2), ran
+    return log_ratios.sum((1, 2))[:, None], ran.any(1, keepdim=True)
+
+
+def clipped_loss(ratio: Tensor, advantage: Tensor, low: float, high: float, dual: float | None) -> Tensor:
+    """PPO's surrogate. `dual` bounds the loss of a bad action that has become far more likely."""
+    loss = torch.maximum(-advantage * ratio, -advantage * ratio.clamp(1 - low, 1 + high))
+    return loss if dual is None else torch.minimum(loss, dual * advantage.abs())
+
+
+def loss_weights(mask: Tensor, episode: Tensor, length_normalised: bool) -> Tensor:
+    """Weights [N, units] that sum to 1: equal for each unit that ran, or else equal for each episode."""
+    weights = mask.float()
+    if length_normalised:
+        weights = weights / torch.bincount(episode, weights.sum(1))[episode, None]
+    return weights / weights.sum()

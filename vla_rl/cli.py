@@ -1,0 +1,210 @@
+"""`vla-rl COMMAND key=value ...`. Heavy modules are imported only by the commands that need them."""
+
+import functools
+import inspect
+import os
+import shlex
+import sys
+import time
+from collections.abc import Callable
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from vla_rl import __version__, _config
+from vla_rl._console import say
+from vla_rl._errors import UserError, check_choice, unknown
+from vla_rl._files import explain, write_text
+
+__all__ = ["main"]
+
+Config = dict[str, Any]
+_CONFIG = "config.yaml"
+_FREE_ON_RESUME = ("iterations", "device", "trackers", "env.threads", "env.num_envs")
+
+
+def main(argv: list[str] | None = None) -> int:
+    command, *words = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command == "--version":
+        print(__version__)
+        return 0
+    if command in ("--help", "-h", "help"):
+        lines = [f"  {name:8}{_help(name).splitlines()[0]}" for name in _COMMANDS]
+        print("Usage: vla-rl COMMAND key=value ...\n", *lines, "\n`vla-rl COMMAND --help` shows an example and every key.", sep="\n")
+        return 0
+    out = None
+    try:
+        check_choice("command", command, _COMMANDS)
+        if {"--help", "-h"} & set(words):
+            print(_help(command))
+            return 0
+        config = _config.parse(command, words)
+        check_choice("value of resume", config.get("resume", False), (True, False))
+        if config.get("resume"):
+            config = _resumed(config, words)
+        out = _claim(config, command)
+        return _COMMANDS[command](config, out) or 0
+    except (UserError, OSError) as error:
+        say(f"Error: {explain(error) if isinstance(error, OSError) else error}")
+        return 2
+    except KeyboardInterrupt:
+        resumable = out and (out / "latest").is_dir()
+        say("Stopped." + (f" To go on: vla-rl train resume=true {shlex.quote(f'out={out}')}" if resumable else ""))
+        return 130
+    finally:
+        if out:
+            _release(out)
+
+
+def _help(command: str) -> str:
+    """A command's config file is its help: the comment at the top, then every key with its remark."""
+
+    def text(name: str) -> str:
+        return files("vla_rl.configs").joinpath(f"{name}.yaml").read_text()
+
+    head, _, keys = text(command).partition("\n\n")
+    blocks = [block for block in keys.split("\n\n") if not block.startswith("defaults:")]
+    if "- env: libero" in keys:
+        blocks.append("env:\n" + "".join(f"  {line}\n" for line in text("env/libero").splitlines()))
+    for name in _config.choices("algorithm") if command == "train" else ():
+        settings = _config.parse("train", [f"algorithm={name}"])["algorithm"]
+        blocks.append(f"algorithm={name}:\n" + "".join(f"  {key}: {value}\n" for key, value in list(settings.items())[1:]))
+    return "\n".join(line[2:] for line in head.splitlines()) + "\n\nKeys and defaults:\n\n" + "\n".join(blocks)
+
+
+def _claim(config: Config, command: str) -> Path | None:
+    """Make sure that the output folder is new and writable before any long work."""
+    if command == "doctor" and not config["out"]:
+        return None
+    from vla_rl._runs import check_unused
+
+    config["out"] = config["out"] or f"runs/{command}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    out = Path(config["out"]).expanduser()
+    if not config.get("resume"):
+        check_unused(out)
+        write_text(out / _CONFIG, _config.dump(config))
+    return out
+
+
+def _release(out: Path) -> None:
+    """A refused run leaves nothing behind, so that the mended command can use the same folder."""
+    left = [entry for entry in out.iterdir() if not entry.name.startswith(".")] if out.is_dir() else []
+    if [entry.name for entry in left] == [_CONFIG]:
+        left[0].unlink()
+        if not any(out.iterdir()):
+            out.rmdir()
+    elif (out / "report.html").exists():
+        say(f"Report: {out / 'report.html'}")
+
+
+def _resumed(given: Config, words: list[str]) -> Config:
+    """The stored config of the run. Settings that would make it another run may be repeated, but not changed."""
+    if not given["out"]:
+        raise UserError("resume=true needs out=, the folder of the run.")
+    config = _config.load(Path(given["out"]).expanduser() / _CONFIG)
+    stored, named = dict(_config.flatten(config)), {word.partition("=")[0].lstrip("+") for word in words}
+    for key, value in _config.flatten(given):
+        if key in named & {*_FREE_ON_RESUME, "out", "resume"}:
+            _config.assign(config, key, value)
+        elif key.removesuffix("._target_") in named and key != "policy" and value != stored.get(key):
+            raise UserError(f"This run has {key}={stored.get(key)}, which cannot change on resuming. Start a new run.")
+    return config
+
+
+def _build(section: Config, name: str) -> Callable[..., Any]:
+    """The section's `_target_`, with the other keys as its arguments."""
+    from hydra.utils import get_object
+
+    arguments = dict(section)
+    try:
+        target = get_object(arguments.pop("_target_"))
+        inspect.signature(target).bind_partial(**arguments)
+    except (ImportError, TypeError, ValueError) as error:
+        raise UserError(f"Cannot build {name}._target_={section['_target_']}: {str(error).splitlines()[0]}") from None
+    return functools.partial(target, **arguments)
+
+
+def _actor(source: str | None, device: str) -> Any:
+    if not source:
+        raise UserError("Give policy=PATH, the folder that `vla-rl sft` or `vla-rl train` wrote.")
+    if source.lower() == "scripted":
+        from vla_rl.sim.expert import ScriptedExpert
+
+        return ScriptedExpert()
+    if source == "mini":
+        raise UserError("A new mini policy knows nothing. Clone one with `vla-rl sft`, and give its folder as policy=.")
+    # Torch's threads would spin between calls, and take the cores from the simulator's.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    from vla_rl.checkpoint import load_policy
+
+    return load_policy(source, device)
+
+
+def _env_maker(config: Config, out: Path, actors: list[Any], inherit: tuple[str, ...]) -> Callable[..., Any]:
+    """Fill the environment's open settings from the policy, and record them."""
+    env, trained_on = config["env"], getattr(actors[0], "trained_on", {})
+    defaults = {key: trained_on.get(key) for key in ("tasks", *inherit)}
+    defaults["cameras"] = list(dict.fromkeys(camera for actor in actors for camera in actor.cameras))
+    defaults["image_size"] = next((actor.image_size for actor in actors if hasattr(actor, "image_size")), 256)
+    defaults["num_envs"] = min(os.cpu_count() or 1, 4) if env["engine"] == "official" else 16
+    env.update({key: value for key, value in defaults.items() if env[key] is None})
+    if env["tasks"] is None:
+        raise UserError("Name the tasks, as in env.tasks=[libero_object/0].")
+    write_text(out / _CONFIG, _config.dump(config | ({"resume": False} if "resume" in config else {})))
+    return _build(env, "env")
+
+
+def _rest(config: Config, *used: str) -> Config:
+    return {key: value for key, value in config.items() if key not in ("out", "env", "policy", *used)}
+
+
+def _demos(config: Config, out: Path) -> None:
+    from vla_rl.demos import record_demos
+
+    expert = _actor(config["policy"], "cpu")
+    record_demos(expert, _env_maker(config, out, [expert], ()), out, **_rest(config))
+
+
+def _sft(config: Config, out: Path) -> None:
+    check_choice("policy to clone into", config["policy"], ["mini"])
+    if not config["data"]:
+        raise UserError("Give data=PATH, the folder that `vla-rl demos` wrote.")
+    from vla_rl.sft import sft
+
+    sft(Path(config["data"]).expanduser(), out, **_rest(config, "data"))
+
+
+def _train(config: Config, out: Path) -> None:
+    policy = _actor(str(out / "latest") if (out / "latest").is_dir() else config["policy"], config["device"])
+    if not hasattr(policy, "score"):
+        raise UserError("The scripted expert cannot learn. Clone it with `vla-rl demos` and `vla-rl sft`, and train that.")
+    from vla_rl.train import train
+
+    parts = {name: _build(config[name], name)() for name in ("algorithm", "reward")}
+    train(policy, _env_maker(config, out, [policy], ("shift", "perturb")), out, **parts, **_rest(config, "device", *parts))
+
+
+def _eval(config: Config, out: Path) -> None:
+    if config["setting"] not in ("official", "trained"):
+        raise unknown("setting", config["setting"], ("official", "trained"))
+    actors = [_actor(source, config["device"]) for source in (config["policy"], *filter(None, [config["compare"]]))]
+    from vla_rl.evaluate import evaluate
+
+    make_env = _env_maker(config, out, actors, ("shift", "perturb") if config["setting"] == "trained" else ())
+    labels = {key: config[key] for key in ("policy", "compare", "setting")}
+    evaluate(actors[0], make_env, out, compare=actors[1] if actors[1:] else None, labels=labels, **_rest(config, "device", *labels))
+
+
+def _bench(config: Config, out: Path) -> None:
+    from vla_rl._bench import bench
+
+    bench(out, tasks=config["env"]["tasks"], renderer=config["env"]["renderer"], **_rest(config))
+
+
+def _doctor(config: Config, out: Path | None) -> int:
+    from vla_rl._doctor import doctor
+
+    return 0 if doctor(out) else 1
+
+
+_COMMANDS: dict[str, Callable[..., int | None]] = {"demos": _demos, "sft": _sft, "train": _train, "eval": _eval, "bench": _bench, "doctor": _doctor}

@@ -1,0 +1,1 @@
+"""Episodes in and out of LeRobot data sets. Private."""

@@ -1,0 +1,103 @@
+"""Record an expert, with pushes and its corrections, as a LeRobot data set."""
+
+import os
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vla_rl._console import progress, say
+from vla_rl._errors import UserError, check_count, check_number
+from vla_rl._files import atomic
+from vla_rl._report import Report
+from vla_rl._runs import CONFIG, add_video, check_unused, write_result
+from vla_rl._tracking import Tracker
+from vla_rl.data._lerobot_writer import LeRobotWriter
+from vla_rl.evaluate import MakeEnv
+from vla_rl.protocols import Actor
+from vla_rl.rollout import collect
+from vla_rl.types import RESERVED_PLACEMENTS, Episode, EpisodeSpec, Observation, Sample
+
+__all__ = ["record_demos"]
+
+_PUSH_STEPS = 4
+_PUSH_DEVIATION = np.array([0.6, 0.6, 0.4, 0.1, 0.1, 0.1, 0.0])  # in action units; about 3 cm over one push
+_TRIES = 5  # attempts allowed for each demonstration, on average
+
+
+def record_demos(
+    expert: Actor, make_env: MakeEnv, out: str | os.PathLike, *, episodes: int = 50, disturbance: float = 0.2, seed: int = 0
+) -> dict[str, Any]:
+    """Write `episodes` successes of each task, from fresh placements, to `out`/dataset.
+
+    `disturbance` is the share of the time during which the arm is pushed. A policy cloned from clean
+    demonstrations has never seen a mistake, and so cannot correct one.
+    """
+    out = Path(out)
+    check_unused(out, CONFIG)
+    check_count("episodes", episodes, 1, 100_000)
+    check_count("seed", seed, 0)
+    check_number("disturbance", disturbance, 0, 0.8)
+    actor, tasks = _Disturbed(expert, disturbance), {}
+    rows: list[dict[str, float]] = []
+    with closing(make_env()) as env, atomic(out / "dataset") as scratch:
+        if not env.cameras:
+            raise UserError("Demonstrations need a camera. Set env.cameras=[agentview,wrist].")
+        writer = LeRobotWriter(scratch, env.action_spec, env.scene)
+        with progress("Recording", episodes * len(env.tasks)) as advance:
+            for index, task in enumerate(env.tasks):
+                kept = tried = 0
+                while kept < episodes:
+                    if tried >= _TRIES * (kept + 4):
+                        raise UserError(f"The expert solved {task.name} in {kept} of {tried} tries. Lower disturbance, or leave the task out.")
+                    count = min(episodes - kept, env.num_envs)
+                    ids = [np.random.default_rng([seed, index, attempt]).integers(RESERVED_PLACEMENTS) for attempt in range(tried, tried + count)]
+                    specs = [EpisodeSpec(index, seed=int(number), placement=int(number)) for number in ids]
+                    tried += count
+                    for episode in collect(env, actor, specs, keep_images=True):
+                        rows.append({"success": int(episode.success), "steps": int(episode.steps.sum())})
+                        if episode.success:
+                            _write(writer, episode)
+                            kept, shown = kept + 1, episode
+                            advance()
+                tasks[task.name] = {"episodes": kept, "attempts": tried}
+        writer.close()
+    with closing(Tracker(out)) as tracker:
+        for attempt, row in enumerate(rows):
+            tracker.log(row, attempt)
+    report = Report("Demonstrations")
+    report.table(["Task", "Kept", "Attempts"], [[name, *counts.values()] for name, counts in tasks.items()])
+    report.heading("An episode")
+    add_video(report, env, shown.spec, shown.executed, "The expert, with pushes" if disturbance else "The expert")
+    report.write(out)
+    say(f"Recorded {episodes * len(tasks)} episodes, {writer.frames} frames, in {out / 'dataset'}")
+    return write_result(out, "demos", {"episodes": episodes * len(tasks), "frames": writer.frames, "tasks": tasks, "scene": env.scene})
+
+
+def _write(writer: LeRobotWriter, episode: Episode) -> None:
+    last = np.arange(len(episode.steps)) == len(episode.steps) - 1
+    columns = {
+        "observation.state": episode.state[:-1],
+        "action": episode.trace["wanted"],
+        "executed_action": episode.executed,
+        "disturbed": episode.trace["disturbed"],
+        "next.done": last,
+        "next.reward": last.astype(np.float32),
+    }
+    writer.add(episode.instruction, columns, {camera: frames[:-1] for camera, frames in sorted(episode.images.items())})
+
+
+class _Disturbed:
+    """An expert, one step at a time, whose arm is now and then pushed the same way for a few steps."""
+
+    def __init__(self, expert: Actor, share: float) -> None:
+        self._expert, self._share = expert, share
+        self.action_spec, self.cameras = expert.action_spec, expert.cameras
+
+    def sample(self, obs: Observation, greedy: bool) -> Sample:
+        wanted = self._expert.sample(obs, True).actions[:, 0].astype(np.float32)
+        rngs = [np.random.default_rng([seed, step // _PUSH_STEPS]) for seed, step in obs.keys.tolist()]
+        pushed = np.array([rng.random() < self._share for rng in rngs])
+        pushes = np.array([rng.normal(0, _PUSH_DEVIATION) for rng in rngs], np.float32)
+        return Sample((wanted + pushed[:, None] * pushes).clip(-1, 1)[:, None], {"wanted": wanted, "disturbed": pushed})

@@ -1,0 +1,169 @@
+"""Score an actor under a published protocol."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vla_rl._console import progress, say
+from vla_rl._errors import UserError, check_choice, check_count
+from vla_rl._report import Report
+from vla_rl._runs import CONFIG, add_video, check_unused, outcome, write_result
+from vla_rl._stats import describe, describe_difference, paired, tally
+from vla_rl._tracking import Tracker
+from vla_rl.protocols import Actor
+from vla_rl.rollout import check_fit, collect
+from vla_rl.sim._starts import PERTURBATIONS
+from vla_rl.sim.env import LiberoEnv
+from vla_rl.sim.tasks import OFFICIAL_STARTS, get_protocol
+from vla_rl.types import RESERVED_PLACEMENTS, TEST_PLACEMENTS, Episode, EpisodeSpec
+
+__all__ = ["evaluate"]
+
+MakeEnv = Callable[..., LiberoEnv]
+
+
+def evaluate(
+    policy: Actor,
+    make_env: MakeEnv,
+    out: str | os.PathLike,
+    *,
+    episodes: int | None = None,
+    starts: str = "official",
+    greedy: bool = True,
+    seed: int = 0,
+    compare: Actor | None = None,
+    robustness: bool = False,
+    labels: dict[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Write result.json and report.html into `out`, and return the result. `episodes` is for each task.
+
+    `make_env` takes overrides of the environment's arguments, as `functools.partial(LiberoEnv, ...)` does.
+    `labels` are stored in the result as they are.
+    """
+    out = Path(out)
+    check_unused(out, CONFIG)
+    check_count("seed", seed, 0)
+    for name, flag in (("greedy", greedy), ("robustness", robustness)):
+        check_choice(f"value of {name}", flag, (True, False))
+    report = Report("Evaluation")
+    with closing(make_env()) as env:
+        specs = evaluation_specs(env, starts, episodes, seed)
+        check_fit(env, compare or policy)
+        own = play(env, policy, specs, "Evaluating", greedy)
+        other = play(env, compare, specs, "Comparing", greedy) if compare else None
+    result = (labels or {}) | summarise(own) | {"protocol": protocol_record(env, specs, own, starts, greedy)}
+    report.paragraph(f"{describe(result)}. {result['protocol']['summary']}")
+    say(f"Success: {describe(result)}. {result['protocol']['summary']}")
+    rows = [[name, score["instruction"], describe(score)] for name, score in result["tasks"].items()]
+    if other:
+        rival = result["compared"] = summarise(other) | {"paired": paired(_successes(own), _successes(other))}
+        line = f"The other policy: {describe(rival)}. This one differs by {describe_difference(rival['paired'])}."
+        say(line)
+        report.paragraph(line)
+        rows = [[*row, describe(rival["tasks"][row[0]])] for row in rows]
+    report.table(["Task", "Instruction", "Success", *["The other policy"] * bool(other)], rows)
+    if robustness:
+        result["robustness"] = _robustness(policy, make_env, env.scene["perturb"], specs, own, greedy, report)
+
+    report.heading("Episodes")
+    for success in (True, False):
+        for episode in [episode for episode in own if episode.success == success][:1]:
+            add_video(report, env, episode.spec, episode.executed, f"The first episode that {outcome(episode)}")
+    report.details("Protocol", result["protocol"])
+    report.write(out)
+    with closing(Tracker(out)) as tracker:
+        for index, episode in enumerate(own):
+            tracker.log({"success": int(episode.success), "steps": int(episode.steps.sum()), "cost": episode.cost}, index)
+    return write_result(out, "eval", result)
+
+
+def evaluation_specs(env: LiberoEnv, starts: str, episodes: int | None, seed: int = 0) -> list[EpisodeSpec]:
+    check_choice("set of starts", starts, ("official", "reserved"))
+    protocol = get_protocol(env.simulator["protocol"])
+    episodes = protocol.episodes if episodes is None else episodes
+    check_count("episodes", episodes, 1, 100_000)
+    if starts == "official" and episodes > OFFICIAL_STARTS and any(task.suite for task in env.tasks):
+        raise UserError(f"A task has {OFFICIAL_STARTS} official starts, not {episodes}. For more, use starts=reserved.")
+
+    def spec(task: int, k: int) -> EpisodeSpec:
+        noise = int(np.random.default_rng([seed, k]).integers(2**62))
+        if starts == "reserved" or not env.tasks[task].suite:
+            return EpisodeSpec(task, noise, placement=k + (RESERVED_PLACEMENTS if starts == "reserved" else TEST_PLACEMENTS))
+        return EpisodeSpec(task, noise, start=k, draw=k * protocol.draw_advances, scene_seed=k * protocol.seed_advances)
+
+    return [spec(task, k) for task in range(len(env.tasks)) for k in range(episodes)]
+
+
+def play(env: LiberoEnv, actor: Actor, specs: Sequence[EpisodeSpec], label: str, greedy: bool = True) -> list[Episode]:
+    with progress(label, len(specs)) as advance:
+        episodes = collect(env, actor, specs, greedy=greedy, on_episode=lambda episode: advance())
+    if diverged := sum(episode.diverged for episode in episodes):
+        say(f"Warning: the simulation diverged in {diverged} of {len(episodes)} episodes. They count as failures.")
+    return episodes
+
+
+def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
+    def score(part: Sequence[Episode]) -> dict[str, Any]:
+        return tally(_successes(part)) | {
+            "diverged": sum(episode.diverged for episode in part),
+            "mean_progress": float(np.mean([episode.progress.max() for episode in part])),
+            "mean_cost": float(np.mean([episode.cost for episode in part])),
+        }
+
+    tasks = {}
+    for name in dict.fromkeys(episode.task for episode in episodes):
+        part = [episode for episode in episodes if episode.task == name]
+        tasks[name] = {"instruction": part[0].instruction} | score(part) | {"outcomes": list(map(int, _successes(part)))}
+    return score(episodes) | {"tasks": tasks}
+
+
+def protocol_record(env: LiberoEnv, specs: Sequence[EpisodeSpec], episodes: Sequence[Episode], starts: str, greedy: bool) -> dict[str, Any]:
+    """All that a reader needs to judge a score, and whether it may be called a LIBERO score."""
+    name = env.simulator["protocol"]
+    protocol, each = get_protocol(name), len(specs) // len(env.tasks)
+    departures = {
+        "objects shifted": env.scene["shift"] is not None,
+        f"perturbed {', '.join(env.scene['perturb'])}": bool(env.scene["perturb"]),
+        "reserved placements": starts == "reserved",
+        "a custom task": not all(task.suite for task in env.tasks),
+        "another step limit": env.step_limits != [protocol.step_limit(task) for task in env.tasks],
+    }
+    changes = [text for text, applies in departures.items() if applies]
+    summary = f"Not a LIBERO score: {'; '.join(changes)}." if changes else f"Official starts 0 to {each - 1}, {name} protocol."
+    return {
+        "summary": summary,
+        "libero_score": not changes,
+        "starts": starts,
+        "episodes_per_task": each,
+        "step_limits": dict(zip(env.scene["tasks"], env.step_limits, strict=True)),
+        "seed": "k" if protocol.seed_advances else 0,
+        "draw": "k" if protocol.draw_advances else 0,
+        "executed_horizon": max(episode.actions.shape[1] for episode in episodes),
+        "decoding": "greedy" if greedy else "sampled",
+        **env.simulator,
+        **env.scene,
+    }
+
+
+def _robustness(
+    policy: Actor, make_env: MakeEnv, usual: list[str], specs: list[EpisodeSpec], plain: list[Episode], greedy: bool, report: Report
+) -> dict[str, Any]:
+    """Each perturbation in turn, on the same starts."""
+    table = {}
+    for kind in (kind for kind in PERTURBATIONS if kind not in usual):
+        with closing(make_env(perturb=[*usual, kind])) as env:
+            outcomes = _successes(play(env, policy, specs, f"Perturbing {kind}", greedy))
+        table[kind] = tally(outcomes) | {"paired": paired(outcomes, _successes(plain))}
+        say(f"  {kind:12} {describe(table[kind])}")
+    report.heading("Robustness")
+    rows = [[kind, describe(score), describe_difference(score["paired"])] for kind, score in table.items()]
+    report.table(["Perturbation", "Success", "Change"], rows)
+    return table
+
+
+def _successes(episodes: Sequence[Episode]) -> list[bool]:
+    return [episode.success for episode in episodes]

@@ -1,0 +1,39 @@
+"""What a user's own class must offer. Nothing needs to inherit from these."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+
+from vla_rl.types import ActionSpec, Episode, Observation, Sample, Score
+
+if TYPE_CHECKING:
+    from torch.nn import Parameter
+
+__all__ = ["Actor", "Policy", "Reward"]
+
+
+class Actor(Protocol):
+    """Anything that acts. It can be evaluated."""
+
+    action_spec: ActionSpec
+    cameras: tuple[str, ...]
+
+    def sample(self, obs: Observation, greedy: bool) -> Sample: ...
+
+
+class Policy(Actor, Protocol):
+    """An actor that can score its own draws again, so that PPO and GRPO can train it."""
+
+    temperature: float  # widens the distribution, in `sample` and `score` alike
+
+    def score(self, trace: dict[str, np.ndarray]) -> Score: ...
+
+    def rl_parameters(self) -> Iterator[Parameter]: ...
+
+
+class Reward(Protocol):
+    def __call__(self, episode: Episode) -> np.ndarray:
+        """[T]: the reward for each decision."""

@@ -1,0 +1,138 @@
+"""The one loop in which an actor meets an environment."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from vla_rl._errors import UserError
+from vla_rl.protocols import Actor
+from vla_rl.types import Episode, EpisodeSpec, Observation, Sample
+
+__all__ = ["collect"]
+
+
+def collect(
+    env: VectorEnv,
+    actor: Actor,
+    specs: Sequence[EpisodeSpec],
+    *,
+    greedy: bool = False,
+    keep_images: bool = False,
+    on_episode: Callable[[Episode], None] | None = None,
+) -> list[Episode]:
+    """Run one episode for each spec, and return them in that order. A row that finishes takes the next spec."""
+    check_fit(env, actor)
+    queue = deque(enumerate(specs))
+    running: dict[int, _Recording] = {}
+    finished: dict[int, Episode] = {}
+    first = True
+    while queue or running:
+        idle = [row for row in range(env.num_envs) if row not in running]
+        fresh = {row: _Recording(*queue.popleft(), keep_images) for row in idle[: len(queue)]}
+        if fresh:
+            # Spare rows of the first reset repeat a start, and then idle until their step limit.
+            spare = dict.fromkeys(idle, specs[0]) if first else {}
+            obs, info = _reset(env, spare | {row: recording.spec for row, recording in fresh.items()}, first)
+            for row, recording in fresh.items():
+                recording.see(obs, info, row)
+            running |= fresh
+            first, over = False, np.flatnonzero(info["diverged"])  # a scene can blow up while it settles
+        if not fresh or not running.keys() & set(over):
+            rows = sorted(running)
+            sample = actor.sample(_select(obs, info, rows, [running[row].key for row in rows]), greedy)
+            actions = np.zeros((env.num_envs, *sample.actions.shape[1:]), sample.actions.dtype)
+            actions[rows] = sample.actions
+            obs, _, terminated, truncated, info = env.step(actions)
+            for index, row in enumerate(rows):
+                running[row].act(sample, index, info, row)
+                running[row].see(obs, info, row)
+            over = np.flatnonzero(terminated | truncated)
+        for row in running.keys() & set(over):
+            recording = running.pop(row)
+            finished[recording.index] = recording.finish(info, row, actor.action_spec.size)
+            if on_episode:
+                on_episode(finished[recording.index])
+    return [finished[index] for index in range(len(specs))]
+
+
+def check_fit(env: VectorEnv, actor: Actor) -> None:
+    """Compare the actor's conventions with the environment's, before anything moves."""
+    actor.action_spec.check(env.unwrapped.action_spec)
+    offered: Any = env.single_observation_space
+    for camera in actor.cameras:
+        if camera not in offered.spaces:
+            raise UserError(f"The policy needs the camera {camera}. Add it to env.cameras.")
+        size = getattr(actor, "image_size", None)
+        if size and offered[camera].shape[0] != size:
+            raise UserError(f"The policy needs {size} px frames, not {offered[camera].shape[0]}. Set env.image_size={size}.")
+
+
+def _reset(env: VectorEnv, specs: dict[int, EpisodeSpec], first: bool) -> tuple[dict, dict]:
+    """Rows share one call's seed and kind of start, so unlike rows are reset in turn."""
+    kinds: dict[tuple, list[int]] = defaultdict(list)
+    for row, spec in specs.items():
+        kinds[spec.start is None, spec.scene_seed].append(row)
+    for (placed, seed), rows in kinds.items():
+        chosen = [specs[row if row in rows else rows[0]] for row in range(env.num_envs)]
+        names = ("task", "placement") if placed else ("task", "start", "draw")
+        options = {name: [getattr(spec, name) for spec in chosen] for name in names}
+        result = env.reset(seed=seed, options=options | {"reset_mask": [first or row in rows for row in range(env.num_envs)]})
+        first = False
+    return result
+
+
+def _select(obs: dict, info: dict, rows: list[int], keys: list[tuple[int, int]]) -> Observation:
+    picked = {name: values[rows] if isinstance(values, np.ndarray) else [values[row] for row in rows] for name, values in info.items()}
+    images = {name: frames[rows] for name, frames in obs.items() if name != "state"}
+    return Observation(images, obs["state"][rows], list(picked["instruction"]), np.array(keys, np.int64), picked)
+
+
+class _Recording:
+    """An episode under way. It copies its own row, so that whole batches are not kept alive."""
+
+    def __init__(self, index: int, spec: EpisodeSpec, keep_images: bool) -> None:
+        self.index, self.spec, self._keep_images = index, spec, keep_images
+        self._columns: dict[str, list] = defaultdict(list)
+        self._images: dict[str, list] = defaultdict(list)
+        self._trace: dict[str, list] = defaultdict(list)
+
+    @property
+    def key(self) -> tuple[int, int]:
+        return self.spec.seed, sum(self._columns["steps"])
+
+    def see(self, obs: dict, info: dict, row: int) -> None:
+        for name, values in (("state", obs["state"]), ("progress", info["progress"]), ("privileged", info["privileged"])):
+            self._columns[name].append(values[row].copy())
+        for name in obs.keys() - {"state"} if self._keep_images else ():
+            self._images[name].append(obs[name][row].copy())
+
+    def act(self, sample: Sample, index: int, info: dict, row: int) -> None:
+        self._columns["actions"].append(sample.actions[index])
+        self._columns["steps"].append(int(info["steps"][row]))
+        self._columns["cost"].append(float(info["cost"][row]))
+        if sample.log_prob is not None:
+            self._columns["log_prob"].append(sample.log_prob[index])
+        for name, values in sample.trace.items():
+            self._trace[name].append(values[index].copy())
+
+    def finish(self, info: dict, row: int, action_size: int) -> Episode:
+        columns = self._columns
+        return Episode(
+            spec=self.spec,
+            task=info["task"][row],
+            instruction=info["instruction"][row],
+            success=bool(info["success"][row]),
+            diverged=bool(info["diverged"][row]),
+            cost=sum(columns["cost"]),
+            actions=np.array(columns["actions"]) if columns["actions"] else np.empty((0, 1, action_size)),
+            steps=np.array(columns["steps"], np.int64),
+            trace={name: np.array(values) for name, values in self._trace.items()},
+            log_prob=np.array(columns["log_prob"]) if columns["log_prob"] else None,
+            state=np.array(columns["state"]),
+            progress=np.array(columns["progress"]),
+            privileged=np.array(columns["privileged"]),
+            images={name: np.array(frames) for name, frames in self._images.items()},
+        )

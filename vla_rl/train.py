@@ -1,0 +1,188 @@
+"""Improve a policy by RL: score it, iterate, keep the best on reserved placements, and score that."""
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from vla_rl import checkpoint
+from vla_rl._console import progress, say
+from vla_rl._errors import UserError, check_count
+from vla_rl._files import exclusive
+from vla_rl._report import Report
+from vla_rl._runs import CONFIG, add_video, check_unused, write_result
+from vla_rl._stats import describe, describe_difference, paired
+from vla_rl._tracking import Tracker, check_trackers
+from vla_rl.algorithms._update import OnPolicy
+from vla_rl.evaluate import MakeEnv, evaluation_specs, play, protocol_record, summarise
+from vla_rl.policies import Mini
+from vla_rl.protocols import Reward
+from vla_rl.rollout import check_fit, collect
+from vla_rl.sim.env import LiberoEnv
+from vla_rl.types import RESERVED_PLACEMENTS, Episode, EpisodeSpec
+
+__all__ = ["train"]
+
+_PATIENCE = 3  # iterations that may pass, from the start, with nothing to learn from
+_PANELS = {
+    "Success": ("validation_success", "sampled_success"),
+    "Best progress in an episode": ("validation_progress", "sampled_progress"),
+    "Size of the update": ("kl", "clipped"),
+    "Critic": ("explained_variance",),
+}
+
+
+def train(
+    policy: Mini,
+    make_env: MakeEnv,
+    out: str | os.PathLike,
+    *,
+    algorithm: OnPolicy,
+    reward: Reward,
+    iterations: int = 50,
+    validate_every: int = 5,
+    validation_episodes: int = 32,
+    episodes: int | None = None,
+    seed: int = 0,
+    resume: bool = False,
+    trackers: Sequence[str] = (),
+) -> dict[str, Any]:
+    """Write the best policy to `out`/checkpoint and the last to `out`/latest, and return the result.
+
+    `episodes` and `validation_episodes` are for each task. With `resume`, `policy` takes the weights of `out`/latest.
+    """
+    out = Path(out)
+    counts = {"iterations": iterations, "validate_every": validate_every, "validation_episodes": validation_episodes}
+    for name, value in counts.items():
+        check_count(name, value)
+    check_count("seed", seed, 0, 2**32 - 1)
+    check_trackers(trackers)
+    if not resume:
+        check_unused(out, CONFIG)
+    with exclusive(out / "latest", wait=False), closing(make_env()) as env:
+        check_fit(env, policy)
+        run = _Run(policy, env, out, algorithm, reward, seed)
+        official, reserved = evaluation_specs(env, "official", episodes), evaluation_specs(env, "reserved", validation_episodes)
+        run.begin(resume, official)
+        with closing(Tracker(out, trackers, run.state["metrics"])) as tracker:
+            for iteration in range(len(tracker.rows), iterations + 1):
+                started = time.monotonic()
+                metrics = run.learn(iteration) if iteration else {}
+                if iteration % validate_every == 0 or iteration == iterations:
+                    metrics |= run.validate(iteration, reserved)
+                tracker.log(metrics | {"episodes": run.state["episodes"], "seconds": time.monotonic() - started}, iteration)
+                run.save(tracker.rows)
+                shown = [f"{name.replace('_', ' ')} {metrics[name]:.0%}" for name in _PANELS["Success"][::-1] if name in metrics]
+                say(f"Iteration {iteration}/{iterations}, {run.state['episodes']} episodes: {', '.join(shown)}")
+                _check_signal(tracker.rows[1:], iterations)
+        return run.finish(official)
+
+
+class _Run:
+    """All randomness derives from the seed and the iteration, so a resumed run equals an unbroken one."""
+
+    def __init__(self, policy: Mini, env: LiberoEnv, out: Path, algorithm: OnPolicy, reward: Reward, seed: int) -> None:
+        self._policy, self._env, self._out = policy, env, out
+        self._algorithm, self._reward, self._seed = algorithm, reward, seed
+        self.state: dict[str, Any] = {"metrics": [], "episodes": 0, "best": None, "before": None}
+
+    def begin(self, resume: bool, official: list[EpisodeSpec]) -> None:
+        obs, info = self._env.reset(options={"placement": 0})
+        with torch.random.fork_rng([]):
+            torch.manual_seed(self._seed)
+            self._algorithm._bind(self._policy, obs["state"].shape[1] + info["privileged"].shape[1])
+        self._policy.trained_on = self._env.scene
+        latest = self._out / "latest" / checkpoint.FILE
+        if resume and latest.exists():
+            stored, tensors, state = checkpoint.read(latest)
+            self._policy.load_state_dict(stored.state_dict())
+            self._algorithm._restore(tensors)
+            self.state = state or self.state
+        else:
+            self.save([])
+        if self.state["before"] is None:
+            played = play(self._env, self._policy, official, "Scoring before RL")
+            self.state["before"] = summarise(played)
+            # The report films a start that went from failure to success, and which one is known only at the end.
+            failed = [index for index, episode in enumerate(played) if not episode.success][:8] or [0]
+            self.state["films"] = {str(index): played[index].executed.tolist() for index in failed}
+            self.save([])
+            say(f"Before RL: {describe(self.state['before'])}")
+
+    def save(self, metrics: list[dict[str, Any]]) -> None:
+        self.state["metrics"] = metrics
+        checkpoint.write(self._policy, self._out / "latest", self._algorithm._state(), self.state)
+
+    def learn(self, iteration: int) -> dict[str, float]:
+        rng = np.random.default_rng([self._seed, iteration])
+        sampled: list[Episode] = []
+
+        def run(starts: int, repeats: int) -> list[Episode]:
+            tasks = np.resize(rng.permutation(len(self._env.tasks)), starts)
+            scenes = [(int(task), int(rng.integers(RESERVED_PLACEMENTS))) for task in tasks]
+            specs = [EpisodeSpec(task, int(rng.integers(2**62)), placement) for task, placement in scenes for _ in range(repeats)]
+            with progress(f"Iteration {iteration}", len(specs)) as advance:
+                sampled.extend(collect(self._env, self._policy, specs, on_episode=lambda episode: advance()))
+            return sampled[-len(specs) :]
+
+        metrics = self._algorithm._iterate(run, self._reward, iteration, rng)
+        score = summarise(sampled)
+        self.state["episodes"] += len(sampled)
+        if score["diverged"]:
+            say(f"Warning: the simulation diverged in {score['diverged']} episodes. They count as failures.")
+        metrics |= {"sampled_success": score["rate"], "sampled_progress": score["mean_progress"]}
+        return metrics | {"cost": score["mean_cost"], "diverged": score["diverged"]}
+
+    def validate(self, iteration: int, reserved: list[EpisodeSpec]) -> dict[str, float]:
+        score = summarise(play(self._env, self._policy, reserved, "Validating"))
+        rank = [score["rate"], score["mean_progress"]]
+        if self.state["best"] is None or rank >= self.state["best"]["rank"]:
+            self.state["best"] = {"rank": rank, "iteration": iteration}
+            checkpoint.save_policy(self._policy, self._out / "checkpoint")
+        return {"validation_success": score["rate"], "validation_progress": score["mean_progress"]}
+
+    def finish(self, official: list[EpisodeSpec]) -> dict[str, Any]:
+        self._policy.load_state_dict(checkpoint.load_policy(self._out / "checkpoint").state_dict())
+        played = play(self._env, self._policy, official, "Scoring after RL")
+        before, after = self.state["before"], summarise(played)
+        earlier = [flag for task in before["tasks"].values() for flag in task["outcomes"]]
+        result = {
+            "before": before,
+            "after": after,
+            "gain": paired([episode.success for episode in played], earlier),
+            "best_iteration": self.state["best"]["iteration"],
+            "training_episodes": self.state["episodes"],
+            "seed": self._seed,
+            "protocol": protocol_record(self._env, official, played, "official", greedy=True),
+        }
+        lines = {"Before RL": describe(before), "After RL": describe(after), "Change": describe_difference(result["gain"])}
+        say("\n".join(f"{name}: {text}" for name, text in lines.items()) + f"\n{result['protocol']['summary']}")
+
+        report = Report(f"{type(self._algorithm).__name__} on {', '.join(self._env.scene['tasks'][:3])}{', ...' * (len(self._env.tasks) > 3)}")
+        report.table(["", "Success on starts never trained on"], list(lines.items()))
+        report.paragraph(f"{result['protocol']['summary']} The checkpoint of iteration {result['best_iteration']} was chosen on reserved placements.")
+        films = self.state["films"]
+        shown = max(map(int, films), key=lambda index: played[index].success)
+        report.heading("One start, before and after")
+        for label, actions, success in (("Before", films[str(shown)], earlier[shown]), ("After", played[shown].executed, played[shown].success)):
+            add_video(report, self._env, official[shown], np.array(actions), f"{label} ({'succeeds' if success else 'fails'})")
+        report.heading("Curves")
+        report.curves(self.state["metrics"], _PANELS, x="episodes")
+        report.details("Protocol", result["protocol"])
+        report.write(self._out)
+        return write_result(self._out, "train", result)
+
+
+def _check_signal(rows: list[dict[str, Any]], iterations: int) -> None:
+    if len(rows) < min(_PATIENCE, iterations) or any(row["signal"] for row in rows):
+        return
+    if all(row["sampled_success"] == 1 for row in rows):
+        remedy = "every episode succeeded. Choose a harder setting, such as env.shift or env.perturb"
+    else:
+        remedy = "the policy may never succeed. Check that it was cloned for these tasks, or try reward=stage"
+    raise UserError(f"No reward variance in {len(rows)} iterations, so there is nothing to learn from: {remedy}.")

@@ -1,0 +1,140 @@
+"""Where to take hold of each kind of object."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from vla_rl.sim._expert.motion import HOME, NARROW, PALM, WIDE, Goal, cross, hand_frame, horizontal, leaning, rotation
+from vla_rl.sim._expert.scene import UP, Scene
+
+_FINGER_DEPTH = 0.03  # as deep as the palm allows
+_WIDEST = 0.07  # that fits between the fingers, with room to aim
+_SKEWS = (0, -0.4, 0.4, -0.7, 0.7)  # to miss a neighbour; the closing fingers then turn a box square
+_RIM_DEPTH, _RIM_INSET = 0.02, 0.007  # from the rim's outer top edge to the middle of the wall
+_RIM_ANGLES = np.arange(16) * math.pi / 8
+_KNOB_DEPTH = 0.008
+_HANDLE_LEAN = math.radians(55)  # keeps the palm under a microwave's roof and off its floor
+_FINGER_SPAN = np.array([0.004, 0.016])  # points within a finger, outward from its pad
+_CLUTTER_COSTS = {0.005: 3.0, 0.012: 0.7, 0.022: 0.3}  # for each point of the hand, by its distance from clutter
+_EASY_REACH = 0.72  # from the robot's base
+
+
+@dataclass(frozen=True)
+class Grasp:
+    goal: Goal
+    opening: float = WIDE  # on the way in
+    missed: float = 0.004  # fingers that have closed further than this hold nothing
+    cost: float = 0.0  # of choosing it where there is room for any
+
+
+def is_can(name: str) -> bool:
+    return _kind(name) is _can
+
+
+def from_above(scene: Scene, name: str, destination: np.ndarray) -> Grasp:
+    """The grasp that leaves the hand most room, both here and with the object's underside at `destination`."""
+    grasps = _kind(name)(scene, name)
+    if len(grasps) == 1:
+        return grasps[0]
+    positions = np.array([grasp.goal.position for grasp in grasps])
+    frames = np.array([grasp.goal.frame for grasp in grasps])
+    openings = np.array([grasp.opening for grasp in grasps])
+    tips = (openings[:, None] + _FINGER_SPAN)[..., None] * frames[:, None, :, 0]
+    outlines = positions[:, None] + np.concatenate([tips, -tips, PALM @ frames.transpose(0, 2, 1)], axis=1)
+    box = scene.box(name)
+    here_and_there = np.array([outlines, outlines + destination - (box.centre - box.half[2] * UP)])
+    cost = np.array([grasp.cost for grasp in grasps]) - 0.5 * np.abs(frames[:, :, 0] @ HOME[:, 0])
+    cost += 40 * np.maximum(np.linalg.norm((positions - scene.base)[:, :2], axis=1) - _EASY_REACH, 0)
+    for margin, price in _CLUTTER_COSTS.items():
+        here, there = (scene.heights(here_and_there, margin, name) > here_and_there[..., 2]).sum(2)
+        cost += price * (here + there / 5)  # the destination counts less: the goal often holds before the hand is down
+    # Favouring the grasp that the hand is nearest to makes the choice stick.
+    distances = np.linalg.norm(positions - scene.hand, axis=1)
+    alignments = np.abs(frames[:, :, 0] @ scene.hand_frame[:, 0])
+    under_way = (distances < 0.06) & (alignments > math.cos(_RIM_ANGLES[1] / 2))
+    cost += 10 * distances - 0.3 * alignments - 5 * under_way
+    return grasps[cost.argmin()]
+
+
+def from_the_side(scene: Scene, name: str, entry: np.ndarray) -> Grasp:
+    """A grasp for putting the object under a roof, along `entry`: a mug's handle, or else the object's middle."""
+    position, frame = scene.pose(scene.body(name))
+    shape, point = scene.shape(scene.body(name)), scene.box(name).centre
+    if "mug" in name:
+        handle = max(shape.parts, key=lambda part: math.dist(part.centre[:2], shape.crown.centre[:2]))
+        point = position + frame @ (handle.centre + handle.half[2] / 3 * UP)
+        entry = horizontal(position + frame @ shape.crown.centre - point)
+        point += 0.004 * entry
+    return Grasp(Goal(point, side_frame(scene, entry), entry, standoff=0.04))
+
+
+def side_frame(scene: Scene, entry: np.ndarray) -> np.ndarray:
+    return hand_frame(scene, cross(UP, entry), leaning(entry, _HANDLE_LEAN))
+
+
+def _kind(name: str) -> Callable[[Scene, str], list[Grasp]]:
+    return next((grasps for word, grasps in _KINDS.items() if word in name), _block)
+
+
+def _near_the_top(scene: Scene, name: str) -> np.ndarray:
+    box = scene.box(name)
+    return np.array([*box.centre[:2], max(box.high[2] - _FINGER_DEPTH, box.centre[2])])
+
+
+def _can(scene: Scene, name: str) -> list[Grasp]:
+    return [Grasp(Goal(_near_the_top(scene, name), HOME, slack=math.pi))]
+
+
+def _block(scene: Scene, name: str) -> list[Grasp]:
+    """Boxes, books and bottles: across any level axis that fits, or else the thinnest."""
+    frame, sizes = scene.pose(scene.body(name))[1], 2 * scene.shape(scene.body(name)).whole.half
+    level = np.argsort(np.abs(frame[2]))[:2]
+    axes = [axis for axis in level if sizes[axis] <= max(_WIDEST, sizes[level].min())]
+    point = _near_the_top(scene, name)
+    return [
+        Grasp(Goal(point, hand_frame(scene, rotation(UP, skew) @ frame[:, axis])), missed=0.002, cost=4 * abs(skew))
+        for axis in axes
+        for skew in _SKEWS
+    ]
+
+
+def _rim(scene: Scene, name: str) -> list[Grasp]:
+    """Bowls and mugs: one finger inside and one outside, anywhere but over a handle."""
+    (position, frame), shape = scene.pose(scene.body(name)), scene.shape(scene.body(name))
+    middle = np.array([*shape.crown.centre[:2], shape.crown.high[2] - _RIM_DEPTH])
+    radius, to_handle = shape.crown.half[:2].min() - _RIM_INSET, (shape.whole.centre - middle) * [1, 1, 0]
+    grasps = []
+    for angle in _RIM_ANGLES:
+        outward = np.array([math.cos(angle), math.sin(angle), 0])
+        if outward @ to_handle < 0.006:
+            goal = Goal(position + frame @ (middle + radius * outward), hand_frame(scene, frame @ outward))
+            grasps += [Grasp(goal, opening, missed=0.0008, cost=cost) for opening, cost in ((WIDE, 0.0), (NARROW, 0.3))]
+    return grasps
+
+
+def _lid_knob(scene: Scene, name: str) -> list[Grasp]:
+    """A moka pot is as wide as the open hand, but hangs well from its knob."""
+    (position, frame), knob = scene.pose(scene.body(name)), scene.shape(scene.body(name)).crown
+    point = position + frame @ np.array([*knob.centre[:2], knob.high[2] - _KNOB_DEPTH])
+    return [Grasp(Goal(point, hand_frame(scene, frame[:, axis])), missed=0.002) for axis in (0, 1)]
+
+
+def _pan_handle(scene: Scene, name: str) -> list[Grasp]:
+    """Close to the pan, where its weight has the least leverage."""
+    (position, frame), whole = scene.pose(scene.body(name)), scene.shape(scene.body(name)).whole
+    along = horizontal(whole.centre)
+    point = position + frame @ ((whole.half[:2].min() + 0.02) * along + (whole.high[2] - 0.027) * UP)
+    return [Grasp(Goal(point, hand_frame(scene, frame @ cross(UP, along))), missed=0.002)]
+
+
+_KINDS = {  # by a word in the object's name
+    "alphabet_soup": _can,
+    "tomato_sauce": _can,
+    "bowl": _rim,
+    "mug": _rim,
+    "ramekin": _rim,
+    "moka_pot": _lid_knob,
+    "frypan": _pan_handle,
+}

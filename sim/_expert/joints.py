@@ -1,0 +1,128 @@
+"""Skills for drawers, doors and knobs."""
+
+import math
+
+import mujoco
+import numpy as np
+
+from vla_rl.sim._expert import motion
+from vla_rl.sim._expert.motion import LEAD, NARROW, SHUT, WIDE, Goal, cross, hand_frame, leaning
+from vla_rl.sim._expert.scene import UP, Box, Scene, Term
+
+_PULLING_LEAN = math.radians(75)  # any steeper, and the palm meets the handle above
+_PUSHING_LEAN = math.radians(40)
+_LOWEST_PINCH = 0.09  # above the table: any lower, and the palm would have to go through it
+_FINGERTIP = 0.011  # from the grip site to what a finger pushes
+_PINCHED_WITHIN = 0.012
+_EMPTY = 0.003  # fingers that have closed further than this missed the handle
+_TURN_LEAD = 0.25  # how far the hand turns ahead of a hinged part
+
+
+def operate(scene: Scene, term: Term) -> np.ndarray:
+    joint = _next_joint(scene, term)[0]
+    if term["kind"] in ("turnon", "turnoff"):
+        return _turn_knob(scene, term, joint)
+    if slides(scene, joint):
+        return (_pull_drawer if term["kind"] == "open" else _push_drawer)(scene, term, joint)
+    return (_pull_door if term["kind"] == "open" else _push_door)(scene, term, joint)
+
+
+def travel_left(scene: Scene, term: Term) -> float:
+    """In the joint's own unit; negative once the term holds."""
+    return _next_joint(scene, term)[1]
+
+
+def slides(scene: Scene, joint: int) -> bool:
+    return scene.model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_SLIDE
+
+
+def doorway(scene: Scene, joint: int, opening_sign: float) -> tuple[np.ndarray, np.ndarray]:
+    """The middle of the shut door's inner face, and the direction that leads in."""
+    body = scene.model.jnt_bodyid[joint]
+    (hinge, frame), axis = scene.pose(body), scene.data.xaxis[joint]
+    shut = motion.rotation(axis, -scene.data.qpos[scene.model.jnt_qposadr[joint]]) @ frame
+    to_middle = shut[:, 0] * _panel(scene, body).centre[0]
+    return hinge + to_middle, motion.unit(-opening_sign * cross(axis, to_middle))
+
+
+def _next_joint(scene: Scene, term: Term) -> tuple[int, float]:
+    """The joint to work on, and its gap. Opening asks for any one joint, and closing for all."""
+    gaps = term["sign"] * (term["threshold"] - scene.data.qpos[scene.model.jnt_qposadr[term["joints"]]])
+    index = gaps.argmin() if term["kind"] in ("open", "turnon") else gaps.argmax()
+    return term["joints"][index], gaps[index]
+
+
+def _pull_drawer(scene: Scene, term: Term, joint: int) -> np.ndarray:
+    out = term["sign"] * scene.data.xaxis[joint]
+    handle = _handle(scene, joint, out)
+    if handle[2] - scene.pose(scene.body(term["target"]))[0][2] < _LOWEST_PINCH:
+        return _hook(scene, term, handle, out)
+    frame = hand_frame(scene, UP, leaning(-out, _PULLING_LEAN))
+    return _pinch(scene, term, Goal(handle, frame, entry=-out), LEAD * out, frame, NARROW)
+
+
+def _hook(scene: Scene, term: Term, handle: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """Rest the fingertips on the bar, bear down and draw back."""
+    frame = hand_frame(scene, cross(UP, out), leaning(-out, _PUSHING_LEAN))
+    goal = Goal(handle + _FINGERTIP * UP - 0.004 * out, frame, entry=-out)
+    if scene.fingers_on(term["target"]) and motion.arrived(scene, goal, _PINCHED_WITHIN):
+        return motion.command(scene, goal.position + LEAD * (out - UP / 3) - scene.hand, frame, SHUT)
+    return motion.command(scene, motion.approach(scene, goal), frame, SHUT)
+
+
+def _push_drawer(scene: Scene, term: Term, joint: int) -> np.ndarray:
+    inward = term["sign"] * scene.data.xaxis[joint]
+    frame = hand_frame(scene, cross(UP, inward), leaning(inward, _PUSHING_LEAN))
+    contact = _handle(scene, joint, -inward) - 2 * _FINGERTIP * inward
+    return motion.press(scene, Goal(contact, frame, entry=inward, standoff=0.03), NARROW)
+
+
+def _pull_door(scene: Scene, term: Term, joint: int) -> np.ndarray:
+    body, axis = scene.model.jnt_bodyid[joint], term["sign"] * scene.data.xaxis[joint]
+    hinge, frame = scene.pose(body)
+    handle = _handle(scene, joint, cross(axis, frame[:, 0]))
+    handle[2] = hinge[2] + _panel(scene, body).high[2] - 0.025  # the top of the bar, with the palm over the door
+    goal = Goal(handle, hand_frame(scene, frame[:, 0]))
+    ahead = LEAD * motion.unit(cross(axis, handle - hinge))
+    return _pinch(scene, term, goal, ahead, motion.rotation(axis, _TURN_LEAD / 2) @ goal.frame, NARROW)
+
+
+def _push_door(scene: Scene, term: Term, joint: int) -> np.ndarray:
+    body = scene.model.jnt_bodyid[joint]
+    (hinge, frame), panel = scene.pose(body), _panel(scene, body)
+    inward = cross(term["sign"] * scene.data.xaxis[joint], frame[:, 0])
+    # Short of the handle, and so high that the palm passes over the top.
+    point = hinge + frame @ np.array([0.6 * panel.high[0], panel.centre[1], panel.high[2] - 0.02])
+    contact = point - (panel.half[1] + _FINGERTIP) * inward
+    return motion.press(scene, Goal(contact, motion.HOME, entry=inward, standoff=0.045, slack=0.5), NARROW)
+
+
+def _turn_knob(scene: Scene, term: Term, joint: int) -> np.ndarray:
+    body = scene.model.jnt_bodyid[joint]
+    (position, frame), ridge = scene.pose(body), scene.shape(body).crown
+    point = position + (ridge.high[2] - 0.02) * UP
+    goal = Goal(point, hand_frame(scene, frame[:, ridge.half[:2].argmin()]), slack=0.3)
+    turned = motion.rotation(term["sign"] * scene.data.xaxis[joint], 2 * _TURN_LEAD) @ goal.frame
+    return _pinch(scene, term, goal, np.zeros(3), turned, WIDE)
+
+
+def _pinch(scene: Scene, term: Term, goal: Goal, ahead: np.ndarray, turned: np.ndarray, opening: float) -> np.ndarray:
+    """Take hold at `goal`, then lead the part by the offset `ahead` and toward the frame `turned`."""
+    # Contacts come and go as the part moves, so fingers that are well on their way to shut count as well.
+    pinching = scene.holds(term["target"]) or _EMPTY < scene.opening < 0.6 * opening
+    if pinching and math.dist(goal.position, scene.hand) < 1.5 * _PINCHED_WITHIN:
+        return motion.command(scene, goal.position + ahead - scene.hand, turned, SHUT)
+    closing = motion.arrived(scene, goal, _PINCHED_WITHIN) and scene.opening > _EMPTY
+    return motion.command(scene, motion.approach(scene, goal), goal.frame, SHUT if closing else opening)
+
+
+def _handle(scene: Scene, joint: int, out: np.ndarray) -> np.ndarray:
+    """The middle of the part that lies farthest along `out`."""
+    body = scene.model.jnt_bodyid[joint]
+    position, frame = scene.pose(body)
+    return position + frame @ max((part.centre for part in scene.shape(body).parts), key=(out @ frame).dot)
+
+
+def _panel(scene: Scene, door: int) -> Box:
+    """In the door's frame, where x leads away from the hinge."""
+    return max(scene.shape(door).parts, key=lambda part: part.half.prod())

@@ -1,0 +1,60 @@
+"""Which part of the goal to work on now."""
+
+import numpy as np
+
+from vla_rl.sim._expert import joints, motion, placing
+from vla_rl.sim._expert.scene import Scene, Term
+
+# How far short of LIBERO's "open" a lid may stay: as the hand lets go, and before it goes back. A drawer that is
+# all the way out hangs over the things in front of it.
+_OPENED, _OPEN_ENOUGH = 0.03, 0.04
+
+
+def act(scene: Scene) -> np.ndarray:
+    term = _next_term(scene)
+    if any(_clings_to(scene, name) for name in _handled(scene) - {_subject(term)}):
+        return motion.let_go(scene)
+    return joints.operate(scene, term) if "joints" in term else placing.place(scene, term)
+
+
+def _next_term(scene: Scene) -> Term:
+    goal = sorted(scene.meta["goal"], key=lambda term: _rank(scene, term))
+    unmet = [term for term in goal if not scene.met(term)]
+    for term in goal:
+        in_hand = "object" in term and scene.holds(term["object"]) and not _lid_in_the_way(scene, term)
+        if in_hand and not (unmet and placing.delivered(scene, term)):
+            return term
+    # The environment judges a substep earlier, so it can ask for one more action after the goal holds.
+    term = unmet[0] if unmet else goal[-1]
+    return term["lid"] if _lid_in_the_way(scene, term) else term
+
+
+def _rank(scene: Scene, term: Term) -> int:
+    """Joints while the hand is free, then objects from the bottom of a stack up, then the lids over them."""
+    goal = scene.meta["goal"]
+    if "object" in term:
+        return 2 if any(other["target"] == term["object"] for other in goal) else 3
+    if term["kind"] != "close":
+        return 1
+    lids = [other["lid"] for other in goal if other["kind"] == "in_site" and other["lid"]]
+    return 4 if any(set(lid["joints"]) & set(term["joints"]) for lid in lids) else 0
+
+
+def _lid_in_the_way(scene: Scene, term: Term) -> bool:
+    if term["kind"] != "in_site" or not term["lid"] or scene.met(term):
+        return False
+    return joints.travel_left(scene, term["lid"]) > (_OPENED if scene.holds(term["target"]) else _OPEN_ENOUGH)
+
+
+def _subject(term: Term) -> str:
+    return term["object" if "object" in term else "target"]
+
+
+def _handled(scene: Scene) -> set[str]:
+    """All that the hand may have been holding for this goal."""
+    goal = scene.meta["goal"]
+    return {_subject(term) for term in goal} | {term["target"] for term in goal if term.get("lid")}
+
+
+def _clings_to(scene: Scene, name: str) -> bool:
+    return scene.holds(name) or (scene.fingers_on(name) > 0 and scene.opening < motion.RELEASED)

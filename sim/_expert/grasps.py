@@ -14,9 +14,12 @@ _WIDEST = 0.07  # that fits between the fingers, with room to aim
 _SKEWS = (0, -0.4, 0.4, -0.7, 0.7)  # to miss a neighbour; the closing fingers then turn a box square
 _RIM_DEPTH, _RIM_INSET = 0.02, 0.007  # from the rim's outer top edge to the middle of the wall
 _RIM_ANGLES = np.arange(16) * math.pi / 8
+_PAN_GAP, _PAN_DEPTH = 0.02, 0.027  # from the pan's rim, and below the handle's tip
+_OFF_CENTRE = 0.006  # a handle moves the middle of a mug's bounds by more than this
 _KNOB_DEPTH = 0.008
 _HANDLE_LEAN = math.radians(55)  # keeps the palm under a microwave's roof and off its floor
-_FINGER_SPAN = np.array([0.004, 0.016])  # points within a finger, outward from its pad
+_FINGER_THICKNESS = 0.016
+_SWEEP = np.array([0.4, 0.7, 1.0])  # points along the way that a closing finger takes
 _CLUTTER_COSTS = {0.005: 3.0, 0.012: 0.7, 0.022: 0.3}  # for each point of the hand, by its distance from clutter
 _EASY_REACH = 0.72  # from the robot's base
 
@@ -41,11 +44,12 @@ def from_above(scene: Scene, name: str, destination: np.ndarray) -> Grasp:
     positions = np.array([grasp.goal.position for grasp in grasps])
     frames = np.array([grasp.goal.frame for grasp in grasps])
     openings = np.array([grasp.opening for grasp in grasps])
-    tips = (openings[:, None] + _FINGER_SPAN)[..., None] * frames[:, None, :, 0]
+    tips = ((openings[:, None] + _FINGER_THICKNESS) * _SWEEP)[..., None] * frames[:, None, :, 0]
     outlines = positions[:, None] + np.concatenate([tips, -tips, PALM @ frames.transpose(0, 2, 1)], axis=1)
     box = scene.box(name)
     here_and_there = np.array([outlines, outlines + destination - (box.centre - box.half[2] * UP)])
     cost = np.array([grasp.cost for grasp in grasps]) - 0.5 * np.abs(frames[:, :, 0] @ HOME[:, 0])
+    # One unit of cost is about 10 cm of detour.
     cost += 40 * np.maximum(np.linalg.norm((positions - scene.base)[:, :2], axis=1) - _EASY_REACH, 0)
     for margin, price in _CLUTTER_COSTS.items():
         here, there = (scene.heights(here_and_there, margin, name) > here_and_there[..., 2]).sum(2)
@@ -66,7 +70,7 @@ def from_the_side(scene: Scene, name: str, entry: np.ndarray) -> Grasp:
         handle = max(shape.parts, key=lambda part: math.dist(part.centre[:2], shape.crown.centre[:2]))
         point = position + frame @ (handle.centre + handle.half[2] / 3 * UP)
         entry = horizontal(position + frame @ shape.crown.centre - point)
-        point += 0.004 * entry
+        point += 0.004 * entry  # so that the pads, not their edges, meet the handle
     return Grasp(Goal(point, side_frame(scene, entry), entry, standoff=0.04))
 
 
@@ -84,7 +88,12 @@ def _near_the_top(scene: Scene, name: str) -> np.ndarray:
 
 
 def _can(scene: Scene, name: str) -> list[Grasp]:
-    return [Grasp(Goal(_near_the_top(scene, name), HOME, slack=math.pi))]
+    """Any turn of the wrist fits a can, so the wrist stays as it is unless a finger would land on a neighbour."""
+    point = _near_the_top(scene, name)
+    fingers = point + np.outer([-1, 1], (WIDE + _FINGER_THICKNESS) * HOME[:, 0])
+    if (scene.heights(fingers, 0.012, name) < point[2] + 0.01).all():
+        return [Grasp(Goal(point, HOME, slack=math.pi))]
+    return [Grasp(Goal(point, hand_frame(scene, rotation(UP, turn) @ HOME[:, 0]))) for turn in _RIM_ANGLES[:8]]
 
 
 def _block(scene: Scene, name: str) -> list[Grasp]:
@@ -108,7 +117,7 @@ def _rim(scene: Scene, name: str) -> list[Grasp]:
     grasps = []
     for angle in _RIM_ANGLES:
         outward = np.array([math.cos(angle), math.sin(angle), 0])
-        if outward @ to_handle < 0.006:
+        if outward @ to_handle < _OFF_CENTRE:
             goal = Goal(position + frame @ (middle + radius * outward), hand_frame(scene, frame @ outward))
             grasps += [Grasp(goal, opening, missed=0.0008, cost=cost) for opening, cost in ((WIDE, 0.0), (NARROW, 0.3))]
     return grasps
@@ -125,7 +134,7 @@ def _pan_handle(scene: Scene, name: str) -> list[Grasp]:
     """Close to the pan, where its weight has the least leverage."""
     (position, frame), whole = scene.pose(scene.body(name)), scene.shape(scene.body(name)).whole
     along = horizontal(whole.centre)
-    point = position + frame @ ((whole.half[:2].min() + 0.02) * along + (whole.high[2] - 0.027) * UP)
+    point = position + frame @ ((whole.half[:2].min() + _PAN_GAP) * along + (whole.high[2] - _PAN_DEPTH) * UP)
     return [Grasp(Goal(point, hand_frame(scene, frame @ cross(UP, along))), missed=0.002)]
 
 

@@ -12,6 +12,9 @@ from vla_rl.sim._expert.scene import UP, Box, Scene, Term
 _PULLING_LEAN = math.radians(75)  # any steeper, and the palm meets the handle above
 _PUSHING_LEAN = math.radians(40)
 _LOWEST_PINCH = 0.09  # above the table: any lower, and the palm would have to go through it
+_HOOK_HEIGHT, _HOOK_DEPTH = 0.018, 0.004  # of the grip site, above and behind the middle of the bar
+_DOOR_LEAN = 0.25
+_GRIP_DEPTH = 0.02  # below the top of a door or a knob, which the palm then clears
 _FINGERTIP = 0.011  # from the grip site to what a finger pushes
 _PINCHED_WITHIN = 0.012
 _EMPTY = 0.003  # fingers that have closed further than this missed the handle
@@ -64,8 +67,8 @@ def _pull_drawer(scene: Scene, term: Term, joint: int) -> np.ndarray:
 def _hook(scene: Scene, term: Term, handle: np.ndarray, out: np.ndarray) -> np.ndarray:
     """Rest the fingertips on the bar, bear down and draw back."""
     frame = hand_frame(scene, cross(UP, out), leaning(-out, _PUSHING_LEAN))
-    goal = Goal(handle + _FINGERTIP * UP - 0.004 * out, frame, entry=-out)
-    if scene.fingers_on(term["target"]) and motion.arrived(scene, goal, _PINCHED_WITHIN):
+    goal = Goal(handle + _HOOK_HEIGHT * UP - _HOOK_DEPTH * out, frame, entry=-out)
+    if scene.fingers_on(term["target"]) and motion.arrived(scene, goal, 2 * _PINCHED_WITHIN):
         return motion.command(scene, goal.position + LEAD * (out - UP / 3) - scene.hand, frame, SHUT)
     return motion.command(scene, motion.approach(scene, goal), frame, SHUT)
 
@@ -80,9 +83,11 @@ def _push_drawer(scene: Scene, term: Term, joint: int) -> np.ndarray:
 def _pull_door(scene: Scene, term: Term, joint: int) -> np.ndarray:
     body, axis = scene.model.jnt_bodyid[joint], term["sign"] * scene.data.xaxis[joint]
     hinge, frame = scene.pose(body)
-    handle = _handle(scene, joint, cross(axis, frame[:, 0]))
-    handle[2] = hinge[2] + _panel(scene, body).high[2] - 0.025  # the top of the bar, with the palm over the door
-    goal = Goal(handle, hand_frame(scene, frame[:, 0]))
+    out = cross(axis, frame[:, 0])
+    handle = _handle(scene, joint, out)
+    handle[2] = hinge[2] + _panel(scene, body).high[2] - _GRIP_DEPTH
+    lean = _DOOR_LEAN * max(out @ motion.horizontal(handle - scene.base), 0)  # for reach, as the door swings away
+    goal = Goal(handle, hand_frame(scene, frame[:, 0], leaning(out, lean)))
     ahead = LEAD * motion.unit(cross(axis, handle - hinge))
     return _pinch(scene, term, goal, ahead, motion.rotation(axis, _TURN_LEAD / 2) @ goal.frame, NARROW)
 
@@ -91,8 +96,8 @@ def _push_door(scene: Scene, term: Term, joint: int) -> np.ndarray:
     body = scene.model.jnt_bodyid[joint]
     (hinge, frame), panel = scene.pose(body), _panel(scene, body)
     inward = cross(term["sign"] * scene.data.xaxis[joint], frame[:, 0])
-    # Short of the handle, and so high that the palm passes over the top.
-    point = hinge + frame @ np.array([0.6 * panel.high[0], panel.centre[1], panel.high[2] - 0.02])
+    # Short of the handle, which is on the same face.
+    point = hinge + frame @ np.array([0.6 * panel.high[0], panel.centre[1], panel.high[2] - _GRIP_DEPTH])
     contact = point - (panel.half[1] + _FINGERTIP) * inward
     return motion.press(scene, Goal(contact, motion.HOME, entry=inward, standoff=0.045, slack=0.5), NARROW)
 
@@ -100,7 +105,7 @@ def _push_door(scene: Scene, term: Term, joint: int) -> np.ndarray:
 def _turn_knob(scene: Scene, term: Term, joint: int) -> np.ndarray:
     body = scene.model.jnt_bodyid[joint]
     (position, frame), ridge = scene.pose(body), scene.shape(body).crown
-    point = position + (ridge.high[2] - 0.02) * UP
+    point = position + (ridge.high[2] - _GRIP_DEPTH) * UP
     goal = Goal(point, hand_frame(scene, frame[:, ridge.half[:2].argmin()]), slack=0.3)
     turned = motion.rotation(term["sign"] * scene.data.xaxis[joint], 2 * _TURN_LEAD) @ goal.frame
     return _pinch(scene, term, goal, np.zeros(3), turned, WIDE)

@@ -159,6 +159,4 @@ def _underside(scene: Scene, name: str) -> np.ndarray:
 
 def _into_basket(scene: Scene, term: Term) -> bool:
     """Baskets and trays are the containers that are not fixtures."""
-    return (
-        term["kind"] == "in_site" and bool(term["target"]) and scene.meta["objects"][term["target"]]["qpos"] is not None
-    )
+    return term["kind"] == "in_site" and term["target"] is not None and scene.is_movable(term["target"])

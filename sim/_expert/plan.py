@@ -1,18 +1,29 @@
 """Which part of the goal to work on now."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from vla_rl.sim._expert import joints, motion, placing
 from vla_rl.sim._expert.scene import Scene, Term
 
-# How far short of LIBERO's "open" a lid may stay: as the hand lets go, and before it goes back. A drawer that is
-# all the way out hangs over the things in front of it.
-_OPENED, _OPEN_ENOUGH = 0.03, 0.04
+
+class _Slack(NamedTuple):
+    """How far short of LIBERO's "open" a lid may be, in its joint's unit, by what the hand holds."""
+
+    lid: float
+    nothing: float
+    load: float
+
+
+_DRAWER_SLACK = _Slack(0.03, 0.04, 0.06)  # all the way out, it would hang over the things in front of it
+_DOOR_SLACK = _Slack(-0.35, -0.12, 0.3)  # the palm needs it wider open than LIBERO does
 
 
 def act(scene: Scene) -> np.ndarray:
     term = _next_term(scene)
-    if any(_clings_to(scene, name) for name in _handled(scene) - {_subject(term)}):
+    subject = _subject(term)
+    if any(_clings_to(scene, name, subject) for name in _handled(scene) - {subject}):
         return motion.let_go(scene)
     return joints.operate(scene, term) if "joints" in term else placing.place(scene, term)
 
@@ -43,7 +54,9 @@ def _rank(scene: Scene, term: Term) -> int:
 def _lid_in_the_way(scene: Scene, term: Term) -> bool:
     if term["kind"] != "in_site" or not term["lid"] or scene.met(term):
         return False
-    return joints.travel_left(scene, term["lid"]) > (_OPENED if scene.holds(term["target"]) else _OPEN_ENOUGH)
+    slack = _DRAWER_SLACK if joints.slides(scene, term["lid"]["joints"][0]) else _DOOR_SLACK
+    allowed = slack.lid if scene.holds(term["target"]) else slack.load if scene.holds(term["object"]) else slack.nothing
+    return joints.travel_left(scene, term["lid"]) > allowed
 
 
 def _subject(term: Term) -> str:
@@ -56,5 +69,12 @@ def _handled(scene: Scene) -> set[str]:
     return {_subject(term) for term in goal} | {term["target"] for term in goal if term.get("lid")}
 
 
-def _clings_to(scene: Scene, name: str) -> bool:
-    return scene.holds(name) or (scene.fingers_on(name) > 0 and scene.opening < motion.RELEASED)
+def _clings_to(scene: Scene, name: str, subject: str) -> bool:
+    """Whether leaving now would drag `name` along, or flick it over."""
+    if scene.holds(name):
+        return True
+    if scene.opening > motion.RELEASED or scene.fingers_on(subject):
+        return False
+    box = scene.box(name)
+    around = scene.is_movable(name) and bool((np.abs(scene.hand - box.centre) < box.half + 0.005).all())
+    return around or scene.fingers_on(name) > 0

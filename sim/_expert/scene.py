@@ -16,6 +16,7 @@ _compiled = kernel("_expert/scene.py", _nrt=True)
 Term = dict[str, Any]  # one predicate of a goal; see _export.Exporter
 UP = np.array([0.0, 0.0, 1.0])
 _CROWN_DEPTH = 0.005
+_ELBOW_LAG = 0.2  # s: about how long the arm takes to stop
 _FINGER_LAG = 0.1  # s: a finger's damping over its servo's stiffness
 
 
@@ -59,7 +60,7 @@ class Scene:
         self._sim.load(state[1 : 1 + nq], fixtures)
         mujoco.mj_fwdPosition(self.model, self.data)
         self._judge(self._judge.new_memory(), np.zeros(_goals.REPORT_SIZE))
-        self.elbow = float(self.data.qpos[3])
+        self.elbow = float(self.data.qpos[3] + _ELBOW_LAG * state[nq + 4])  # where it is heading
         self.opening = float(self.data.qpos[7])  # of one finger, from the middle
         self.commanded_opening = float(np.dot(self.data.qpos[7:9] + _FINGER_LAG * state[nq + 8 : nq + 10], [0.5, -0.5]))
         self._frames = self.data.geom_xmat.reshape(-1, 3, 3)
@@ -78,6 +79,9 @@ class Scene:
         """Whether the object touches anything but the robot."""
         touched = self._judge.touching[self._entity[name]]
         return bool(touched[_goals.ARENA] or touched[_goals.FIRST_OBJECT :].any())
+
+    def is_movable(self, name: str) -> bool:
+        return self.meta["objects"][name]["qpos"] is not None
 
     def body(self, name: str) -> int:
         return self.meta["objects"][name]["body"]

@@ -10,6 +10,10 @@ import numpy as np
 
 from vla_rl.sim._bundle import Bundle
 
+# robosuite solves each substep's contacts three times over, which converges far past the model's own 1e-8. One solve
+# has to go as far, or falling objects land 1e-5 away.
+_SOLVER_TOLERANCE = 1e-13
+
 
 def fixture_bodies(meta: dict) -> np.ndarray:
     return np.array([spec["body"] for spec in meta["objects"].values() if spec["qpos"] is None], dtype=np.int64)
@@ -28,6 +32,7 @@ class Simulator:
 
     def __init__(self, bundle: Bundle) -> None:
         self.meta, self.model = bundle.meta, copy.copy(bundle.model)
+        self.model.opt.tolerance = _SOLVER_TOLERANCE
         self.data = mujoco.MjData(self.model)
         self._fixtures = fixture_bodies(bundle.meta)
         self.unplaced_fixtures = fixture_poses(self.model, self._fixtures)

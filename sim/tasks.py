@@ -31,7 +31,8 @@ class Protocol:
 
     step_limits: dict[str, int]
     episodes: int  # for each task
-    seed_advances: bool  # the seed is k, not 0
+    first_seed: int
+    seed_advances: bool  # the seed is first_seed + k
     draw_advances: bool  # the draw is k, not 0: one environment is reset again and again
 
     def step_limit(self, task: Task) -> int:
@@ -40,9 +41,9 @@ class Protocol:
 
 _OPENVLA_LIMITS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
 PROTOCOLS = {
-    "openvla": Protocol(_OPENVLA_LIMITS, 50, seed_advances=False, draw_advances=True),
-    "simplevla_rl": Protocol(dict.fromkeys(_OPENVLA_LIMITS, 512), 50, seed_advances=False, draw_advances=False),
-    "lerobot": Protocol(_OPENVLA_LIMITS | {"libero_spatial": 280}, 10, seed_advances=True, draw_advances=False),
+    "openvla": Protocol(_OPENVLA_LIMITS, 50, 0, seed_advances=False, draw_advances=True),
+    "simplevla_rl": Protocol(dict.fromkeys(_OPENVLA_LIMITS, 512), 50, 0, seed_advances=False, draw_advances=False),
+    "lerobot": Protocol(_OPENVLA_LIMITS | {"libero_spatial": 280}, 10, 1000, seed_advances=True, draw_advances=False),
 }
 
 

@@ -40,7 +40,7 @@ def parse(command: str, words: list[str]) -> dict[str, Any]:
         pairs["env.shift"] = "{" + ",".join(f"{key.removeprefix(_OPEN_ENDED)}:{value}" for key, value in shifts.items()) + "}"
     config = _compose(command, groups + [f"{'++' * (key == 'env.shift')}{key}={value}" for key, value in pairs.items()])
     for key, value in literal.items():
-        assign(config, key, _task_list(value) if key == "env.tasks" else _unquote(value))
+        assign(config, key, task_list(value) if key == "env.tasks" else _unquote(value))
     return config
 
 
@@ -95,7 +95,7 @@ def _unquote(text: str) -> str | None:
     return None if text in ("", "null") else text
 
 
-def _task_list(text: str) -> list[str] | None:
+def task_list(text: str) -> list[str] | None:
     """Commas separate tasks, except inside the path of a file that exists."""
     text = _unquote(text) or ""
     parts = [text] if _exists(text) else (text[1:-1] if text.startswith("[") and text.endswith("]") else text).split(",")

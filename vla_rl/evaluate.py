@@ -93,7 +93,7 @@ def evaluation_specs(env: LiberoEnv, starts: str, episodes: int | None, seed: in
         noise = int(np.random.default_rng([seed, k]).integers(2**62))
         if starts == "reserved" or not env.tasks[task].suite:
             return EpisodeSpec(task, noise, placement=k + (RESERVED_PLACEMENTS if starts == "reserved" else TEST_PLACEMENTS))
-        return EpisodeSpec(task, noise, start=k, draw=k * protocol.draw_advances, scene_seed=k * protocol.seed_advances)
+        return EpisodeSpec(task, noise, start=k, draw=k * protocol.draw_advances, scene_seed=protocol.first_seed + k * protocol.seed_advances)
 
     return [spec(task, k) for task in range(len(env.tasks)) for k in range(episodes)]
 
@@ -140,8 +140,8 @@ def protocol_record(env: LiberoEnv, specs: Sequence[EpisodeSpec], episodes: Sequ
         "starts": starts,
         "episodes_per_task": each,
         "step_limits": dict(zip(env.scene["tasks"], env.step_limits, strict=True)),
-        "seed": "k" if protocol.seed_advances else 0,
-        "draw": "k" if protocol.draw_advances else 0,
+        "seed": f"{protocol.first_seed}{' + k' * protocol.seed_advances}",
+        "draw": "k" if protocol.draw_advances else "0",
         "executed_horizon": max(episode.actions.shape[1] for episode in episodes),
         "decoding": "greedy" if greedy else "sampled",
         **env.simulator,

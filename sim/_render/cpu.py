@@ -8,11 +8,13 @@ import mujoco
 import numpy as np
 
 from vla_rl.sim._bundle import Bundle, read_arrays
-from vla_rl.sim._physics import simulator
+from vla_rl.sim._physics import fixture_bodies, fixture_poses, simulator
 from vla_rl.sim._render import pixels, shading, textures
 from vla_rl.sim._render.export import store_path
-from vla_rl.sim._render.raster import SHAPE, compiled, draw_shape, level_in_view, transform
+from vla_rl.sim._render.raster import PADDING, SHAPE, compiled, draw_shape, level_in_view, transform
 from vla_rl.sim._render.view import CAMERAS, Look, View, aim_camera_and_lights
+
+_BACKDROP_BYTES = 256 << 20
 
 
 class CpuRenderer:
@@ -21,29 +23,45 @@ class CpuRenderer:
     def __init__(self, cameras: tuple[str, ...], size: int) -> None:
         self._cameras, self._size = cameras, size
         self._local = threading.local()
+        self._blank = np.zeros((size, size + PADDING, 4), np.float32), np.zeros((size, size), np.int32)
+        self._backdrop = functools.lru_cache(max(_BACKDROP_BYTES // (20 * size * size), 1))(self._draw_backdrop)
 
     def draw(self, bundle: Bundle, view: View) -> np.ndarray:
         """uint8 [cameras, size, size, 3], upright."""
-        size = self._size
+        frames = np.empty((len(self._cameras), self._size, self._size, 3), np.uint8)
+        fixed = _shapes(bundle, None)["fixed"]
+        for frame, camera in zip(frames, self._cameras, strict=True):
+            if camera == "agentview":  # it never moves, so what never moves in front of it is drawn once
+                _unpack(self._draw_over(self._backdrop(bundle, view.look), ~fixed, bundle, view, camera), frame)
+            else:
+                _unpack(self._draw_over(self._blank, fixed | ~fixed, bundle, view, camera), frame)
+        return frames
+
+    def close(self) -> None:
+        self._backdrop.cache_clear()
+
+    def _draw_backdrop(self, bundle: Bundle, look: Look) -> tuple[np.ndarray, np.ndarray]:
+        fixtures = fixture_poses(bundle.model, fixture_bodies(bundle.meta))
+        view = View(bundle.model.qpos0, fixtures, np.zeros(len(bundle.meta["visuals"]["lamps"]), bool), look)
+        image = self._draw_over(self._blank, _shapes(bundle, None)["fixed"].copy(), bundle, view, "agentview")
+        return self._local.samples[0].copy(), image
+
+    def _draw_over(self, under: tuple[np.ndarray, np.ndarray], wanted: np.ndarray, bundle: Bundle, view: View, name: str) -> np.ndarray:
+        """Draw the `wanted` shapes over an earlier drawing's depths and packed colours."""
         if not hasattr(self._local, "samples"):
-            self._local.samples = np.empty((4 * size, size), np.float32), np.empty((4 * size, size), np.int32)
-        shapes = _shapes(bundle, view.look.patterns)
-        frames = np.zeros((len(self._cameras), size, size, 3), np.uint8)
+            self._local.samples = [np.zeros_like(under[0], dtype) for dtype in (np.float32, np.int32)]
+        image = under[1].copy()
         with simulator(bundle) as sim:
             model, data = sim.model, sim.data
             aim_camera_and_lights(model, bundle.model, view.look)
             sim.pose(view.qpos, view.fixtures)
             mujoco.mj_camlight(model, data)
-            lights = _lights(model)
-            for frame, name in zip(frames, self._cameras, strict=True):
-                camera = model.camera(CAMERAS[name]).id
-                focal = size / 2 / math.tan(math.radians(model.cam_fovy[camera]) / 2)
-                eye = (data.cam_xpos[camera], data.cam_xmat[camera], focal, bundle.meta["visuals"]["near"])
-                _draw(shapes, data.xpos, data.xmat, view.lamps, lights, *eye, *self._local.samples, frame)
-        return frames
-
-    def close(self) -> None:
-        self._local = threading.local()
+            camera = model.camera(CAMERAS[name]).id
+            focal = self._size / 2 / math.tan(math.radians(model.cam_fovy[camera]) / 2)
+            eye = (data.cam_xpos[camera], data.cam_xmat[camera], focal, bundle.meta["visuals"]["near"])
+            scene = (_shapes(bundle, view.look.patterns), wanted, data.xpos, data.xmat, view.lamps, _lights(model))
+            _draw(*scene, *eye, under[0], *self._local.samples, image)
+        return image
 
 
 def _lights(model: mujoco.MjModel) -> np.ndarray:
@@ -86,12 +104,16 @@ def _shapes(bundle: Bundle, patterns: int | None) -> np.ndarray:
         row["texture_size"] = arrays["mips"][0, 1:] if "mips" in arrays else 0
         *row["colour"], alpha, row["specular"], row["shininess"], row["emission"] = spec["material"]
         row["alpha"] = 1 if alpha >= 0.995 else 1 - (1 - alpha) ** 2  # MuJoCo draws translucent geoms twice
+        body = spec["body"]
+        still = bundle.model.body_weldid[body] == 0 and bundle.model.body_rootid[body] not in fixture_bodies(bundle.meta)
+        row["fixed"] = still and row["alpha"] == 1 and not row["reflectance"]
     return table
 
 
 @compiled
 def _draw(
     shapes: np.ndarray,
+    wanted: np.ndarray,
     body_pos: np.ndarray,
     body_mat: np.ndarray,
     lamps: np.ndarray,
@@ -100,6 +122,7 @@ def _draw(
     eye_mat: np.ndarray,
     focal: float,
     near: float,
+    first_depth: np.ndarray,
     depth: np.ndarray,
     owner: np.ndarray,
     image: np.ndarray,
@@ -119,18 +142,31 @@ def _draw(
         _compose(body, shape.pose, poses[index])
         if shape.lamp < 0 or lamps[shape.lamp]:
             opaque[index], translucent[index] = shape.alpha == 1, shape.alpha < 1
-        mirror = index if shape.reflectance > 0 else mirror
+        mirror = index if shape.reflectance > 0 and wanted[index] else mirror
 
     whole, reflection, scene = np.array([0, 0, size, size]), image, (shapes, poses, lights, focal, near, depth, owner)
     if mirror >= 0:
         reflection = np.zeros_like(image)
         mirrored, above, window = _through_mirror(shapes, poses, mirror, view, focal, near, size)
-        depth[4 * window[1] : 4 * window[3]] = 0
+        depth[window[1] : window[3]].ravel().fill(0)
         _layer(*scene, opaque & above, mirrored, -1.0, shapes[mirror].reflectance, window, image, reflection)
-    depth[:] = 0
-    _layer(*scene, opaque, view, 1.0, 1.0, whole, reflection, image)
-    if translucent.any():
-        _layer(*scene, translucent, view, 1.0, 1.0, whole, reflection, image)
+    _copy(first_depth.ravel(), depth.ravel())
+    _layer(*scene, opaque & wanted, view, 1.0, 1.0, whole, reflection, image)
+    _layer(*scene, translucent & wanted, view, 1.0, 1.0, whole, reflection, image)
+
+
+@compiled
+def _copy(source: np.ndarray, target: np.ndarray) -> None:
+    """Numba's slice assignment is ten times slower than this loop."""
+    for i in range(len(source)):
+        target[i] = source[i]
+
+
+@compiled
+def _unpack(image: np.ndarray, frame: np.ndarray) -> None:
+    packed, channels = image.ravel(), frame.ravel()
+    for i in range(len(packed)):
+        channels[3 * i], channels[3 * i + 1], channels[3 * i + 2] = packed[i], packed[i] >> 8, packed[i] >> 16
 
 
 @compiled
@@ -159,7 +195,7 @@ def _layer(
             points, faces = max(points, shape.levels[level, 1]), faces + shape.levels[level, 3]
     if not faces or window[0] >= window[2] or window[1] >= window[3]:
         return
-    owner[4 * window[1] : 4 * window[3]] = 0
+    owner[window[1] : window[3]].ravel().fill(0)
     screen, sides = np.empty((points + 4, 3), np.float32), np.empty(points, np.uint8)
     drawn, count = np.empty(faces + 2, np.int32), 1
     for index, shape in enumerate(shapes):

@@ -1,33 +1,37 @@
 """Visibility: which triangle is nearest at each of a pixel's four samples. Compiled.
 
-View space is x right, y down, z forward. OpenGL's four sample points each lie at a height of their own, so the
-buffers are plain images with four rows for each row of pixels, and a different x offset in each.
+View space is x right, y down, z forward.
 """
 
 import math
 from typing import Any
 
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 
 from vla_rl.sim._jit import kernel
+from vla_rl.sim._render.lanes import as_bits, at, load, store, where
 from vla_rl.sim._render.meshes import CELLS
 
 f32 = np.float32
-_SOURCES, _FAST = ("_render/raster.py", "_render/shading.py", "_render/pixels.py", "_render/cpu.py"), {"contract", "arcp", "nsz"}
+_SOURCES, _FAST = [f"_render/{name}.py" for name in ("lanes", "raster", "shading", "pixels", "cpu")], {"contract", "arcp", "nsz"}
 compiled = kernel(*_SOURCES, fastmath=_FAST, _nrt=True)
 # For code that allocates nothing. Numba otherwise counts references to every array, atomically, in the inner loops.
 lean = kernel(*_SOURCES, fastmath=_FAST, _nrt=False)
 inlined = kernel(*_SOURCES, fastmath=_FAST, _nrt=False, forceinline=True)
 
-_SAMPLE_X = (f32(0.625), f32(0.125), f32(0.875), f32(0.375))
+# OpenGL's four sample points, in each of four pixels side by side.
+_SAMPLE_X = (np.arange(4)[:, None] + [0.625, 0.125, 0.875, 0.375]).astype(f32).ravel()
+_SAMPLE_Y = np.tile([0.125, 0.375, 0.625, 0.875], 4).astype(f32)
+_INSET = f32(0.124)  # no sample is nearer than this to its pixel's border
+_OVERLAP = 1e-6  # triangles are grown by this share, so that rounding leaves no gap between them
+PADDING = 4  # pixels past the end of each row of samples, for the last vector
 _CELL_PIXELS = 1.7  # a mesh is drawn at the coarsest level whose cells look no larger than this
 
 # A mesh, a texture and a material, fixed to a body. Meshes and textures are given by address: all tasks share them.
 SHAPE = np.dtype(
     [
         *((name, np.int64) for name in ("body", "lamp", "sky", "points", "faces", "corners", "texels", "mips", "mip_count")),
+        ("fixed", np.bool_),  # the same in every frame of every episode
         ("levels", np.int64, (len(CELLS) + 1, 4)),
         ("pose", np.float64, (3, 4)),
         ("bounds", np.float64, (2, 3)),
@@ -37,17 +41,6 @@ SHAPE = np.dtype(
     ],
     align=True,
 )
-
-
-@intrinsic
-def at(context: Any, address: Any, dtype: Any) -> Any:
-    """The memory at `address`, as a pointer that can be indexed."""
-    pointer = types.CPointer(dtype.dtype)
-
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
-
-    return pointer(types.int64, dtype), build
 
 
 @lean
@@ -104,12 +97,12 @@ def draw_shape(
 ) -> int:
     """Rasterise the shape's front faces. Each one that covers a sample is appended to `drawn`; returns the new count.
 
-    depth holds 1/z, and owner an index into `drawn`; both are [4 * size, size]. `screen` [V + 4, 3] and `sides` [V] are
+    depth holds 1/z, and owner an index into `drawn`; both are [size, size + PADDING, 4]. `screen` [V + 4, 3] and `sides` [V] are
     scratch space.
     """
     first_point, point_count, first_face, face_count = shape.levels[level]
     points, faces = at(shape.points + 12 * first_point, np.float32), at(shape.faces, np.uint32)
-    centre, bounds = depth.shape[1] / 2, (window[0], window[1], window[2], window[3])
+    centre, bounds = len(depth) / 2, (window[0], window[1], window[2], window[3])
     for point in range(point_count):
         x, y, z = transform(pose, points[3 * point], points[3 * point + 1], points[3 * point + 2])
         inverse = 1 / z
@@ -133,12 +126,12 @@ def draw_shape(
         i, j, k = faces[4 * face], faces[4 * face + 1], faces[4 * face + 2]
         a, b, c = _row(screen, i), _row(screen, j), _row(screen, k)
         if min(a[2], b[2], c[2]) > 0:
-            covered = _triangle(a, b, c, f32(winding), limits, depth, owner, count)
+            covered = _triangle(a, b, c, winding, limits, depth, owner, count)
         else:
             covered = False
             for corner in range(2, _clip(points, (i, j, k), pose, focal, near, centre, screen, polygon)):
                 a, b, c = _row(polygon, 0), _row(polygon, corner - 1), _row(polygon, corner)
-                covered |= _triangle(a, b, c, f32(winding), limits, depth, owner, count)
+                covered |= _triangle(a, b, c, winding, limits, depth, owner, count)
         drawn[np.uint32(count)] = face
         count += covered
     return count
@@ -173,40 +166,29 @@ def _clip(
 
 
 @inlined
-def _triangle(a: tuple, b: tuple, c: tuple, winding: Any, limits: tuple, depth: np.ndarray, owner: np.ndarray, name: int) -> bool:
-    area = (b[0] - a[0]) * (c[1] - a[1]) - (c[0] - a[0]) * (b[1] - a[1])
+def _triangle(a: tuple, b: tuple, c: tuple, winding: float, limits: tuple, depth: np.ndarray, owner: np.ndarray, name: int) -> bool:
+    """Test four pixels at a time against the triangle's barycentric weights. Returns whether it won any sample."""
+    left, top = int(max(min(a[0], b[0], c[0]) + _INSET, limits[0])), int(max(min(a[1], b[1], c[1]) + _INSET, limits[1]))
+    right, bottom = min(max(a[0], b[0], c[0]) - _INSET, limits[2]), min(max(a[1], b[1], c[1]) - _INSET, limits[3])
+    # Double precision, and an origin near the triangle: corners cut by the near plane lie far off the screen.
+    ax, ay = np.float64(a[0]), np.float64(a[1])
+    bx, by, cx, cy = b[0] - ax, b[1] - ay, c[0] - ax, c[1] - ay
+    area = bx * cy - cx * by
     if not area * winding < 0:
         return False
-    first = _ceil(max(min(a[1], b[1], c[1]), limits[1]), limits[3], f32(4), f32(0.5))
-    end = _ceil(max(a[1], b[1], c[1], limits[1]), limits[3], f32(4), f32(0.5))
-    if first >= end or max(a[0], b[0], c[0]) < limits[0] or min(a[0], b[0], c[0]) > limits[2]:
-        return False
-    slope_x = ((b[2] - a[2]) * (c[1] - a[1]) - (c[2] - a[2]) * (b[1] - a[1])) / area
-    slope_y = ((c[2] - a[2]) * (b[0] - a[0]) - (b[2] - a[2]) * (c[0] - a[0])) / area
-    # From top to bottom, so that neighbours compute a shared edge alike and leave no gap.
-    a, b = (a, b) if a[1] <= b[1] else (b, a)
-    b, c = (b, c) if b[1] <= c[1] else (c, b)
-    a, b = (a, b) if a[1] <= b[1] else (b, a)
-    long, upper, lower = (c[0] - a[0]) / (c[1] - a[1]), (b[0] - a[0]) / (b[1] - a[1]), (c[0] - b[0]) / (c[1] - b[1])
-    covered = False
-    for row in range(first, end):
-        y, shift = (f32(row) + f32(0.5)) * f32(0.25), _SAMPLE_X[row & 3]
-        one = a[0] + (y - a[1]) * long
-        other = a[0] + (y - a[1]) * upper if y < b[1] or c[1] == b[1] else b[0] + (y - b[1]) * lower
-        left = _ceil(max(limits[0], min(one, other)), limits[2], f32(1), shift)
-        right = _ceil(max(limits[0], max(one, other)), limits[2], f32(1), shift)
-        start = a[2] + (y - a[1]) * slope_y + (shift - a[0]) * slope_x
-        line = np.uint32(row)
-        for x in range(np.uint32(left), np.uint32(right)):
-            value = start + f32(np.int32(x)) * slope_x
-            nearer = value >= depth[line, x]
-            depth[line, x] = value if nearer else depth[line, x]
-            owner[line, x] = np.int32(name) if nearer else owner[line, x]
-        covered |= left < right
-    return covered
-
-
-@inlined
-def _ceil(value: Any, limit: Any, scale: Any, shift: Any) -> Any:
-    """The index of the first sample at or past `value`, which is first held to `limit`."""
-    return np.int32(np.ceil(min(limit, value) * scale - shift))
+    b_x, b_y, c_x, c_y = cy / area, -cx / area, -by / area, bx / area
+    xs, ys = load(at(_SAMPLE_X.ctypes.data, np.float32), 0), load(at(_SAMPLE_Y.ctypes.data, np.float32), 0)
+    b_first = xs * b_x + ys * b_y + ((left - ax) * b_x + (top - ay) * b_y)
+    c_first = xs * c_x + ys * c_y + ((left - ax) * c_x + (top - ay) * c_y)
+    depths, owners, won = at(depth.ctypes.data, np.float32), at(owner.ctypes.data, np.int32), 0
+    for y in range(top, math.ceil(bottom)):
+        b_row, c_row = b_first + f32(y - top) * f32(b_y), c_first + f32(y - top) * f32(c_y)
+        for x in range(left, math.ceil(right), 4):
+            b_weight, c_weight = b_row + f32(x - left) * f32(b_x), c_row + f32(x - left) * f32(c_x)
+            inverse, first = b_weight * (b[2] - a[2]) + c_weight * (c[2] - a[2]) + a[2], 4 * (y * depth.shape[1] + x)
+            inside = (b_weight > -_OVERLAP) & (c_weight > -_OVERLAP) & (b_weight + c_weight < 1 + _OVERLAP)
+            nearer = inside & (inverse >= load(depths, first))
+            store(depths, first, where(nearer, inverse, load(depths, first)))
+            store(owners, first, where(nearer, name, load(owners, first)))
+            won |= as_bits(nearer)
+    return won != 0

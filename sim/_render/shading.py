@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl.sim._render.raster import at, compiled, f32, inlined, lean, transform
+from vla_rl.sim._render.lanes import at
+from vla_rl.sim._render.raster import compiled, f32, inlined, lean, transform
 
 # A light, in view space. A DIRECTIONAL one has no position.
 POSITION, DIRECTION, AMBIENT, DIFFUSE, SPECULAR, COS_CUTOFF, EXPONENT, DIRECTIONAL, LIGHT_SIZE = 0, 3, 6, 9, 12, 15, 16, 17, 18
@@ -19,9 +20,10 @@ _BATCH = 256  # triangles lit together, small enough to stay in cache
 def visible_triangles(owner: np.ndarray, window: np.ndarray, count: int) -> np.ndarray:
     """[count + 1]: 1 for each drawn triangle that still owns a sample. Owner 0 is nothing."""
     visible = np.zeros(count, np.int32)
-    for row in range(4 * window[1], 4 * window[3]):
-        for name in owner[row, window[0] : window[2]]:
-            visible[np.uint32(name)] = 1
+    for y in range(window[1], window[3]):
+        samples = at(owner[y].ctypes.data, np.int32)
+        for sample in range(4 * window[0], 4 * window[2]):
+            visible[np.uint32(samples[sample])] = 1
     visible[0] = 0
     return visible
 

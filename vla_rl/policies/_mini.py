@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from vla_rl._errors import check_choice, check_count
 from vla_rl.policies._heads import HEADS
-from vla_rl.policies._text import embed
+from vla_rl.policies._text import DEFAULT_ENCODER, embed
 from vla_rl.types import LIBERO_ACTIONS, ActionSpec, Observation, Sample, Score
 
 _TEXT_WIDTH, _VIEW_WIDTH = 32, 128
@@ -37,7 +37,7 @@ class Mini(nn.Module):
         head: str = "residual",
         horizon: int = 8,
         width: int = 256,
-        text_encoder: str = "sentence-transformers/all-MiniLM-L6-v2",
+        text_encoder: str = DEFAULT_ENCODER,
         state_size: int = 8,
         action_spec: ActionSpec = LIBERO_ACTIONS,
         _text_vectors: Tensor | None = None,

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from vla_rl._errors import UserError
 
+DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+
 
 @functools.lru_cache(maxsize=4096)
 def embed(encoder: str, text: str) -> Tensor:

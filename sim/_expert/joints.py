@@ -116,6 +116,8 @@ def _pinch(scene: Scene, term: Term, goal: Goal, ahead: np.ndarray, turned: np.n
     # Contacts come and go as the part moves, so fingers that are well on their way to shut count as well.
     pinching = scene.holds(term["target"]) or _EMPTY < scene.opening < 0.6 * opening
     if pinching and math.dist(goal.position, scene.hand) < 1.5 * _PINCHED_WITHIN:
+        if turned[:, 0] @ scene.hand_frame[:, 0] < 0:  # too late to turn the hand around
+            turned = turned * [-1, -1, 1]
         return motion.command(scene, goal.position + ahead - scene.hand, turned, SHUT)
     closing = motion.arrived(scene, goal, _PINCHED_WITHIN) and scene.opening > _EMPTY
     return motion.command(scene, motion.approach(scene, goal), goal.frame, SHUT if closing else opening)

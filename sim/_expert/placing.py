@@ -15,6 +15,7 @@ _PLACED_WITHIN = 0.015
 _SINK = 0.01  # aiming this far below a surface makes sure of touching it
 _PUSHING_LEAN = math.radians(25)
 _DROP_DEPTH, _DROP_RADIUS = 0.005, 0.02  # below a basket's rim, and around its middle
+_UPRIGHT_REACH, _LEAN_A_METRE, _MAX_LEAN = 0.76, 5.0, 0.6  # farther from the base, the hand must lean outward
 _SPREAD = 0.1  # between objects that share a surface
 _DOORWAY_HEIGHT = 0.02  # above the bottom of a region behind a door, to clear the sill
 _RING = np.array([[math.cos(angle), math.sin(angle), 0] for angle in np.arange(12) * math.pi / 6])
@@ -75,12 +76,14 @@ def _carry(scene: Scene, term: Term, spot: _Spot) -> np.ndarray:
 
 
 def _carrying_frame(scene: Scene, term: Term, spot: _Spot) -> np.ndarray:
-    """Straight down, and turned only to fit a narrow region, or to keep the palm off a neighbour."""
+    """Straight down where that reaches, and turned only to fit a narrow region, or to keep the palm off a neighbour."""
     if term["kind"] == "in_site":
         half = _region_half(scene, term)[:2]
         if half.min() < scene.shape(scene.body(term["object"])).whole.half[:2].max() < half.max() + 0.02:
             return motion.hand_frame(scene, np.eye(3)[half.argmin()])
-    frame = motion.hand_frame(scene, scene.hand_frame[:, 0])
+    lean = np.clip(_LEAN_A_METRE * (math.dist(spot.position[:2], scene.base[:2]) - _UPRIGHT_REACH), 0, _MAX_LEAN)
+    pointing = motion.leaning(motion.horizontal(spot.position - scene.base), lean)
+    frame = motion.hand_frame(scene, scene.hand_frame[:, 0], pointing)
     if term["kind"] == "on_site":
         goal = Goal(spot.position + scene.hand - _underside(scene, term["object"]), frame)
         turned = [replace(goal, frame=motion.hand_frame(scene, axis)) for axis in np.eye(3)[:2]]

@@ -49,7 +49,9 @@ def faults(folder: Path) -> list[str]:
 def find_assets() -> Path | None:
     """A verified folder that is already on this machine."""
     if named := os.environ.get("VLA_RL_ASSETS"):
-        return _verified(Path(named).expanduser().absolute(), "Restore them, or unset VLA_RL_ASSETS to download a copy.")
+        return _verified(
+            Path(named).expanduser().absolute(), "Restore them, or unset VLA_RL_ASSETS to download a copy."
+        )
     own = cache_dir() / "libero-assets"
     if own.exists():
         return _verified(own, f"Delete {own}, and it is downloaded again.")

@@ -1,44 +1,20 @@
-"""One 20 Hz control step of robosuite's OSC_POSE controller and Panda gripper, compiled, without the GIL.
-
-robosuite runs MuJoCo's forward pass three times a substep. The controller reads only positions and velocities, so
-one pass, split around it, gives the same motion. The arm is joints 0 to 6 and the fingers are 7 and 8.
-"""
+"""robosuite's OSC_POSE controller and Panda gripper, compiled. The arm is joints 0 to 6; the fingers are 7 and 8."""
 
 import math
-from pathlib import Path
 
-import llvmlite.binding
-import mujoco
 import numpy as np
-from numba import types
 
 from vla_rl.sim._jit import kernel
 
-_compiled = kernel("_controller.py", _nrt=True)
-_lean = kernel("_controller.py", _nrt=False)  # allocates nothing, so it need not count references
+compiled = kernel("_controller.py", "_stepping.py", _nrt=True)
+lean = kernel("_controller.py", "_stepping.py", _nrt=False)  # allocates nothing, so it need not count references
 
-SUBSTEPS = 25
-TIMESTEP = 0.002  # s
-# robosuite's sensor clock is two ticks ahead after reset() and set_init_state(), so it reads in the last substep but one.
-_OBSERVED_SUBSTEP = 23
 _METRES, _RADIANS = 0.05, 0.5  # a full-scale action
 _KP, _POSTURE_KP = 150.0, 10.0  # both critically damped
-_GRIPPER_SPEED, _FINGER_TRAVEL = 0.01, 0.04
-_LIMIT = 1e10  # MuJoCo's own bound for a diverged state
+_GRIPPER_SPEED, _FINGER_TRAVEL = 0.01, 0.04  # of the range -1..1, each substep; m
 
 # The controller's memory, one vector a row.
-GOAL_POS, GOAL_ORI, GRIPPER, HOME, STALE, MEMORY_SIZE = 0, 3, 12, 13, 20, 21
-
-_library = next(path for path in Path(mujoco.__file__).parent.iterdir() if path.name.startswith(("libmujoco", "mujoco.dll")))
-llvmlite.binding.load_library_permanently(str(_library))  # calls by symbol, unlike ctypes pointers, can be cached
-_STAGE = types.void(types.uintp, types.uintp)
-_mj_position = types.ExternalFunction("mj_fwdPosition", _STAGE)
-_mj_velocity = types.ExternalFunction("mj_fwdVelocity", _STAGE)
-_mj_actuation = types.ExternalFunction("mj_fwdActuation", _STAGE)
-_mj_acceleration = types.ExternalFunction("mj_fwdAcceleration", _STAGE)
-_mj_constraint = types.ExternalFunction("mj_fwdConstraint", _STAGE)
-_mj_integrate = types.ExternalFunction("mj_Euler", _STAGE)
-_mj_jacobian = types.ExternalFunction("mj_jacSite", types.void(*[types.uintp] * 4, types.intc))
+GOAL_POS, GOAL_ORI, GRIPPER, HOME, STALE = 0, 3, 12, 13, 20
 
 
 def initial_memory(home: np.ndarray, grip_pos: np.ndarray, grip_mat: np.ndarray) -> np.ndarray:
@@ -46,76 +22,15 @@ def initial_memory(home: np.ndarray, grip_pos: np.ndarray, grip_mat: np.ndarray)
     return np.concatenate([grip_pos, grip_mat, [0.0], home[:7], [1.0]])
 
 
-def arguments(model: mujoco.MjModel, data: mujoco.MjData, site: int) -> tuple:
-    """The leading arguments of `control_step`: addresses and views, valid as long as `model` and `data` live."""
-    views = (data.qpos, data.qvel, data.qacc, data.ctrl, data.qM, data.qfrc_bias)
-    return (model._address, data._address, site, *views, data.site_xpos[site], data.site_xmat[site])
+@lean
+def finger_targets(ctrl: np.ndarray, memory: np.ndarray, command: float) -> None:
+    memory[GRIPPER] = min(max(memory[GRIPPER] + _GRIPPER_SPEED * np.sign(command), -1.0), 1.0)
+    ctrl[7] = _FINGER_TRAVEL / 2 - _FINGER_TRAVEL / 2 * memory[GRIPPER]
+    ctrl[8] = -ctrl[7]
 
 
-@_compiled
-def control_step(
-    model: int,
-    data: int,
-    site: int,
-    qpos: np.ndarray,
-    qvel: np.ndarray,
-    qacc: np.ndarray,
-    ctrl: np.ndarray,
-    inertia: np.ndarray,
-    bias: np.ndarray,
-    grip_pos: np.ndarray,
-    grip_mat: np.ndarray,
-    memory: np.ndarray,
-    action: np.ndarray,
-    seen: np.ndarray,
-) -> bool:
-    """Advance by one action. False if the simulation diverged.
-
-    `seen` [nq + 2] receives what robosuite's sensors would: qpos as the observed substep began, then the two finger
-    positions as it ended.
-    """
-    jacobian = np.empty((6, len(qvel)))
-    work = np.empty((6, 7, 7))
-    for substep in range(SUBSTEPS):
-        if not (_sane(qpos) and _sane(qvel)):
-            return False
-        _mj_position(model, data)
-        _mj_velocity(model, data)
-        if memory[STALE]:
-            # On its stale home readings the controller sees no error. This step is always an idle one.
-            memory[STALE] = 0.0
-            ctrl[:7] = bias[:7]
-        else:
-            if substep == 0:
-                _set_goal(memory, action, grip_pos, grip_mat)
-            _mj_jacobian(model, data, jacobian[:3].ctypes.data, jacobian[3:].ctypes.data, site)
-            _torques(ctrl, memory, jacobian, inertia, bias, qpos, qvel, grip_pos, grip_mat, work)
-        memory[GRIPPER] = min(max(memory[GRIPPER] + _GRIPPER_SPEED * np.sign(action[6]), -1.0), 1.0)
-        ctrl[7] = _FINGER_TRAVEL / 2 - _FINGER_TRAVEL / 2 * memory[GRIPPER]
-        ctrl[8] = -ctrl[7]
-        _mj_actuation(model, data)  # MuJoCo clips torques to the same limits as robosuite
-        _mj_acceleration(model, data)
-        _mj_constraint(model, data)
-        if not _sane(qacc):
-            return False
-        if substep == _OBSERVED_SUBSTEP:
-            seen[:-2] = qpos
-        _mj_integrate(model, data)
-        if substep == _OBSERVED_SUBSTEP:
-            seen[-2:] = qpos[7:9]
-    return _sane(qpos) and _sane(qvel)
-
-
-@_lean
-def _sane(values: np.ndarray) -> bool:
-    ok = True
-    for value in values:
-        ok &= abs(value) < _LIMIT
-    return ok
-
-
-@_compiled
-def _set_goal(memory: np.ndarray, action: np.ndarray, grip_pos: np.ndarray, grip_mat: np.ndarray) -> None:
+@compiled
+def set_goal(memory: np.ndarray, action: np.ndarray, grip_pos: np.ndarray, grip_mat: np.ndarray) -> None:
     clipped = np.minimum(np.maximum(action[:6], -1.0), 1.0)
     memory[GOAL_POS : GOAL_POS + 3] = grip_pos + clipped[:3] * _METRES
     turn = clipped[3:] * _RADIANS
@@ -139,8 +54,8 @@ def _set_goal(memory: np.ndarray, action: np.ndarray, grip_pos: np.ndarray, grip
             memory[GOAL_ORI + 3 * i + j] = row[0] * grip_mat[j] + row[1] * grip_mat[3 + j] + row[2] * grip_mat[6 + j]
 
 
-@_lean
-def _torques(
+@lean
+def arm_torques(
     ctrl: np.ndarray,
     memory: np.ndarray,
     jacobian: np.ndarray,
@@ -187,7 +102,7 @@ def _torques(
             ctrl[i] += jacobian[k, i] * (wrench[k] - leak[k])
 
 
-@_lean
+@lean
 def _dot(a: np.ndarray, b: np.ndarray) -> float:
     """Over the arm's seven joints."""
     total = 0.0
@@ -196,7 +111,7 @@ def _dot(a: np.ndarray, b: np.ndarray) -> float:
     return total
 
 
-@_lean
+@lean
 def _cholesky(matrix: np.ndarray, factor: np.ndarray, first: int, end: int) -> None:
     """Factor the diagonal block [first, end), reading only its lower triangle."""
     for i in range(first, end):
@@ -208,7 +123,7 @@ def _cholesky(matrix: np.ndarray, factor: np.ndarray, first: int, end: int) -> N
             factor[i, j] = math.sqrt(max(rest, 1e-14)) if i == j else rest / factor[j, j]
 
 
-@_lean
+@lean
 def _solve(factor: np.ndarray, vector: np.ndarray, first: int, end: int) -> None:
     for i in range(first, end):
         for k in range(first, i):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import mujoco
 import numpy as np
 
-from vla_rl.sim import _controller, _goals
+from vla_rl.sim import _controller, _goals, _stepping
 from vla_rl.sim._bundle import Bundle
 from vla_rl.sim._engine import IDLE, SETTLE_STEPS, Reading, Renderer, Start, arm_state
 from vla_rl.sim._physics import Simulator, simulator
@@ -26,7 +26,7 @@ class _Snapshot:
     fixtures: np.ndarray
     controller: np.ndarray
     goal_memory: np.ndarray
-    seen: np.ndarray  # see _controller.control_step
+    seen: np.ndarray  # see _stepping.control_step
     knobs: np.ndarray  # qpos before the last step: LIBERO lights a burner one step late
     report: np.ndarray
     steps: int = 0
@@ -83,7 +83,7 @@ def _settled(bundle: Bundle, qpos_bytes: bytes, fixture_bytes: bytes) -> _Snapsh
 
 @functools.cache
 def _bound(sim: Simulator) -> tuple[tuple, _goals.Judge]:
-    return _controller.arguments(sim.model, sim.data, sim.meta["grip_site"]), _goals.Judge(sim.meta, sim.model, sim.data)
+    return _stepping.bind(sim.model, sim.data, sim.meta["grip_site"]), _goals.Judge(sim.meta, sim.model, sim.data)
 
 
 def _advance(sim: Simulator, before: _Snapshot, actions: np.ndarray, judged: bool) -> _Snapshot:
@@ -95,7 +95,7 @@ def _advance(sim: Simulator, before: _Snapshot, actions: np.ndarray, judged: boo
     for action in actions:
         knobs = data.qpos.copy()
         steps += 1
-        if not _controller.control_step(*arguments, controller, action, seen):
+        if not _stepping.control_step(*arguments, controller, action, seen):
             mujoco.mj_resetData(sim.model, data)
             report[_goals.STAGE :] = before.report[_goals.STAGE :]
             return replace(before, report=report, steps=steps, success=False, diverged=True)  # the last sound state

@@ -106,7 +106,9 @@ def _joints(env: Any, name: str) -> tuple[Any, list[int]]:
 def _goal_term(env: Any, kind: str, subject: str, target: str | None = None) -> dict[str, Any]:
     text = f"The goal ({kind} {subject}{f' {target}' if target else ''})"
     if target is None:
-        return _joint_term(env, kind, subject) or _refuse(f"{text} needs a fixture, or a region of one, that can {kind}.")
+        return _joint_term(env, kind, subject) or _refuse(
+            f"{text} needs a fixture, or a region of one, that can {kind}."
+        )
     if subject not in env.objects_dict:
         _refuse(f"{text} must name a movable object first.")
     if site := env.object_sites_dict.get(target):
@@ -167,7 +169,9 @@ def _placements(env: Any) -> list[dict[str, Any]]:
                     "site": env.sim.model.site_name2id(site) if site else None,
                     "inside": kind == "InSiteRegionRandomSampler",
                     "ranges": list(zip(sampler.x_ranges, sampler.y_ranges, strict=True)),
-                    "turns": list((rotation if isinstance(rotation, dict) else {sampler.rotation_axis: rotation}).items()),
+                    "turns": list(
+                        (rotation if isinstance(rotation, dict) else {sampler.rotation_axis: rotation}).items()
+                    ),
                     "scalar_first": kind == "MultiRegionRandomSampler",
                     "keep_in_range": sampler.ensure_object_boundary_in_range,
                     "keep_apart": sampler.ensure_valid_placement,

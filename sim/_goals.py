@@ -24,6 +24,7 @@ ARENA, ROBOT, LEFT_FINGER, RIGHT_FINGER, FIRST_OBJECT = range(5)
 DISTURBED_METRES = 0.02
 HARD_CONTACT_NEWTONS = 50.0
 _REACH_METRES = 0.4  # farther than this earns no credit for reaching
+_SLIP_METRES = 0.005
 _NEAR_METRES = 0.07  # nearer than this, the stage is no longer "reach"
 
 _TERM = np.dtype(
@@ -48,7 +49,9 @@ class Judge:
     def __init__(self, meta: dict[str, Any], model: mujoco.MjModel, data: mujoco.MjData) -> None:
         objects = meta["objects"]
         entity = {name: FIRST_OBJECT + index for index, name in enumerate(objects)}
-        self.owners = np.where(model.body_rootid[model.geom_bodyid] == model.body_rootid[meta["hand_body"]], ROBOT, ARENA)
+        self.owners = np.where(
+            model.body_rootid[model.geom_bodyid] == model.body_rootid[meta["hand_body"]], ROBOT, ARENA
+        )
         owned = [(LEFT_FINGER + side, geoms) for side, geoms in enumerate(meta["fingers"])]
         for owner, geoms in owned + [(entity[name], spec["geoms"]) for name, spec in objects.items()]:
             self.owners[[model.geom(geom).id for geom in geoms]] = owner
@@ -64,7 +67,9 @@ class Judge:
         self._fixed = (self.terms, self.owners, self._bystanders, self.touching, self.values, *poses)
 
     def new_memory(self) -> np.ndarray:
-        """What an episode began with: each term's gap, then each entity's position. NaN until the first verdict."""
+        """NaN until it is known. A row for each term: its first gap, how far from the hand its object was last gripped,
+        and whether it held at first. Then a row for each entity: where it began.
+        """
         return np.full((len(self.terms) + len(self._bystanders), 3), np.nan)
 
     def __call__(self, memory: np.ndarray, report: np.ndarray) -> bool:
@@ -82,7 +87,10 @@ def _table(meta: dict[str, Any], model: mujoco.MjModel, entity: dict[str, int]) 
         row["target"], row["lid"] = entity.get(term["target"], -1), -1
         if "joints" in term:
             count = row["joints"] = len(term["joints"])
-            row["qpos"][:count], row["parts"][:count] = model.jnt_qposadr[term["joints"]], model.jnt_bodyid[term["joints"]]
+            row["qpos"][:count], row["parts"][:count] = (
+                model.jnt_qposadr[term["joints"]],
+                model.jnt_bodyid[term["joints"]],
+            )
             row["sign"], row["threshold"] = term["sign"], term["threshold"]
             continue
         row["object"], row["body"] = entity[term["object"]], meta["objects"][term["object"]]["body"]
@@ -133,12 +141,18 @@ def _judge(
 
 
 @_compiled
-def _combine(terms: np.ndarray, values: np.ndarray, memory: np.ndarray, details: np.ndarray, report: np.ndarray) -> bool:
+def _combine(
+    terms: np.ndarray, values: np.ndarray, memory: np.ndarray, details: np.ndarray, report: np.ndarray
+) -> bool:
     """Progress is the mean over terms. Of the unmet ones only the farthest along counts, as there is one hand."""
     count, met, best, focus = 0, 0, -1.0, 0
     for index in range(len(terms)):
         term, value, shown = terms[index], values[index], index
         if not term.required:
+            continue
+        if np.isnan(memory[index, 2]):
+            memory[index, 2] = value == 1
+        if value == 1 and memory[index, 2]:  # it held from the start, so it is no achievement
             continue
         count += 1
         if value == 1:
@@ -154,7 +168,7 @@ def _combine(terms: np.ndarray, values: np.ndarray, memory: np.ndarray, details:
         if value > best:
             best, focus = value, shown
     report[STAGE:] = details[focus, STAGE:]
-    report[PROGRESS] = (met + max(best, 0.0)) / count
+    report[PROGRESS] = (met + max(best, 0.0)) / count if count else 1.0
     if met == count:
         report[STAGE] = DONE
     return met == count
@@ -186,9 +200,11 @@ def _placing_progress(
         inside = (position > target - half - np.array([0.0, 0.0, 0.01])) & (position < target + half)
         over, met = inside[0] and inside[1], inside.all()
 
-    held = touching[term.object, LEFT_FINGER] and touching[term.object, RIGHT_FINGER]
     to_object = body_centre[term.body] - hand
     distance = math.sqrt(np.sum(to_object**2))
+    fingers = touching[term.object, LEFT_FINGER] + touching[term.object, RIGHT_FINGER]
+    held = fingers == 2 or (fingers == 1 and abs(distance - memory[1]) < _SLIP_METRES)  # one contact may flicker
+    memory[1] = distance if fingers == 2 else memory[1] if held else np.nan
     detail[HELD], detail[TO_OBJECT:TO_TARGET], detail[TO_TARGET:] = held, to_object, -offset
     if met:
         return 1.0

@@ -97,7 +97,10 @@ class Referee:
             if success:
                 break
         if not self._drawing:
-            observation |= {f"{name}_image": self._env.sim.render(self._size, self._size, camera_name=name) for name in self._cameras}
+            observation |= {
+                f"{name}_image": self._env.sim.render(self._size, self._size, camera_name=name)
+                for name in self._cameras
+            }
         self._last = replace(self._read(observation, report), steps=steps, success=bool(success), disputed=disputed)
         return self._last
 

@@ -33,6 +33,7 @@ class Simulator:
     def __init__(self, bundle: Bundle) -> None:
         self.meta, self.model = bundle.meta, copy.copy(bundle.model)
         self.model.opt.tolerance = _SOLVER_TOLERANCE
+        self.model.opt.jacobian = mujoco.mjtJacobian.mjJAC_SPARSE  # the same sums, without the zeros
         self.data = mujoco.MjData(self.model)
         self._fixtures = fixture_bodies(bundle.meta)
         self.unplaced_fixtures = fixture_poses(self.model, self._fixtures)

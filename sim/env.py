@@ -75,7 +75,9 @@ class LiberoEnv(VectorEnv):
         self.scene = {"tasks": [task.name for task in self.tasks], "shift": _plain(shift), "perturb": [*self._perturb]}
         self.simulator = {"engine": engine, "cameras": [*self.cameras], "image_size": image_size, "protocol": protocol}
         self.simulator["renderer"] = ("opengl" if engine == "official" else renderer) if self.cameras else None
-        self._renderer = _make_renderer(renderer, self.cameras, image_size) if self.cameras and engine == "cpu" else None
+        self._renderer = (
+            _make_renderer(renderer, self.cameras, image_size) if self.cameras and engine == "cpu" else None
+        )
         self._rows = [_make_row(engine, self._renderer, self.cameras, image_size) for _ in range(num_envs)]
         self._threads = min(threads or usable_cores(), num_envs)
         self._pool = ThreadPoolExecutor(self._threads)
@@ -150,7 +152,9 @@ class LiberoEnv(VectorEnv):
             check_count("start", start, 0, OFFICIAL_STARTS - 1)
             check_count("draw", draw, 0, MAX_DRAW)
             return self._starts.official(bundle, int(start), seed, int(draw))
-        placement = options["placement"][row] if "placement" in options else self.np_random.integers(RESERVED_PLACEMENTS)
+        placement = (
+            options["placement"][row] if "placement" in options else self.np_random.integers(RESERVED_PLACEMENTS)
+        )
         check_count("placement", placement, 0, 2**63 - 1)
         return self._starts.placement(bundle, int(placement))
 
@@ -158,7 +162,9 @@ class LiberoEnv(VectorEnv):
         value = value.tolist() if hasattr(value, "tolist") else value
         values = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value] * self.num_envs
         if len(values) != self.num_envs:
-            raise UserError(f"The reset option {key} needs one entry for each of {self.num_envs} rows, not {len(values)}.")
+            raise UserError(
+                f"The reset option {key} needs one entry for each of {self.num_envs} rows, not {len(values)}."
+            )
         return values
 
     def _task_index(self, task: Any) -> int:
@@ -173,14 +179,22 @@ class LiberoEnv(VectorEnv):
 
     def _checked(self, actions: Any) -> np.ndarray:
         try:
-            chunks = np.array(actions.detach().cpu().double().numpy() if hasattr(actions, "detach") else actions, np.float64, order="C")
+            chunks = np.array(
+                actions.detach().cpu().double().numpy() if hasattr(actions, "detach") else actions,
+                np.float64,
+                order="C",
+            )
         except (TypeError, ValueError):
             raise UserError("Actions must be an array of numbers, [B, 7] or [B, H, 7].") from None
         if chunks.ndim not in (2, 3) or (len(chunks), chunks.shape[-1]) != (self.num_envs, 7) or not chunks.size:
-            raise UserError(f"Actions must have shape [{self.num_envs}, 7] or [{self.num_envs}, H, 7], not {list(chunks.shape)}.")
+            raise UserError(
+                f"Actions must have shape [{self.num_envs}, 7] or [{self.num_envs}, H, 7], not {list(chunks.shape)}."
+            )
         if not np.isfinite(chunks).all():
             row = np.argwhere(~np.isfinite(chunks))[0, 0]
-            raise UserError(f"The action of row {row} holds NaN or infinity, so no row moved. Check the policy's output.")
+            raise UserError(
+                f"The action of row {row} holds NaN or infinity, so no row moved. Check the policy's output."
+            )
         return chunks.reshape(self.num_envs, -1, 7)
 
     def _column(self, field: str) -> list:

@@ -57,7 +57,9 @@ def bench(out: Path, tasks: Sequence[str], renderer: str, repeats: int, scaling:
                 rows.append([task.name, _CASES[case], *times, _spread(figures["speedup"], "{:.1f}x")])
                 say("{:17} {:38} {:>10} {:>9}  {}".format(*rows[-1]))
     report = Report("Speed")
-    report.paragraph(f"CPU time on one thread; median and range of {repeats} runs. OpenGL device: {result['opengl_device']}.")
+    report.paragraph(
+        f"CPU time on one thread; median and range of {repeats} runs. OpenGL device: {result['opengl_device']}."
+    )
     report.table(["Task", "Case", "Official", "Ours", "Speed-up"], rows)
     say(f"The official simulator drew with: {result['opengl_device']}")
     if scaling:
@@ -72,8 +74,14 @@ def bench(out: Path, tasks: Sequence[str], renderer: str, repeats: int, scaling:
 
 def _time_task(task: Task, renderer: str, repeats: int, advance: Callable) -> tuple[list[Times], str]:
     with ExitStack() as stack:
-        blind, seeing = (stack.enter_context(closing(LiberoEnv(1, [task.name], cameras, _SIZE, renderer=renderer))) for cameras in ((), _CAMERAS))
-        officials = [stack.enter_context(closing(Worker("vla_rl.sim._timing:TimedOfficial", ensure_assets(), cameras, _SIZE))) for cameras in ((), _CAMERAS)]
+        blind, seeing = (
+            stack.enter_context(closing(LiberoEnv(1, [task.name], cameras, _SIZE, renderer=renderer)))
+            for cameras in ((), _CAMERAS)
+        )
+        officials = [
+            stack.enter_context(closing(Worker("vla_rl.sim._timing:TimedOfficial", ensure_assets(), cameras, _SIZE)))
+            for cameras in ((), _CAMERAS)
+        ]
         runs = []
         for repeat in range(repeats + 1):  # the first only warms both up
             (episode,) = collect(blind, ScriptedExpert(), [EpisodeSpec(0, 0, placement=repeat)])
@@ -85,7 +93,9 @@ def _time_task(task: Task, renderer: str, repeats: int, advance: Callable) -> tu
         return runs[1:], officials[1].call("opengl_device")
 
 
-def _time_episode(task: Task, blind: LiberoEnv, seeing: LiberoEnv, officials: list[Worker], placement: int, chunks: np.ndarray) -> Times:
+def _time_episode(
+    task: Task, blind: LiberoEnv, seeing: LiberoEnv, officials: list[Worker], placement: int, chunks: np.ndarray
+) -> Times:
     times: Times = defaultdict(list)
     new = _cpu_seconds(seeing.reset, options={"placement": time.time_ns() % 2**40})  # so that nothing is cached
     blind.reset(options={"placement": placement})
@@ -113,7 +123,11 @@ def _cpu_seconds(function: Callable, *args: Any, **kwargs: Any) -> float:
 
 def _summarise(runs: list[list[tuple[float, float]]]) -> dict[str, Any]:
     official, ours = 1000 * np.array([np.mean(pairs, 0) for pairs in runs]).T
-    return {"official_ms": float(np.median(official)), "ours_ms": float(np.median(ours)), "speedup": _range(official / ours)}
+    return {
+        "official_ms": float(np.median(official)),
+        "ours_ms": float(np.median(ours)),
+        "speedup": _range(official / ours),
+    }
 
 
 def _range(values: Any) -> dict[str, float]:
@@ -149,7 +163,9 @@ def _scaling(repeats: int) -> dict[str, dict[str, float]]:
                 samples["threads_over_processes"].append(two_threads / two_processes)
             small = [run(first, 1)[1] for _ in range(8)]
             many = run(large, 1)[1]
-            samples["time_per_row_at_256_over_8_rows"].append(many / np.mean(small + [run(first, 1)[1] for _ in range(8)]))
+            samples["time_per_row_at_256_over_8_rows"].append(
+                many / np.mean(small + [run(first, 1)[1] for _ in range(8)])
+            )
             began = time.perf_counter()
             subprocess.run([sys.executable, "-P", "-c", _FIRST_OBSERVATION, tasks[0]], check=True)
             samples["seconds_to_first_observation"].append(time.perf_counter() - began)

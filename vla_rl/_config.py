@@ -37,7 +37,9 @@ def parse(command: str, words: list[str]) -> dict[str, Any]:
     literal = {key: pairs.pop(key) for key in _LITERAL if key in pairs}
     shifts = {key.lstrip("+"): pairs.pop(key) for key in list(pairs) if key.lstrip("+").startswith(_OPEN_ENDED)}
     if shifts:
-        pairs["env.shift"] = "{" + ",".join(f"{key.removeprefix(_OPEN_ENDED)}:{value}" for key, value in shifts.items()) + "}"
+        pairs["env.shift"] = (
+            "{" + ",".join(f"{key.removeprefix(_OPEN_ENDED)}:{value}" for key, value in shifts.items()) + "}"
+        )
     config = _compose(command, groups + [f"{'++' * (key == 'env.shift')}{key}={value}" for key, value in pairs.items()])
     for key, value in literal.items():
         assign(config, key, task_list(value) if key == "env.tasks" else _unquote(value))
@@ -98,7 +100,9 @@ def _unquote(text: str) -> str | None:
 def task_list(text: str) -> list[str] | None:
     """Commas separate tasks, except inside the path of a file that exists."""
     text = _unquote(text) or ""
-    parts = [text] if _exists(text) else (text[1:-1] if text.startswith("[") and text.endswith("]") else text).split(",")
+    parts = (
+        [text] if _exists(text) else (text[1:-1] if text.startswith("[") and text.endswith("]") else text).split(",")
+    )
     tasks = []
     while parts:
         joined = [_unquote(",".join(parts[:end]).strip()) or "" for end in range(1, len(parts) + 1)]

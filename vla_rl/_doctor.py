@@ -52,7 +52,9 @@ def _cache() -> str:
     tempfile.TemporaryFile(dir=folder).close()
     free = shutil.disk_usage(folder).free / 1e9
     if free < _CACHE_GIGABYTES:
-        raise UserError(f"{folder} has {free:.1f} GB free, and may need {_CACHE_GIGABYTES}. Free space, or set VLA_RL_CACHE.")
+        raise UserError(
+            f"{folder} has {free:.1f} GB free, and may need {_CACHE_GIGABYTES}. Free space, or set VLA_RL_CACHE."
+        )
     return f"{folder}, {free:.0f} GB free"
 
 
@@ -70,7 +72,9 @@ def _simulator(**settings: object) -> Callable[[], str]:
             before = env.reset(seed=0)[0]
             after = env.step(np.tile([0, 0, 1.0, 0, 0, 0, -1], (1, 4, 1)))[0]
         if after["state"][0, 2] < before["state"][0, 2] + 0.01 or any(after[name].std() < 5 for name in env.cameras):
-            raise UserError(f"The arm does not move, or a frame is blank. Delete {cache_dir()}, and check the OpenGL driver.")
+            raise UserError(
+                f"The arm does not move, or a frame is blank. Delete {cache_dir()}, and check the OpenGL driver."
+            )
         return "steps and draws" if env.cameras else "steps"
 
     return check

@@ -45,7 +45,9 @@ def compare_episode(ours: LiberoEnv, official: LiberoEnv, spec: EpisodeSpec, act
             record["early"] = max(record["early"], record["end"])
         # Pixels are compared only while both show the same scene; "end" reports any drift.
         if record["end"] < END_LIMIT:
-            record["pixels"] += [float(np.abs(own_obs[name].astype(int) - their_obs[name]).mean()) for name in ours.cameras]
+            record["pixels"] += [
+                float(np.abs(own_obs[name].astype(int) - their_obs[name]).mean()) for name in ours.cameras
+            ]
     return record | {"ours": bool(own["success"][0]), "official": bool(theirs["success"][0])}
 
 
@@ -56,9 +58,16 @@ def compare_task(task: Task, seed: int, pixels: bool = True) -> list[dict[str, A
     plans = {_CAMERAS: [("expert", 0, 0)] * pixels, (): [("random", other_seed, 1), ("expert", other_seed, 2)]}
     records = []
     for cameras, plan in plans.items():
-        with closing(LiberoEnv(1, [task.name], cameras)) as ours, closing(LiberoEnv(1, [task.name], cameras, engine="official")) as official:
+        with (
+            closing(LiberoEnv(1, [task.name], cameras)) as ours,
+            closing(LiberoEnv(1, [task.name], cameras, engine="official")) as official,
+        ):
             for kind, scene_seed, draw in plan:
-                spec = EpisodeSpec(0, 0, start=starts[draw], draw=draw, scene_seed=scene_seed) if task.suite else EpisodeSpec(0, 0, placement=starts[draw])
+                spec = (
+                    EpisodeSpec(0, 0, start=starts[draw], draw=draw, scene_seed=scene_seed)
+                    if task.suite
+                    else EpisodeSpec(0, 0, placement=starts[draw])
+                )
                 actions = _expert_actions(task, spec) if kind == "expert" else random_actions(rng, _RANDOM_STEPS)
                 records.append({"task": task.name, "actions": kind} | compare_episode(ours, official, spec, actions))
     return records
@@ -84,34 +93,61 @@ def parity(out: Path, tasks: Sequence[str], seed: int) -> dict[str, Any]:
 
     with progress("Comparing", len(resolved)) as advance, ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
         records = [record for part in pool.map(records_of, resolved) for record in part]
-    scenes = {task.name: [error for record in records if record["task"] == task.name for error in record["pixels"]] for task in resolved}
+    scenes = {
+        task.name: [error for record in records if record["task"] == task.name for error in record["pixels"]]
+        for task in resolved
+    }
     frames = [error for errors in scenes.values() for error in errors]
     figures = {  # each with its limit
         "largest qpos difference over the first ten steps": (max(record["early"] for record in records), EARLY_LIMIT),
         "median qpos difference at the end": (float(np.median([record["end"] for record in records])), END_LIMIT),
-        "share of episodes with another outcome": (float(np.mean([r["ours"] != r["official"] for r in records])), 1 - OUTCOME_SHARE),
+        "share of episodes with another outcome": (
+            float(np.mean([r["ours"] != r["official"] for r in records])),
+            1 - OUTCOME_SHARE,
+        ),
         "steps in which the goal checks disagree": (sum(record["disputed"] for record in records), 0),
         "mean pixel error": (float(np.mean(frames)), MEAN_PIXEL_LIMIT),
-        "mean pixel error of the worst scene": (max(float(np.mean(errors)) for errors in scenes.values() if errors), MEAN_PIXEL_LIMIT),
+        "mean pixel error of the worst scene": (
+            max(float(np.mean(errors)) for errors in scenes.values() if errors),
+            MEAN_PIXEL_LIMIT,
+        ),
         "pixel error of the worst frame": (max(frames), FRAME_LIMIT),
     }
     exceptions = [
         record
         for record in records
-        if record["early"] > EARLY_LIMIT or record["ours"] != record["official"] or record["disputed"] or max(record["pixels"], default=0) > FRAME_LIMIT
+        if record["early"] > EARLY_LIMIT
+        or record["ours"] != record["official"]
+        or record["disputed"]
+        or max(record["pixels"], default=0) > FRAME_LIMIT
     ]
-    rows = [[name, f"{value:.3g}", f"{limit:.3g}", "holds" if value <= limit else "MISSED"] for name, (value, limit) in figures.items()]
+    rows = [
+        [name, f"{value:.3g}", f"{limit:.3g}", "holds" if value <= limit else "MISSED"]
+        for name, (value, limit) in figures.items()
+    ]
     say("\n".join("{:52} {:>9}  limit {:>6}  {}".format(*row) for row in rows))
-    counts = {"tasks": len(resolved), "episodes": len(records), "steps": sum(record["steps"] for record in records), "frames": len(frames)}
+    counts = {
+        "tasks": len(resolved),
+        "episodes": len(records),
+        "steps": sum(record["steps"] for record in records),
+        "frames": len(frames),
+    }
     report = Report("Parity with the official simulator")
     report.paragraph(", ".join(f"{count} {name}" for name, count in counts.items()))
     report.table(["", "Measured", "Limit", ""], rows)
     report.details(f"{len(exceptions)} exceptions", exceptions)
     report.write(out)
-    arms = {side: {"successes": sum(record[side] for record in records), "episodes": len(records)} for side in ("ours", "official")}
+    arms = {
+        side: {"successes": sum(record[side] for record in records), "episodes": len(records)}
+        for side in ("ours", "official")
+    }
     holds = all(value <= limit for value, limit in figures.values())
     measured = {name: value for name, (value, _) in figures.items()}
-    return write_result(out, "parity", {"arms": arms, "holds": holds, "seed": seed, **counts, "figures": measured, "exceptions": exceptions})
+    return write_result(
+        out,
+        "parity",
+        {"arms": arms, "holds": holds, "seed": seed, **counts, "figures": measured, "exceptions": exceptions},
+    )
 
 
 def _expert_actions(task: Task, spec: EpisodeSpec) -> np.ndarray:

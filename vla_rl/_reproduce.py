@@ -55,7 +55,9 @@ def _confirmed(recipe: str) -> Callable[[Path, int], dict[str, Any]]:
         select_device()  # the last stage needs OpenGL: say so now, not in ten minutes
         result = _learn(out, seed, recipe)
         policy = f"policy={out / 'rl'}"
-        result["arms"]["after-official"] = _stage(out / "official", "eval", policy, "setting=trained", "env.engine=official")
+        result["arms"]["after-official"] = _stage(
+            out / "official", "eval", policy, "setting=trained", "env.engine=official"
+        )
         return result
 
     return experiment
@@ -63,7 +65,9 @@ def _confirmed(recipe: str) -> Callable[[Path, int], dict[str, Any]]:
 
 def _expert(out: Path, seed: int) -> dict[str, Any]:
     """The expert is deterministic and the starts are fixed, so the seed plays no part."""
-    results = {suite: _stage(out / suite, "eval", "policy=scripted", f"env.tasks={suite}") for suite in _STANDARD_SUITES}
+    results = {
+        suite: _stage(out / suite, "eval", "policy=scripted", f"env.tasks={suite}") for suite in _STANDARD_SUITES
+    }
     return {"arms": {name: score for result in results.values() for name, score in result["tasks"].items()}}
 
 
@@ -95,17 +99,24 @@ def _run(name: str, words: list[str]) -> int:
 
         return 0 if parity(out, tasks, int(seed))["holds"] else 1
     result = _EXPERIMENTS[name](out, int(seed))
-    result["arms"] = {arm: {key: score[key] for key in ("successes", "episodes", "rate", "interval")} for arm, score in result["arms"].items()}
+    result["arms"] = {
+        arm: {key: score[key] for key in ("successes", "episodes", "rate", "interval")}
+        for arm, score in result["arms"].items()
+    }
     write_result(out, name, result | {"seed": int(seed)})
     say("\n" + "\n".join(f"{arm:18} {describe(score)}" for arm, score in result["arms"].items()))
     if "protocol" in result:
-        say(f"Only cloned-unshifted is a LIBERO score; the others are on the shifted scene.\nReport: {out / 'report.html'}")
+        say(
+            f"Only cloned-unshifted is a LIBERO score; the others are on the shifted scene.\nReport: {out / 'report.html'}"
+        )
     return 0
 
 
 def main(argv: list[str]) -> int:
     if not argv or {"--help", "-h"} & set(argv):
-        print("Usage: scripts/quickstart [seed=N] [out=DIR]\n       scripts/reproduce grpo|ppo|expert|parity [seed=N] [out=DIR]")
+        print(
+            "Usage: scripts/quickstart [seed=N] [out=DIR]\n       scripts/reproduce grpo|ppo|expert|parity [seed=N] [out=DIR]"
+        )
         print("Example: scripts/reproduce parity tasks=libero_goal out=runs/parity")
         return 0 if argv else 2
     try:

@@ -40,7 +40,11 @@ def versions() -> dict[str, str]:
 def hardware() -> str:
     names = [platform.processor() or platform.machine()]
     with suppress(OSError):
-        names += [line.partition(":")[2].strip() for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line]
+        names += [
+            line.partition(":")[2].strip()
+            for line in Path("/proc/cpuinfo").read_text().splitlines()
+            if "model name" in line
+        ]
     return f"{names[-1]}, {os.cpu_count()} cores, {platform.system()}"
 
 

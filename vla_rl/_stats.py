@@ -15,7 +15,12 @@ def wilson(successes: int, episodes: int) -> list[float]:
 
 def tally(outcomes: Sequence[bool]) -> dict[str, Any]:
     successes, episodes = int(sum(outcomes)), len(outcomes)
-    return {"successes": successes, "episodes": episodes, "rate": successes / episodes, "interval": wilson(successes, episodes)}
+    return {
+        "successes": successes,
+        "episodes": episodes,
+        "rate": successes / episodes,
+        "interval": wilson(successes, episodes),
+    }
 
 
 def paired(first: Sequence[bool], second: Sequence[bool]) -> dict[str, Any]:

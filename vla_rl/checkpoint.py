@@ -61,7 +61,9 @@ def read(path: Path) -> tuple[Mini, dict[str, Tensor], dict[str, Any] | None]:
     header = json.loads(metadata["vla_rl"])
     if header["format"] > FORMAT:
         raise UserError(f"{path} has format {header['format']}, and this vla-rl reads up to {FORMAT}. Upgrade vla-rl.")
-    trainer = {name.removeprefix("trainer."): tensors.pop(name) for name in list(tensors) if name.startswith("trainer.")}
+    trainer = {
+        name.removeprefix("trainer."): tensors.pop(name) for name in list(tensors) if name.startswith("trainer.")
+    }
     config = header["config"] | {"action_spec": ActionSpec.from_json(header["config"]["action_spec"])}
     policy = Mini(**config, _text_vectors=tensors["text_vectors"])
     policy.load_state_dict(tensors)
@@ -88,7 +90,9 @@ def _locate(source: str) -> Path:
         try:
             return Path(hf_hub_download(source, FILE))
         except Exception as error:  # the hub client's errors share no base class
-            raise UserError(f"{source} is no folder here, and the hub did not serve its {FILE} ({type(error).__name__}).") from None
+            raise UserError(
+                f"{source} is no folder here, and the hub did not serve its {FILE} ({type(error).__name__})."
+            ) from None
     raise UserError(f"There is no checkpoint at {source}. Give a folder that `vla-rl sft` or `vla-rl train` wrote.")
 
 

@@ -30,7 +30,12 @@ def main(argv: list[str] | None = None) -> int:
         return 0
     if command in ("--help", "-h", "help"):
         lines = [f"  {name:8}{_help(name).splitlines()[0]}" for name in _COMMANDS]
-        print("Usage: vla-rl COMMAND key=value ...\n", *lines, "\n`vla-rl COMMAND --help` shows an example and every key.", sep="\n")
+        print(
+            "Usage: vla-rl COMMAND key=value ...\n",
+            *lines,
+            "\n`vla-rl COMMAND --help` shows an example and every key.",
+            sep="\n",
+        )
         return 0
     out = None
     try:
@@ -68,7 +73,9 @@ def _help(command: str) -> str:
         blocks.append("env:\n" + "".join(f"  {line}\n" for line in text("env/libero").splitlines()))
     for name in _config.choices("algorithm") if command == "train" else ():
         settings = _config.parse("train", [f"algorithm={name}"])["algorithm"]
-        blocks.append(f"algorithm={name}:\n" + "".join(f"  {key}: {value}\n" for key, value in list(settings.items())[1:]))
+        blocks.append(
+            f"algorithm={name}:\n" + "".join(f"  {key}: {value}\n" for key, value in list(settings.items())[1:])
+        )
     return "\n".join(line[2:] for line in head.splitlines()) + "\n\nKeys and defaults:\n\n" + "\n".join(blocks)
 
 
@@ -177,11 +184,15 @@ def _sft(config: Config, out: Path) -> None:
 def _train(config: Config, out: Path) -> None:
     policy = _actor(str(out / "latest") if (out / "latest").is_dir() else config["policy"], config["device"])
     if not hasattr(policy, "score"):
-        raise UserError("The scripted expert cannot learn. Clone it with `vla-rl demos` and `vla-rl sft`, and train that.")
+        raise UserError(
+            "The scripted expert cannot learn. Clone it with `vla-rl demos` and `vla-rl sft`, and train that."
+        )
     from vla_rl.train import train
 
     parts = {name: _build(config[name], name)() for name in ("algorithm", "reward")}
-    train(policy, _env_maker(config, out, [policy], ("shift", "perturb")), out, **parts, **_rest(config, "device", *parts))
+    train(
+        policy, _env_maker(config, out, [policy], ("shift", "perturb")), out, **parts, **_rest(config, "device", *parts)
+    )
 
 
 def _eval(config: Config, out: Path) -> None:
@@ -192,7 +203,14 @@ def _eval(config: Config, out: Path) -> None:
 
     make_env = _env_maker(config, out, actors, ("shift", "perturb") if config["setting"] == "trained" else ())
     labels = {key: config[key] for key in ("policy", "compare", "setting")}
-    evaluate(actors[0], make_env, out, compare=actors[1] if actors[1:] else None, labels=labels, **_rest(config, "device", *labels))
+    evaluate(
+        actors[0],
+        make_env,
+        out,
+        compare=actors[1] if actors[1:] else None,
+        labels=labels,
+        **_rest(config, "device", *labels),
+    )
 
 
 def _bench(config: Config, out: Path) -> None:
@@ -207,4 +225,11 @@ def _doctor(config: Config, out: Path | None) -> int:
     return 0 if doctor(out) else 1
 
 
-_COMMANDS: dict[str, Callable[..., int | None]] = {"demos": _demos, "sft": _sft, "train": _train, "eval": _eval, "bench": _bench, "doctor": _doctor}
+_COMMANDS: dict[str, Callable[..., int | None]] = {
+    "demos": _demos,
+    "sft": _sft,
+    "train": _train,
+    "eval": _eval,
+    "bench": _bench,
+    "doctor": _doctor,
+}

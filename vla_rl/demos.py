@@ -27,7 +27,13 @@ _TRIES = 5  # attempts allowed for each demonstration, on average
 
 
 def record_demos(
-    expert: Actor, make_env: MakeEnv, out: str | os.PathLike, *, episodes: int = 50, disturbance: float = 0.2, seed: int = 0
+    expert: Actor,
+    make_env: MakeEnv,
+    out: str | os.PathLike,
+    *,
+    episodes: int = 50,
+    disturbance: float = 0.2,
+    seed: int = 0,
 ) -> dict[str, Any]:
     """Write `episodes` successes of each task, from fresh placements, to `out`/dataset.
 
@@ -50,9 +56,14 @@ def record_demos(
                 kept = tried = 0
                 while kept < episodes:
                     if tried >= _TRIES * (kept + 4):
-                        raise UserError(f"The expert solved {task.name} in {kept} of {tried} tries. Lower disturbance, or leave the task out.")
+                        raise UserError(
+                            f"The expert solved {task.name} in {kept} of {tried} tries. Lower disturbance, or leave the task out."
+                        )
                     count = min(episodes - kept, env.num_envs)
-                    ids = [np.random.default_rng([seed, index, attempt]).integers(RESERVED_PLACEMENTS) for attempt in range(tried, tried + count)]
+                    ids = [
+                        np.random.default_rng([seed, index, attempt]).integers(RESERVED_PLACEMENTS)
+                        for attempt in range(tried, tried + count)
+                    ]
                     specs = [EpisodeSpec(index, seed=int(number), placement=int(number)) for number in ids]
                     tried += count
                     for episode in collect(env, actor, specs, keep_images=True):
@@ -72,7 +83,9 @@ def record_demos(
     add_video(report, env, shown.spec, shown.executed, "The expert, with pushes" if disturbance else "The expert")
     report.write(out)
     say(f"Recorded {episodes * len(tasks)} episodes, {writer.frames} frames, in {out / 'dataset'}")
-    return write_result(out, "demos", {"episodes": episodes * len(tasks), "frames": writer.frames, "tasks": tasks, "scene": env.scene})
+    return write_result(
+        out, "demos", {"episodes": episodes * len(tasks), "frames": writer.frames, "tasks": tasks, "scene": env.scene}
+    )
 
 
 def _write(writer: LeRobotWriter, episode: Episode) -> None:

@@ -77,7 +77,9 @@ def evaluate(
     report.write(out)
     with closing(Tracker(out)) as tracker:
         for index, episode in enumerate(own):
-            tracker.log({"success": int(episode.success), "steps": int(episode.steps.sum()), "cost": episode.cost}, index)
+            tracker.log(
+                {"success": int(episode.success), "steps": int(episode.steps.sum()), "cost": episode.cost}, index
+            )
     return write_result(out, "eval", result)
 
 
@@ -92,8 +94,16 @@ def evaluation_specs(env: LiberoEnv, starts: str, episodes: int | None, seed: in
     def spec(task: int, k: int) -> EpisodeSpec:
         noise = int(np.random.default_rng([seed, k]).integers(2**62))
         if starts == "reserved" or not env.tasks[task].suite:
-            return EpisodeSpec(task, noise, placement=k + (RESERVED_PLACEMENTS if starts == "reserved" else TEST_PLACEMENTS))
-        return EpisodeSpec(task, noise, start=k, draw=k * protocol.draw_advances, scene_seed=protocol.first_seed + k * protocol.seed_advances)
+            return EpisodeSpec(
+                task, noise, placement=k + (RESERVED_PLACEMENTS if starts == "reserved" else TEST_PLACEMENTS)
+            )
+        return EpisodeSpec(
+            task,
+            noise,
+            start=k,
+            draw=k * protocol.draw_advances,
+            scene_seed=protocol.first_seed + k * protocol.seed_advances,
+        )
 
     return [spec(task, k) for task in range(len(env.tasks)) for k in range(episodes)]
 
@@ -117,11 +127,15 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
     tasks = {}
     for name in dict.fromkeys(episode.task for episode in episodes):
         part = [episode for episode in episodes if episode.task == name]
-        tasks[name] = {"instruction": part[0].instruction} | score(part) | {"outcomes": list(map(int, _successes(part)))}
+        tasks[name] = (
+            {"instruction": part[0].instruction} | score(part) | {"outcomes": list(map(int, _successes(part)))}
+        )
     return score(episodes) | {"tasks": tasks}
 
 
-def protocol_record(env: LiberoEnv, specs: Sequence[EpisodeSpec], episodes: Sequence[Episode], starts: str, greedy: bool) -> dict[str, Any]:
+def protocol_record(
+    env: LiberoEnv, specs: Sequence[EpisodeSpec], episodes: Sequence[Episode], starts: str, greedy: bool
+) -> dict[str, Any]:
     """All that a reader needs to judge a score, and whether it may be called a LIBERO score."""
     name = env.simulator["protocol"]
     protocol, each = get_protocol(name), len(specs) // len(env.tasks)
@@ -133,7 +147,11 @@ def protocol_record(env: LiberoEnv, specs: Sequence[EpisodeSpec], episodes: Sequ
         "another step limit": env.step_limits != [protocol.step_limit(task) for task in env.tasks],
     }
     changes = [text for text, applies in departures.items() if applies]
-    summary = f"Not a LIBERO score: {'; '.join(changes)}." if changes else f"Official starts 0 to {each - 1}, {name} protocol."
+    summary = (
+        f"Not a LIBERO score: {'; '.join(changes)}."
+        if changes
+        else f"Official starts 0 to {each - 1}, {name} protocol."
+    )
     return {
         "summary": summary,
         "libero_score": not changes,
@@ -150,7 +168,13 @@ def protocol_record(env: LiberoEnv, specs: Sequence[EpisodeSpec], episodes: Sequ
 
 
 def _robustness(
-    policy: Actor, make_env: MakeEnv, usual: list[str], specs: list[EpisodeSpec], plain: list[Episode], greedy: bool, report: Report
+    policy: Actor,
+    make_env: MakeEnv,
+    usual: list[str],
+    specs: list[EpisodeSpec],
+    plain: list[Episode],
+    greedy: bool,
+    report: Report,
 ) -> dict[str, Any]:
     """Each perturbation in turn, on the same starts."""
     table = {}

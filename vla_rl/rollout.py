@@ -67,7 +67,9 @@ def check_fit(env: VectorEnv, actor: Actor) -> None:
             raise UserError(f"The policy needs the camera {camera}. Add it to env.cameras.")
         size = getattr(actor, "image_size", None)
         if size and offered[camera].shape[0] != size:
-            raise UserError(f"The policy needs {size} px frames, not {offered[camera].shape[0]}. Set env.image_size={size}.")
+            raise UserError(
+                f"The policy needs {size} px frames, not {offered[camera].shape[0]}. Set env.image_size={size}."
+            )
 
 
 def _reset(env: VectorEnv, specs: dict[int, EpisodeSpec], first: bool) -> tuple[dict, dict]:
@@ -79,13 +81,18 @@ def _reset(env: VectorEnv, specs: dict[int, EpisodeSpec], first: bool) -> tuple[
         chosen = [specs[row if row in rows else rows[0]] for row in range(env.num_envs)]
         names = ("task", "placement") if placed else ("task", "start", "draw")
         options = {name: [getattr(spec, name) for spec in chosen] for name in names}
-        result = env.reset(seed=seed, options=options | {"reset_mask": [first or row in rows for row in range(env.num_envs)]})
+        result = env.reset(
+            seed=seed, options=options | {"reset_mask": [first or row in rows for row in range(env.num_envs)]}
+        )
         first = False
     return result
 
 
 def _select(obs: dict, info: dict, rows: list[int], keys: list[tuple[int, int]]) -> Observation:
-    picked = {name: values[rows] if isinstance(values, np.ndarray) else [values[row] for row in rows] for name, values in info.items()}
+    picked = {
+        name: values[rows] if isinstance(values, np.ndarray) else [values[row] for row in rows]
+        for name, values in info.items()
+    }
     images = {name: frames[rows] for name, frames in obs.items() if name != "state"}
     return Observation(images, obs["state"][rows], list(picked["instruction"]), np.array(keys, np.int64), picked)
 
@@ -104,7 +111,11 @@ class _Recording:
         return self.spec.seed, sum(self._columns["steps"])
 
     def see(self, obs: dict, info: dict, row: int) -> None:
-        for name, values in (("state", obs["state"]), ("progress", info["progress"]), ("privileged", info["privileged"])):
+        for name, values in (
+            ("state", obs["state"]),
+            ("progress", info["progress"]),
+            ("privileged", info["privileged"]),
+        ):
             self._columns[name].append(values[row].copy())
         for name in obs.keys() - {"state"} if self._keep_images else ():
             self._images[name].append(obs[name][row].copy())

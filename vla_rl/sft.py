@@ -45,10 +45,15 @@ def sft(
     check_number("learning_rate", learning_rate)
     check_trackers(trackers)
     frames = read_frames(Path(data))
-    sizes: dict[str, Any] = {"image_size": next(iter(frames.images.values())).shape[1], "state_size": frames.state.shape[1]}
+    sizes: dict[str, Any] = {
+        "image_size": next(iter(frames.images.values())).shape[1],
+        "state_size": frames.state.shape[1],
+    }
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
-        policy = Mini(frames.instructions, cameras=list(frames.images), action_spec=frames.action_spec, **sizes, **mini or {})
+        policy = Mini(
+            frames.instructions, cameras=list(frames.images), action_spec=frames.action_spec, **sizes, **mini or {}
+        )
     policy.to(target)._fit_scaling(frames.state, frames.actions)
     policy.trained_on = frames.scene
 
@@ -66,7 +71,9 @@ def sft(
     parameters = sum(parameter.numel() for parameter in policy.parameters())
     result = {"loss": tracker.rows[-1]["loss"], "steps": steps, "frames": len(frames.state), "parameters": parameters}
     report = Report("Cloning")
-    report.table(list(result), [[f"{value:,.4g}" if isinstance(value, float) else f"{value:,}" for value in result.values()]])
+    report.table(
+        list(result), [[f"{value:,.4g}" if isinstance(value, float) else f"{value:,}" for value in result.values()]]
+    )
     report.heading("Curves")
     report.curves(tracker.rows, {"Imitation loss": ["loss"]}, x="step")
     report.write(out)

@@ -67,7 +67,10 @@ def train(
     with exclusive(out / "latest", wait=False), closing(make_env()) as env:
         check_fit(env, policy)
         run = _Run(policy, env, out, algorithm, reward, seed)
-        official, reserved = evaluation_specs(env, "official", episodes), evaluation_specs(env, "reserved", validation_episodes)
+        official, reserved = (
+            evaluation_specs(env, "official", episodes),
+            evaluation_specs(env, "reserved", validation_episodes),
+        )
         run.begin(resume, official)
         with closing(Tracker(out, trackers, run.state["metrics"])) as tracker:
             for iteration in range(len(tracker.rows), iterations + 1):
@@ -75,9 +78,15 @@ def train(
                 metrics = run.learn(iteration) if iteration else {}
                 if iteration % validate_every == 0 or iteration == iterations:
                     metrics |= run.validate(iteration, reserved)
-                tracker.log(metrics | {"episodes": run.state["episodes"], "seconds": time.monotonic() - started}, iteration)
+                tracker.log(
+                    metrics | {"episodes": run.state["episodes"], "seconds": time.monotonic() - started}, iteration
+                )
                 run.save(tracker.rows)
-                shown = [f"{name.replace('_', ' ')} {metrics[name]:.0%}" for name in _PANELS["Success"][::-1] if name in metrics]
+                shown = [
+                    f"{name.replace('_', ' ')} {metrics[name]:.0%}"
+                    for name in _PANELS["Success"][::-1]
+                    if name in metrics
+                ]
                 say(f"Iteration {iteration}/{iterations}, {run.state['episodes']} episodes: {', '.join(shown)}")
                 _check_signal(tracker.rows[1:], iterations)
         return run.finish(official)
@@ -125,7 +134,11 @@ class _Run:
         def run(starts: int, repeats: int) -> list[Episode]:
             tasks = np.resize(rng.permutation(len(self._env.tasks)), starts)
             scenes = [(int(task), int(rng.integers(RESERVED_PLACEMENTS))) for task in tasks]
-            specs = [EpisodeSpec(task, int(rng.integers(2**62)), placement) for task, placement in scenes for _ in range(repeats)]
+            specs = [
+                EpisodeSpec(task, int(rng.integers(2**62)), placement)
+                for task, placement in scenes
+                for _ in range(repeats)
+            ]
             with progress(f"Iteration {iteration}", len(specs)) as advance:
                 sampled.extend(collect(self._env, self._policy, specs, on_episode=lambda episode: advance()))
             return sampled[-len(specs) :]
@@ -160,17 +173,30 @@ class _Run:
             "seed": self._seed,
             "protocol": protocol_record(self._env, official, played, "official", greedy=True),
         }
-        lines = {"Before RL": describe(before), "After RL": describe(after), "Change": describe_difference(result["gain"])}
+        lines = {
+            "Before RL": describe(before),
+            "After RL": describe(after),
+            "Change": describe_difference(result["gain"]),
+        }
         say("\n".join(f"{name}: {text}" for name, text in lines.items()) + f"\n{result['protocol']['summary']}")
 
-        report = Report(f"{type(self._algorithm).__name__} on {', '.join(self._env.scene['tasks'][:3])}{', ...' * (len(self._env.tasks) > 3)}")
+        report = Report(
+            f"{type(self._algorithm).__name__} on {', '.join(self._env.scene['tasks'][:3])}{', ...' * (len(self._env.tasks) > 3)}"
+        )
         report.table(["", "Success on starts never trained on"], list(lines.items()))
-        report.paragraph(f"{result['protocol']['summary']} The checkpoint of iteration {result['best_iteration']} was chosen on reserved placements.")
+        report.paragraph(
+            f"{result['protocol']['summary']} The checkpoint of iteration {result['best_iteration']} was chosen on reserved placements."
+        )
         films = self.state["films"]
         shown = max(map(int, films), key=lambda index: played[index].success)
         report.heading("One start, before and after")
-        for label, actions, success in (("Before", films[str(shown)], earlier[shown]), ("After", played[shown].executed, played[shown].success)):
-            add_video(report, self._env, official[shown], np.array(actions), f"{label} ({'succeeds' if success else 'fails'})")
+        for label, actions, success in (
+            ("Before", films[str(shown)], earlier[shown]),
+            ("After", played[shown].executed, played[shown].success),
+        ):
+            add_video(
+                report, self._env, official[shown], np.array(actions), f"{label} ({'succeeds' if success else 'fails'})"
+            )
         report.heading("Curves")
         report.curves(self.state["metrics"], _PANELS, x="episodes")
         report.details("Protocol", result["protocol"])

@@ -46,7 +46,9 @@ class CpuRenderer:
         image = self._draw_over(self._blank, _shapes(bundle, None)["fixed"].copy(), bundle, view, "agentview")
         return self._local.samples[0].copy(), image
 
-    def _draw_over(self, under: tuple[np.ndarray, np.ndarray], wanted: np.ndarray, bundle: Bundle, view: View, name: str) -> np.ndarray:
+    def _draw_over(
+        self, under: tuple[np.ndarray, np.ndarray], wanted: np.ndarray, bundle: Bundle, view: View, name: str
+    ) -> np.ndarray:
         """Draw the `wanted` shapes over an earlier drawing's depths and packed colours."""
         if not hasattr(self._local, "samples"):
             self._local.samples = [np.zeros_like(under[0], dtype) for dtype in (np.float32, np.int32)]
@@ -105,7 +107,9 @@ def _shapes(bundle: Bundle, patterns: int | None) -> np.ndarray:
         *row["colour"], alpha, row["specular"], row["shininess"], row["emission"] = spec["material"]
         row["alpha"] = 1 if alpha >= 0.995 else 1 - (1 - alpha) ** 2  # MuJoCo draws translucent geoms twice
         body = spec["body"]
-        still = bundle.model.body_weldid[body] == 0 and bundle.model.body_rootid[body] not in fixture_bodies(bundle.meta)
+        still = bundle.model.body_weldid[body] == 0 and bundle.model.body_rootid[body] not in fixture_bodies(
+            bundle.meta
+        )
         row["fixed"] = still and row["alpha"] == 1 and not row["reflectance"]
     return table
 
@@ -149,7 +153,9 @@ def _draw(
         reflection = np.zeros_like(image)
         mirrored, above, window = _through_mirror(shapes, poses, mirror, view, focal, near, size)
         depth[window[1] : window[3]].ravel().fill(0)
-        _layer(*scene, opaque & above, mirrored, -1.0, shapes[mirror].reflectance, window, image, reflection)
+        _layer(
+            *scene, opaque & above, mirrored, -1.0, np.float64(shapes[mirror].reflectance), window, image, reflection
+        )
     _copy(first_depth.ravel(), depth.ravel())
     _layer(*scene, opaque & wanted, view, 1.0, 1.0, whole, reflection, image)
     _layer(*scene, translucent & wanted, view, 1.0, 1.0, whole, reflection, image)

@@ -34,7 +34,9 @@ def export_visuals(env: Any) -> dict[str, Any]:
     options.geomgroup[0] = 0
     mujoco.mjv_updateScene(model, data, options, None, mujoco.MjvCamera(), mujoco.mjtCatBit.mjCAT_ALL, scene)
 
-    actors = {model.body_rootid[body] for body in (*env.obj_body_id.values(), model.site_bodyid[env.robots[0].eef_site_id])}
+    actors = {
+        model.body_rootid[body] for body in (*env.obj_body_id.values(), model.site_bodyid[env.robots[0].eef_site_id])
+    }
     shapes, mirrored = [], False
     for geom in scene.geoms[: scene.ngeom]:
         if geom.rgba[3] <= 0:
@@ -86,7 +88,9 @@ def _sky(model: mujoco.MjModel, texture: int) -> dict[str, Any]:
     return shape | {"body": 0, "pos": [0, 0, 0], "quat": [0.5**0.5, 0.5**0.5, 0, 0], "sky": True}
 
 
-def _stored_shape(model: mujoco.MjModel, soup: np.ndarray, is_mesh: bool, texture: int, material: list) -> dict[str, Any]:
+def _stored_shape(
+    model: mujoco.MjModel, soup: np.ndarray, is_mesh: bool, texture: int, material: list
+) -> dict[str, Any]:
     shape = {
         "mesh": _store(soup, is_mesh, meshes.levels_of_detail),
         "bounds": [soup[..., :3].min((0, 1)), soup[..., :3].max((0, 1))],

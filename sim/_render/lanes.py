@@ -59,7 +59,12 @@ def _contracted(name: str) -> Callable:
 
 
 def _comparison(symbol: Callable, text: str) -> None:
-    _operator((symbol,), lambda builder, a, b: builder.fcmp_ordered(text, a, b), lambda builder, a, b: builder.icmp_signed(text, a, b), _FLAGS)
+    _operator(
+        (symbol,),
+        lambda builder, a, b: builder.fcmp_ordered(text, a, b),
+        lambda builder, a, b: builder.icmp_signed(text, a, b),
+        _FLAGS,
+    )
 
 
 _operator((operator.add, operator.iadd), _contracted("fadd"), ir.IRBuilder.add)
@@ -77,19 +82,24 @@ for _symbol, _text in ((operator.lt, "<"), (operator.gt, ">"), (operator.ge, ">=
 def _unary(source: Lanes, result: Any, emit: Callable) -> Any:
     @intrinsic
     def apply(typer: Any, value: Any) -> Any:
-        return result(source), lambda context, builder, _, values: emit(builder, values[0], context.get_value_type(result))
+        return result(source), lambda context, builder, _, values: emit(
+            builder, values[0], context.get_value_type(result)
+        )
 
     return apply
 
 
 def _call(builder: Any, name: str, result: Any, *values: Any) -> Any:
-    return builder.call(get_or_insert_function(builder.module, ir.FunctionType(result, [value.type for value in values]), name), values)
+    return builder.call(
+        get_or_insert_function(builder.module, ir.FunctionType(result, [value.type for value in values]), name), values
+    )
 
 
 to_float = _unary(_INTEGERS, _FLOATS, ir.IRBuilder.sitofp)
 to_int = _unary(_FLOATS, _INTEGERS, ir.IRBuilder.fptosi)
 bits = _unary(_FLOATS, _INTEGERS, ir.IRBuilder.bitcast)
 floor = _unary(_FLOATS, _FLOATS, lambda builder, value, kind: _call(builder, f"llvm.floor.v{WIDTH}f32", kind, value))
+sqrt = _unary(_FLOATS, _FLOATS, lambda builder, value, kind: _call(builder, f"llvm.sqrt.v{WIDTH}f32", kind, value))
 as_bits = _unary(_FLAGS, types.uint16, ir.IRBuilder.bitcast)  # lane i becomes bit i
 
 
@@ -97,7 +107,20 @@ as_bits = _unary(_FLAGS, types.uint16, ir.IRBuilder.bitcast)  # lane i becomes b
 def at(typer: Any, address: Any, dtype: Any) -> Any:
     """The memory at `address`, as a pointer that can be indexed."""
     pointer = types.CPointer(dtype.dtype)
-    return pointer(types.int64, dtype), lambda context, builder, _, values: builder.inttoptr(values[0], context.get_value_type(pointer))
+    return pointer(types.int64, dtype), lambda context, builder, _, values: builder.inttoptr(
+        values[0], context.get_value_type(pointer)
+    )
+
+
+@intrinsic
+def prefetch(typer: Any, address: Any) -> Any:
+    """Start to bring the memory at `address` into the cache."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        pointer = builder.inttoptr(values[0], ir.IntType(8).as_pointer())
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
+
+    return types.void(types.int64), build
 
 
 @intrinsic
@@ -111,7 +134,9 @@ def where(typer: Any, flags: Any, a: Any, b: Any) -> Any:
     lanes = a if isinstance(a, Lanes) else b
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.select(values[0], _fill(context, builder, values[1], a, lanes), _fill(context, builder, values[2], b, lanes))
+        return builder.select(
+            values[0], _fill(context, builder, values[1], a, lanes), _fill(context, builder, values[2], b, lanes)
+        )
 
     return lanes(flags, a, b), build
 
@@ -130,7 +155,9 @@ def load(typer: Any, pointer: Any, first: Any) -> Any:
 @intrinsic
 def store(typer: Any, pointer: Any, first: Any, value: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store(values[2], builder.bitcast(builder.gep(values[0], [values[1]]), values[2].type.as_pointer()), align=4)
+        builder.store(
+            values[2], builder.bitcast(builder.gep(values[0], [values[1]]), values[2].type.as_pointer()), align=4
+        )
 
     return types.void(pointer, types.int64, Lanes(pointer.dtype)), build
 

@@ -35,7 +35,9 @@ class Backdrop:
             if patterns is None:
                 pixels[:] = self._usual[texture]
             else:
-                pixels[..., :3] = textures.resize(textures.pattern((patterns + texture) % textures.PATTERNS), *pixels.shape[:2])
+                pixels[..., :3] = textures.resize(
+                    textures.pattern((patterns + texture) % textures.PATTERNS), *pixels.shape[:2]
+                )
             mujoco.mjr_uploadTexture(self._model, self._context, texture)
 
 

@@ -7,7 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl.sim._render.lanes import WIDTH, as_bits, at, bits, fill, floor, gather, load, store, to_float, to_int, where
+from vla_rl.sim._render.lanes import (
+    WIDTH,
+    as_bits,
+    at,
+    bits,
+    fill,
+    floor,
+    gather,
+    load,
+    prefetch,
+    store,
+    to_float,
+    to_int,
+    where,
+)
 from vla_rl.sim._render.raster import compiled, f32, inlined, lean
 
 MAX_SIZE = 1024
@@ -19,26 +33,54 @@ _SHARES = np.array([0 if not total else 256 * own // total for total in range(5)
 
 @compiled
 def resolve(
-    shapes: np.ndarray, records: np.ndarray, slots: np.ndarray, owner: np.ndarray, window: np.ndarray, reflection: np.ndarray, image: np.ndarray
+    shapes: np.ndarray,
+    records: np.ndarray,
+    slots: np.ndarray,
+    owner: np.ndarray,
+    window: np.ndarray,
+    reflection: np.ndarray,
+    image: np.ndarray,
 ) -> None:
     """Average each pixel's samples into `image`, over what is already there where they are empty or translucent."""
-    _resolve(shapes, records, slots, owner, window, reflection, image, np.zeros(_INTEGERS, np.int32), np.zeros(_FLOATS, np.float32))
+    _resolve(
+        shapes,
+        records,
+        slots,
+        owner,
+        window,
+        reflection,
+        image,
+        np.zeros(_INTEGERS, np.int32),
+        np.zeros(_FLOATS, np.float32),
+    )
 
 
 @lean
 def _resolve(
-    shapes: np.ndarray, records: np.ndarray, slots: np.ndarray, owner: np.ndarray, window: np.ndarray, reflection: np.ndarray, image: np.ndarray, integer_space: np.ndarray, float_space: np.ndarray
+    shapes: np.ndarray,
+    records: np.ndarray,
+    slots: np.ndarray,
+    owner: np.ndarray,
+    window: np.ndarray,
+    reflection: np.ndarray,
+    image: np.ndarray,
+    integer_space: np.ndarray,
+    float_space: np.ndarray,
 ) -> None:
     integers, floats = at(integer_space.ctypes.data, np.int32), at(float_space.ctypes.data, np.float32)
     for y in range(window[1], window[3]):
         runs = _list_fragments(at(owner[y].ctypes.data, np.int32), window[0], window[2], integers)
         row, mirrored, first = at(image[y].ctypes.data, np.int32), at(reflection[y].ctypes.data, np.int32), 0
         for run in range(runs):
-            record, end = records[slots[integers[_RUN_NAME + run]]], integers[_RUN_FIRST + run + 1]
+            slot = integers[_RUN_NAME + run] = slots[integers[_RUN_NAME + run]]
+            prefetch(records.ctypes.data + slot * records.itemsize)
+            prefetch(records.ctypes.data + slot * records.itemsize + records.itemsize - 1)
+        for run in range(runs):
+            record, end = records[integers[_RUN_NAME + run]], integers[_RUN_FIRST + run + 1]
             shape = shapes[record.owner]
             _interpolate(shape, record, integers, floats, integers[_RUN_FIRST + run], end, f32(y))
             if run + 1 < runs:  # neighbours of one shape share a texture, and so can share vectors
-                following = records[slots[integers[_RUN_NAME + run + 1]]]
+                following = records[integers[_RUN_NAME + run + 1]]
                 if following.owner == record.owner and following.mirror == record.mirror:
                     continue
             _colour(shape, record.mirror, mirrored, integers, floats, first, end)
@@ -109,7 +151,11 @@ def _interpolate(shape: Any, record: Any, integers: Any, floats: Any, first: int
 def _colour(shape: Any, mirror: bool, reflection: Any, integers: Any, floats: Any, first: int, end: int) -> None:
     """Fill the _COLOUR column. Lanes past `end` hold leftovers, so every index is clamped before it is used."""
     for i in range(first, end, WIDTH):
-        texel = _trilinear(shape, load(floats, _STRIDE + i), load(floats, _U + i), load(floats, _V + i)) if shape.mip_count else fill(0xFFFFFF)
+        texel = (
+            _trilinear(shape, load(floats, _STRIDE + i), load(floats, _U + i), load(floats, _V + i))
+            if shape.mip_count
+            else fill(0xFFFFFF)
+        )
         added = gather(reflection, load(integers, _X + i)) if mirror else fill(0)
         colour = fill(0)
         for channel in range(3):

@@ -13,7 +13,10 @@ from vla_rl.sim._render.lanes import as_bits, at, load, store, where
 from vla_rl.sim._render.meshes import CELLS
 
 f32 = np.float32
-_SOURCES, _FAST = [f"_render/{name}.py" for name in ("lanes", "raster", "shading", "pixels", "cpu")], {"contract", "arcp", "nsz"}
+_SOURCES, _FAST = (
+    [f"_render/{name}.py" for name in ("lanes", "raster", "shading", "pixels", "cpu")],
+    {"contract", "arcp", "nsz"},
+)
 compiled = kernel(*_SOURCES, fastmath=_FAST, _nrt=True)
 # For code that allocates nothing. Numba otherwise counts references to every array, atomically, in the inner loops.
 lean = kernel(*_SOURCES, fastmath=_FAST, _nrt=False)
@@ -23,6 +26,7 @@ inlined = kernel(*_SOURCES, fastmath=_FAST, _nrt=False, forceinline=True)
 _SAMPLE_X = (np.arange(4)[:, None] + [0.625, 0.125, 0.875, 0.375]).astype(f32).ravel()
 _SAMPLE_Y = np.tile([0.125, 0.375, 0.625, 0.875], 4).astype(f32)
 _INSET = f32(0.124)  # no sample is nearer than this to its pixel's border
+_WIDE_PIXELS = 12  # wider triangles are worth finding each row's ends for
 _OVERLAP = 1e-6  # triangles are grown by this share, so that rounding leaves no gap between them
 PADDING = 4  # pixels past the end of each row of samples, for the last vector
 _CELL_PIXELS = 1.7  # a mesh is drawn at the coarsest level whose cells look no larger than this
@@ -30,7 +34,10 @@ _CELL_PIXELS = 1.7  # a mesh is drawn at the coarsest level whose cells look no 
 # A mesh, a texture and a material, fixed to a body. Meshes and textures are given by address: all tasks share them.
 SHAPE = np.dtype(
     [
-        *((name, np.int64) for name in ("body", "lamp", "sky", "points", "faces", "corners", "texels", "mips", "mip_count")),
+        *(
+            (name, np.int64)
+            for name in ("body", "lamp", "sky", "points", "faces", "corners", "texels", "mips", "mip_count")
+        ),
         ("fixed", np.bool_),  # the same in every frame of every episode
         ("levels", np.int64, (len(CELLS) + 1, 4)),
         ("pose", np.float64, (3, 4)),
@@ -48,7 +55,9 @@ def level_in_view(shape: Any, pose: np.ndarray, focal: float, near: float, size:
     """The level of detail to draw, or -1 if the shape's box lies outside `window`: x0, y0, x1, y1 in pixels."""
     outside = 31
     for corner in range(8):
-        x, y, z = transform(pose, shape.bounds[corner & 1, 0], shape.bounds[corner >> 1 & 1, 1], shape.bounds[corner >> 2, 2])
+        x, y, z = transform(
+            pose, shape.bounds[corner & 1, 0], shape.bounds[corner >> 1 & 1, 1], shape.bounds[corner >> 2, 2]
+        )
         outside &= _sides(x, y, z, focal, near, size / 2, (window[0], window[1], window[2], window[3]))
     if outside:
         return -1
@@ -71,11 +80,18 @@ def _sides(x: float, y: float, z: float, focal: float, near: float, centre: floa
 
 
 @inlined
-def transform(pose: np.ndarray, x: Any, y: Any, z: Any) -> tuple:
+def rows(pose: np.ndarray) -> tuple:
+    """A [3, 4] transform as tuples, which stay in registers where an array would be read again after every store."""
+    x, y, z = pose[0], pose[1], pose[2]
+    return (x[0], x[1], x[2], x[3]), (y[0], y[1], y[2], y[3]), (z[0], z[1], z[2], z[3])
+
+
+@inlined
+def transform(pose: Any, x: Any, y: Any, z: Any) -> tuple:
     return (
-        pose[0, 0] * x + pose[0, 1] * y + pose[0, 2] * z + pose[0, 3],
-        pose[1, 0] * x + pose[1, 1] * y + pose[1, 2] * z + pose[1, 3],
-        pose[2, 0] * x + pose[2, 1] * y + pose[2, 2] * z + pose[2, 3],
+        pose[0][0] * x + pose[0][1] * y + pose[0][2] * z + pose[0][3],
+        pose[1][0] * x + pose[1][1] * y + pose[1][2] * z + pose[1][3],
+        pose[2][0] * x + pose[2][1] * y + pose[2][2] * z + pose[2][3],
     )
 
 
@@ -103,8 +119,9 @@ def draw_shape(
     first_point, point_count, first_face, face_count = shape.levels[level]
     points, faces = at(shape.points + 12 * first_point, np.float32), at(shape.faces, np.uint32)
     centre, bounds = len(depth) / 2, (window[0], window[1], window[2], window[3])
+    matrix = rows(pose)
     for point in range(point_count):
-        x, y, z = transform(pose, points[3 * point], points[3 * point + 1], points[3 * point + 2])
+        x, y, z = transform(matrix, points[3 * point], points[3 * point + 1], points[3 * point + 2])
         inverse = 1 / z
         screen[point, 0], screen[point, 1] = centre + focal * x * inverse, centre + focal * y * inverse
         screen[point, 2] = inverse if z >= near else -1.0
@@ -144,7 +161,14 @@ def _row(table: np.ndarray, index: Any) -> tuple:
 
 @lean
 def _clip(
-    points: Any, corners: tuple, pose: np.ndarray, focal: float, near: float, centre: float, screen: np.ndarray, polygon: np.ndarray
+    points: Any,
+    corners: tuple,
+    pose: np.ndarray,
+    focal: float,
+    near: float,
+    centre: float,
+    screen: np.ndarray,
+    polygon: np.ndarray,
 ) -> int:
     """Cut a triangle at the near plane. Fills `polygon` with screen corners, and returns how many."""
     count = 0
@@ -166,7 +190,9 @@ def _clip(
 
 
 @inlined
-def _triangle(a: tuple, b: tuple, c: tuple, winding: float, limits: tuple, depth: np.ndarray, owner: np.ndarray, name: int) -> bool:
+def _triangle(
+    a: tuple, b: tuple, c: tuple, winding: float, limits: tuple, depth: np.ndarray, owner: np.ndarray, name: int
+) -> bool:
     """Test four pixels at a time against the triangle's barycentric weights. Returns whether it won any sample."""
     left, top = int(max(min(a[0], b[0], c[0]) + _INSET, limits[0])), int(max(min(a[1], b[1], c[1]) + _INSET, limits[1]))
     right, bottom = min(max(a[0], b[0], c[0]) - _INSET, limits[2]), min(max(a[1], b[1], c[1]) - _INSET, limits[3])
@@ -183,7 +209,12 @@ def _triangle(a: tuple, b: tuple, c: tuple, winding: float, limits: tuple, depth
     depths, owners, won = at(depth.ctypes.data, np.float32), at(owner.ctypes.data, np.int32), 0
     for y in range(top, math.ceil(bottom)):
         b_row, c_row = b_first + f32(y - top) * f32(b_y), c_first + f32(y - top) * f32(c_y)
-        for x in range(left, math.ceil(right), 4):
+        span = (0.0, np.float64(right - left))
+        if right - left > _WIDE_PIXELS:
+            b_start, c_start = (left - ax) * b_x + (y - ay) * b_y, (left - ax) * c_x + (y - ay) * c_y
+            span = _narrow(_narrow(span, b_start, b_x, b_y), c_start, c_x, c_y)
+            span = _narrow(span, 1 - b_start - c_start, -b_x - c_x, -b_y - c_y)
+        for x in range(left + int(span[0]), left + math.ceil(span[1]), 4):
             b_weight, c_weight = b_row + f32(x - left) * f32(b_x), c_row + f32(x - left) * f32(c_x)
             inverse, first = b_weight * (b[2] - a[2]) + c_weight * (c[2] - a[2]) + a[2], 4 * (y * depth.shape[1] + x)
             inside = (b_weight > -_OVERLAP) & (c_weight > -_OVERLAP) & (b_weight + c_weight < 1 + _OVERLAP)
@@ -192,3 +223,13 @@ def _triangle(a: tuple, b: tuple, c: tuple, winding: float, limits: tuple, depth
             store(owners, first, where(nearer, name, load(owners, first)))
             won |= as_bits(nearer)
     return won != 0
+
+
+@inlined
+def _narrow(span: tuple, start: float, along_x: float, along_y: float) -> tuple:
+    """Cut `span` to where a weight is positive anywhere in the height of a row of pixels."""
+    low, high = span
+    edge = -(start + max(along_y, 0.0)) / along_x
+    if along_x > 0:
+        return min(max(low, edge), high), high
+    return (low, max(min(high, edge), low)) if along_x < 0 else span

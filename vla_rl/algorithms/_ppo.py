@@ -54,11 +54,15 @@ class PPO(OnPolicy):
         metrics = {
             "signal": float(np.mean([earned.any() for earned in rewards])),
             "explained_variance": float(1 - flat.var() / (targets.var() + 1e-8)),
-            "value_loss": self._fit_critic(torch.cat([moments[:-1] for moments in inputs]), torch.tensor(targets).float(), rng),
+            "value_loss": self._fit_critic(
+                torch.cat([moments[:-1] for moments in inputs]), torch.tensor(targets).float(), rng
+            ),
         }
         if iteration <= self.critic_warmup:  # an unfitted critic's advantages would only damage the policy
             return metrics
-        return metrics | self._update(episodes, [(part - flat.mean()) / (flat.std() + 1e-8) for part in advantages], rng)
+        return metrics | self._update(
+            episodes, [(part - flat.mean()) / (flat.std() + 1e-8) for part in advantages], rng
+        )
 
     def _fit_critic(self, inputs: Tensor, targets: Tensor, rng: np.random.Generator) -> float:
         for _ in range(_CRITIC_EPOCHS):
@@ -79,7 +83,9 @@ class _Critic(nn.Module):
     def __init__(self, size: int, width: int = 128) -> None:
         super().__init__()
         self.register_buffer("scaling", torch.stack([torch.zeros(size), torch.ones(size)]))
-        self.layers = nn.Sequential(nn.Linear(size, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 1))
+        self.layers = nn.Sequential(
+            nn.Linear(size, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 1)
+        )
 
     def fit_scaling(self, inputs: Tensor) -> None:
         self.scaling[:] = torch.stack([inputs.mean(0), inputs.std(0).clamp(min=0.02)])

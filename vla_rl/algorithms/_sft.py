@@ -30,7 +30,9 @@ def clone(policy: Mini, data: Frames, steps: int, batch_size: int, learning_rate
     rng = np.random.default_rng(seed)
     frames, counts = chunk_targets(data.episode, data.disturbed, policy.horizon)
     optimizer = torch.optim.AdamW(policy.parameters(), learning_rate, weight_decay=0.01, fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / (0.05 * steps + 1), 1 - step / steps))
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / (0.05 * steps + 1), 1 - step / steps)
+    )
     # Fresh noise for every batch would cost more than the network, so batches take windows of one long draw.
     shapes = {camera: (batch_size, *images.shape[1:]) for camera, images in data.images.items()}
     noise = _PIXEL_NOISE * rng.standard_normal(2 * max(map(np.prod, shapes.values()), default=0), np.float32)

@@ -57,12 +57,17 @@ class OnPolicy(abc.ABC):
     def _iterate(self, run: Run, reward: Reward, iteration: int, rng: np.random.Generator) -> dict[str, float]:
         """Collect, learn, and return metrics. "signal" is the share of the data that there was anything to learn from."""
 
-    def _update(self, episodes: Sequence[Episode], advantages: Sequence[np.ndarray], rng: np.random.Generator) -> dict[str, float]:
+    def _update(
+        self, episodes: Sequence[Episode], advantages: Sequence[np.ndarray], rng: np.random.Generator
+    ) -> dict[str, float]:
         """`advantages` has one [T] array for each episode."""
         trace = {name: np.concatenate([episode.trace[name] for episode in episodes]) for name in episodes[0].trace}
         old = torch.from_numpy(np.concatenate([np.asarray(episode.log_prob) for episode in episodes]))
         advantage = torch.from_numpy(np.concatenate(advantages)).float()[:, None]
-        ran = torch.arange(old.shape[1]) < torch.from_numpy(np.concatenate([episode.steps for episode in episodes]))[:, None]
+        ran = (
+            torch.arange(old.shape[1])
+            < torch.from_numpy(np.concatenate([episode.steps for episode in episodes]))[:, None]
+        )
         owner = torch.repeat_interleave(torch.tensor([len(episode.steps) for episode in episodes]))
         weights = loss_weights(pool_log_ratios(old, ran, self.ratio)[1], owner, self.length_normalised)
 
@@ -93,12 +98,18 @@ class OnPolicy(abc.ABC):
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], self.max_grad_norm)
         if not norm.isfinite():
-            raise UserError(f"The {name}'s gradient is not finite. Lower its learning rate; the checkpoints are intact.")
+            raise UserError(
+                f"The {name}'s gradient is not finite. Lower its learning rate; the checkpoints are intact."
+            )
         optimizer.step()
         return float(norm)
 
     def _state(self) -> dict[str, Tensor]:
-        state = {f"{name}.{key}": value for name, module in self._modules.items() for key, value in module.state_dict().items()}
+        state = {
+            f"{name}.{key}": value
+            for name, module in self._modules.items()
+            for key, value in module.state_dict().items()
+        }
         for name, optimizer in self._optimizers.items():
             for index, moments in optimizer.state_dict()["state"].items():
                 state |= {f"{name}_adam.{index}.{key}": value for key, value in moments.items()}

@@ -67,13 +67,25 @@ def _read(root: Path, info: dict[str, Any], sidecar: dict[str, Any]) -> Frames:
     if len(table) != info["total_frames"] or not (np.isfinite(state).all() and np.isfinite(actions).all()):
         raise ValueError("frames are missing, or hold NaN")
     images = {
-        key.removeprefix(IMAGE_PREFIX): _decode(files(f"videos/{key}", info["video_path"], video_key=key), len(table), shape)
+        key.removeprefix(IMAGE_PREFIX): _decode(
+            files(f"videos/{key}", info["video_path"], video_key=key), len(table), shape
+        )
         for key, shape in shapes.items()
     }
     columns = (table[name].to_numpy() for name in ("disturbed", "episode_index", "task_index"))
     instructions = pd.read_parquet(root / "meta/tasks.parquet").sort_values("task_index").index.to_list()
     disturbed, episode, task = columns
-    return Frames(images, state, actions, disturbed, episode, task, instructions, ActionSpec.from_json(sidecar["action_spec"]), sidecar["scene"])
+    return Frames(
+        images,
+        state,
+        actions,
+        disturbed,
+        episode,
+        task,
+        instructions,
+        ActionSpec.from_json(sidecar["action_spec"]),
+        sidecar["scene"],
+    )
 
 
 def _decode(paths: list[Path], count: int, shape: list[int]) -> np.ndarray:

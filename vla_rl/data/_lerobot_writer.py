@@ -58,7 +58,10 @@ class LeRobotWriter:
                 self._videos[key] = VideoWriter(path, self._fps, frames.shape[1], frames.shape[2], exact=True)
             video, self._shapes[key] = self._videos[key], list(frames.shape[1:])
             span = {"from_timestamp": video.frames / self._fps, "to_timestamp": (video.frames + length) / self._fps}
-            row |= {f"videos/{key}/{name}": value for name, value in ({"chunk_index": chunk, "file_index": file} | span).items()}
+            row |= {
+                f"videos/{key}/{name}": value
+                for name, value in ({"chunk_index": chunk, "file_index": file} | span).items()
+            }
             video.write(frames)
             self._pixels[key] += [np.bincount(frames[::4, ..., channel].ravel(), minlength=256) for channel in range(3)]
         self._episodes.append(row)
@@ -71,7 +74,9 @@ class LeRobotWriter:
         for first in range(0, len(self._episodes), _EPISODES_A_FILE):
             row, columns = self._episodes[first], _join(self._columns[first : first + _EPISODES_A_FILE])
             path = _DATA_PATH.format(chunk_index=row["data/chunk_index"], file_index=row["data/file_index"])
-            pd.DataFrame({name: list(values) for name, values in columns.items()}).to_parquet(self._path(path), index=False)
+            pd.DataFrame({name: list(values) for name, values in columns.items()}).to_parquet(
+                self._path(path), index=False
+            )
         pd.DataFrame(self._episodes).to_parquet(self._path("meta/episodes/chunk-000/file-000.parquet"), index=False)
         tasks = pd.DataFrame({"task_index": self._tasks.values()}, index=pd.Index(self._tasks, name="task"))
         tasks.to_parquet(self._path("meta/tasks.parquet"))
@@ -89,8 +94,15 @@ class LeRobotWriter:
         }
         for key, shape in self._shapes.items():
             video = {"height": shape[0], "width": shape[1], "codec": "h264", "pix_fmt": "yuv444p", "fps": self._fps}
-            details = {f"video.{name}": value for name, value in (video | {"channels": 3, "is_depth_map": False}).items()}
-            features[key] = {"dtype": "video", "shape": shape, "names": ["height", "width", "channels"], "info": details}
+            details = {
+                f"video.{name}": value for name, value in (video | {"channels": 3, "is_depth_map": False}).items()
+            }
+            features[key] = {
+                "dtype": "video",
+                "shape": shape,
+                "names": ["height", "width", "channels"],
+                "info": details,
+            }
         return {
             "codebase_version": "v3.0",
             "robot_type": "panda",

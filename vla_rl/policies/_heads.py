@@ -98,4 +98,8 @@ class ResidualHead(GaussianHead):
         return self.chunk(features) + choice
 
 
-HEADS: dict[str, type[TokenHead] | type[GaussianHead]] = {"token": TokenHead, "gaussian": GaussianHead, "residual": ResidualHead}
+HEADS: dict[str, type[TokenHead] | type[GaussianHead]] = {
+    "token": TokenHead,
+    "gaussian": GaussianHead,
+    "residual": ResidualHead,
+}

@@ -104,12 +104,20 @@ class Mini(nn.Module):
 
     def _inputs(self, obs: Observation) -> dict[str, np.ndarray]:
         stored = self.text_vectors.cpu()
-        text = [stored[self._known[text]] if text in self._known else embed(self._text_encoder, text) for text in obs.instruction]
-        return {camera: obs.images[camera] for camera in self.cameras} | {"state": obs.state, "text": torch.stack(text).numpy()}
+        text = [
+            stored[self._known[text]] if text in self._known else embed(self._text_encoder, text)
+            for text in obs.instruction
+        ]
+        return {camera: obs.images[camera] for camera in self.cameras} | {
+            "state": obs.state,
+            "text": torch.stack(text).numpy(),
+        }
 
     def _features(self, inputs: dict[str, np.ndarray]) -> Tensor:
         text = self.text(self._tensor(inputs["text"]))
-        views = [view(self._tensor(inputs[camera]), text) for camera, view in zip(self.cameras, self.views, strict=True)]
+        views = [
+            view(self._tensor(inputs[camera]), text) for camera, view in zip(self.cameras, self.views, strict=True)
+        ]
         arm = self.arm((self._tensor(inputs["state"]) - self.state_scaling[0]) / self.state_scaling[1])
         return self.trunk(torch.cat([*views, arm, text], -1))
 

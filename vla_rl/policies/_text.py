@@ -31,4 +31,6 @@ def _load(encoder: str) -> tuple[Any, Any]:
         return AutoTokenizer.from_pretrained(encoder, trust_remote_code=False), model.eval()
     except (OSError, ValueError) as error:
         cause = str(error).partition("\n")[0]
-        raise UserError(f"The text encoder {encoder} cannot be loaded ({cause}). Check the network, or give a folder.") from None
+        raise UserError(
+            f"The text encoder {encoder} cannot be loaded ({cause}). Check the network, or give a folder."
+        ) from None

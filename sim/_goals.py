@@ -223,7 +223,7 @@ def _placing_progress(
 def _joint_progress(
     term: Any, qpos: np.ndarray, body_centre: np.ndarray, hand: np.ndarray, memory: np.ndarray, detail: np.ndarray
 ) -> float:
-    """0.2 for reaching, 0.7 for the joint's travel; 1 once met. Open and Turnon ask it of any joint, the others of all."""
+    """0.2 for reaching, 0.7 for the joint's travel; 1 once met. Open and Turnon need any joint, the rest all."""
     gaps = term.sign * (term.threshold - qpos[term.qpos[: term.joints]])
     joint = gaps.argmin() if term.kind in (OPEN, TURN_ON) else gaps.argmax()
     if np.isnan(memory[0]):

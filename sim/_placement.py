@@ -11,7 +11,7 @@ import numpy as np
 
 from vla_rl._errors import UserError
 from vla_rl.sim._bundle import Bundle
-from vla_rl.sim._physics import simulator
+from vla_rl.sim._physics import fixture_poses, simulator
 
 _TRIES = 5000  # for one object, as in LIBERO
 _RESTARTS = 20  # for the whole scene; LIBERO would go on for ever
@@ -49,10 +49,11 @@ class Resets:
         raise UserError(f"{self._bundle.task.name}: there is no room for {rule['object']}. Widen its region.")
 
     def _layout(self, qpos: np.ndarray, poses: dict[str, np.ndarray]) -> Layout:
-        model, fixtures = self._bundle.model, []
+        model = self._bundle.model
+        fixtures: list[np.ndarray] = []
         for name, spec in self._bundle.meta["objects"].items():
             if spec["qpos"] is None:
-                fixtures.append(poses.get(name, np.r_[model.body_pos[spec["body"]], model.body_quat[spec["body"]]]))
+                fixtures.append(poses[name] if name in poses else fixture_poses(model, np.array([spec["body"]]))[0])
             elif name in poses:
                 qpos[spec["qpos"] : spec["qpos"] + 7] = poses[name]
         return Layout(qpos, np.reshape(fixtures, (-1, 7)))
@@ -62,7 +63,7 @@ class Resets:
         spec = objects[rule["object"]]
         base = np.array(rule["origin"])
         if reference := rule["reference"]:
-            base = poses[reference][:3] + [0, 0, 0 if rule["inside"] else objects[reference]["top"]]
+            base = np.add(poses[reference][:3], [0, 0, 0 if rule["inside"] else objects[reference]["top"]])
         if rule["site"] is not None:
             offset = np.empty(3)
             mujoco.mju_rotVecQuat(offset, self._unplaced_site(rule["site"], qpos), _unit(poses[reference][3:]))
@@ -93,7 +94,7 @@ class Resets:
         quat = np.array([1.0, 0, 0, 0])
         for axis, span in rule["turns"]:
             span = (0, 2 * np.pi) if span is None else span
-            angle = span if np.isscalar(span) else self._rng.uniform(min(span), max(span))
+            angle = span if isinstance(span, float | int) else self._rng.uniform(min(span), max(span))
             turn = np.array([np.cos(angle / 2), 0, 0, 0])
             turn[1 + "xyz".index(axis)] = np.sin(angle / 2)
             mujoco.mju_mulQuat(quat, turn, quat.copy())

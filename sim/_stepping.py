@@ -6,6 +6,7 @@ come to rest, to within rounding, is left out of the contact problem until somet
 """
 
 from pathlib import Path
+from typing import Any
 
 import llvmlite.binding
 import mujoco
@@ -25,13 +26,13 @@ _names = ("libmujoco", "mujoco.dll")
 _library = next(path for path in Path(mujoco.__file__).parent.iterdir() if path.name.startswith(_names))
 llvmlite.binding.load_library_permanently(str(_library))  # calls by symbol, unlike ctypes pointers, can be cached
 _STAGE = types.void(types.uintp, types.uintp)
-_mj_position = types.ExternalFunction("mj_fwdPosition", _STAGE)
-_mj_velocity = types.ExternalFunction("mj_fwdVelocity", _STAGE)
-_mj_actuation = types.ExternalFunction("mj_fwdActuation", _STAGE)
-_mj_acceleration = types.ExternalFunction("mj_fwdAcceleration", _STAGE)
-_mj_constraint = types.ExternalFunction("mj_fwdConstraint", _STAGE)
-_mj_integrate = types.ExternalFunction("mj_Euler", _STAGE)
-_mj_jacobian = types.ExternalFunction("mj_jacSite", types.void(*[types.uintp] * 4, types.intc))
+_mj_position: Any = types.ExternalFunction("mj_fwdPosition", _STAGE)
+_mj_velocity: Any = types.ExternalFunction("mj_fwdVelocity", _STAGE)
+_mj_actuation: Any = types.ExternalFunction("mj_fwdActuation", _STAGE)
+_mj_acceleration: Any = types.ExternalFunction("mj_fwdAcceleration", _STAGE)
+_mj_constraint: Any = types.ExternalFunction("mj_fwdConstraint", _STAGE)
+_mj_integrate: Any = types.ExternalFunction("mj_Euler", _STAGE)
+_mj_jacobian: Any = types.ExternalFunction("mj_jacSite", types.void(*[types.uintp] * 4, types.intc))
 
 
 def bind(model: mujoco.MjModel, data: mujoco.MjData, site: int) -> tuple:

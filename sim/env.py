@@ -72,8 +72,10 @@ class LiberoEnv(VectorEnv):
         self._bundles = load_bundles(self.tasks)
         self._starts = Starts(self._bundles, shift, self._perturb)
         # What results and checkpoints record of this environment.
-        self.scene = {"tasks": [task.name for task in self.tasks], "shift": _plain(shift), "perturb": [*self._perturb]}
-        self.simulator = {"engine": engine, "cameras": [*self.cameras], "image_size": image_size, "protocol": protocol}
+        names = [task.name for task in self.tasks]
+        self.scene: dict[str, Any] = {"tasks": names, "shift": _plain(shift), "perturb": [*self._perturb]}
+        self.simulator: dict[str, Any] = {"engine": engine, "cameras": [*self.cameras], "image_size": image_size}
+        self.simulator["protocol"] = protocol
         self.simulator["renderer"] = ("opengl" if engine == "official" else renderer) if self.cameras else None
         self._renderer = (
             _make_renderer(renderer, self.cameras, image_size) if self.cameras and engine == "cpu" else None
@@ -130,8 +132,14 @@ class LiberoEnv(VectorEnv):
 
     def close_extras(self, **kwargs: Any) -> None:
         self._pool.shutdown(cancel_futures=True)
-        for part in (*self._rows, *filter(None, [self._renderer])):
-            part.close()
+        for row in self._rows:
+            row.close()
+        if self._renderer:
+            self._renderer.close()
+
+    def _halt(self, rows: list[int]) -> None:
+        """End these rows' episodes, so that no time is spent on them."""
+        self._elapsed[rows] = max(self.step_limits)
 
     def _run(self, work: Callable[[int], Reading], rows: list[int]) -> None:
         def run(row: int) -> None:

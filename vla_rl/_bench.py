@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from vla_rl._console import progress, say
-from vla_rl._errors import check_choice, check_count
+from vla_rl._errors import check_count, check_flag
 from vla_rl._report import Report
 from vla_rl._runs import write_result
 from vla_rl.rollout import collect
@@ -45,7 +45,7 @@ Times = dict[str, list[tuple[float, float]]]  # for each case, pairs of CPU seco
 
 def bench(out: Path, tasks: Sequence[str], renderer: str, repeats: int, scaling: bool) -> dict[str, Any]:
     check_count("repeats", repeats, 1, 50)
-    check_choice("value of scaling", scaling, (True, False))
+    check_flag("scaling", scaling)
     result: dict[str, Any] = {"tasks": {}, "repeats": repeats, "renderer": renderer}
     rows, resolved = [], resolve_tasks(tasks)
     with progress("Timing", len(resolved) * repeats) as advance:
@@ -97,6 +97,7 @@ def _time_episode(
     task: Task, blind: LiberoEnv, seeing: LiberoEnv, officials: list[Worker], placement: int, chunks: np.ndarray
 ) -> Times:
     times: Times = defaultdict(list)
+    row: Any = seeing._rows[0]
     new = _cpu_seconds(seeing.reset, options={"placement": time.time_ns() % 2**40})  # so that nothing is cached
     blind.reset(options={"placement": placement})
     start = blind._episodes[0]
@@ -111,7 +112,7 @@ def _time_episode(
         pair = officials[1].call("time_steps", chunk, every_step), _cpu_seconds(seeing.step, chunk[None])
         times["chunk_drawn_every_step" if every_step else "chunk_drawn_once"].append(pair)
         if index % 2 == 0:
-            times["frames"].append((officials[1].call("time_frames"), _cpu_seconds(seeing._rows[0]._read)))
+            times["frames"].append((officials[1].call("time_frames"), _cpu_seconds(row._read)))
     return times
 
 

@@ -1,4 +1,4 @@
-"""From `key=value` words to a plain dict, through Hydra. Paths bypass its grammar, which breaks on commas and accents."""
+"""From `key=value` words to a plain dict, through Hydra. Paths bypass its grammar, which breaks on commas."""
 
 import copy
 import os
@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 from hydra import compose, initialize_config_module
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -17,7 +18,8 @@ from vla_rl._errors import UserError, check_choice, unknown
 
 _LITERAL = ("out", "policy", "compare", "data", "mini.text_encoder", "env.tasks")
 _GROUPS = ("algorithm", "reward", "recipe")
-_OPEN_ENDED = "env.shift."  # takes any object's name
+_BUILT = ("env", "algorithm", "reward")  # these name a _target_, and +SECTION.key adds an argument for it
+_SHIFT = "env.shift"  # env.shift.OBJECT takes any name
 
 
 def parse(command: str, words: list[str]) -> dict[str, Any]:
@@ -32,15 +34,20 @@ def parse(command: str, words: list[str]) -> dict[str, Any]:
         check_choice(group, choice, choices(group))
     known = dict(flatten(_compose(command, groups)))
     for key in pairs:
-        if key not in known and not key.startswith(("+", _OPEN_ENDED)):
+        if (
+            key not in known
+            and not (key.startswith("+") and key[1:].rpartition(".")[0] in _BUILT)
+            and not (_SHIFT in known and key.startswith(f"{_SHIFT}."))
+        ):
             raise unknown("key", key, [*known, *(_GROUPS if command == "train" else ())])
     literal = {key: pairs.pop(key) for key in _LITERAL if key in pairs}
-    shifts = {key.lstrip("+"): pairs.pop(key) for key in list(pairs) if key.lstrip("+").startswith(_OPEN_ENDED)}
-    if shifts:
-        pairs["env.shift"] = (
-            "{" + ",".join(f"{key.removeprefix(_OPEN_ENDED)}:{value}" for key, value in shifts.items()) + "}"
-        )
-    config = _compose(command, groups + [f"{'++' * (key == 'env.shift')}{key}={value}" for key, value in pairs.items()])
+    shifts = {
+        key: pairs.pop(key) for key in list(pairs) if key in known.keys() & {_SHIFT} or key.startswith(f"{_SHIFT}.")
+    }
+    config = _compose(command, groups + [f"{key}={value}" for key, value in pairs.items()])
+    if shifts:  # a list or a mapping, and Hydra cannot merge one into the other
+        parsed = {key.removeprefix(f"{_SHIFT}."): _value(key, value) for key, value in shifts.items()}
+        assign(config, _SHIFT, parsed.get(_SHIFT, parsed))
     for key, value in literal.items():
         assign(config, key, task_list(value) if key == "env.tasks" else _unquote(value))
     return config
@@ -52,7 +59,7 @@ def choices(group: str) -> list[str]:
 
 def flatten(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in config.items():
-        if isinstance(value, dict) and f"{prefix}{key}." != _OPEN_ENDED:
+        if isinstance(value, dict) and f"{prefix}{key}" != _SHIFT:
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
@@ -89,6 +96,13 @@ def _compose(command: str, overrides: list[str]) -> dict[str, Any]:
         cause, word = str(error).partition("\n")[0], getattr(error, "override", "the arguments")
         raise UserError(f"Cannot read {word}: {cause}. Write lists as [a,b] and quote them for the shell.") from None
     return config
+
+
+def _value(key: str, text: str) -> Any:
+    try:
+        return OverridesParser.create().parse_override(f"value={text}").value()
+    except HydraException:
+        raise UserError(f"Cannot read {key}={text}. Write it as [0.0,0.05], in quotes for the shell.") from None
 
 
 def _unquote(text: str) -> str | None:

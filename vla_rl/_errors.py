@@ -26,6 +26,11 @@ def check_choice(kind: str, name: object, known: Iterable[str]) -> None:
         raise unknown(kind, name, names)
 
 
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise UserError(f"{name} must be true or false, not {value!r}.")
+
+
 def check_count(name: str, value: object, low: int = 1, high: float = math.inf) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         raise UserError(f"{name} must be a whole number {_span(low, high)}, not {value!r}.")

@@ -52,7 +52,7 @@ def compare_episode(ours: LiberoEnv, official: LiberoEnv, spec: EpisodeSpec, act
 
 
 def compare_task(task: Task, seed: int, pixels: bool = True) -> list[dict[str, Any]]:
-    """Three episodes from three starts and draws: the expert with cameras, then random actions and the expert without."""
+    """Three starts and draws: the expert with cameras, then random actions and the expert without."""
     rng = np.random.default_rng([seed, zlib.crc32(task.name.encode())])
     starts, other_seed = rng.permutation(OFFICIAL_STARTS).tolist(), int(rng.integers(1, 10_000))
     plans = {_CAMERAS: [("expert", 0, 0)] * pixels, (): [("random", other_seed, 1), ("expert", other_seed, 2)]}

@@ -25,7 +25,7 @@ _STANDARD_SUITES = ["libero_spatial", "libero_object", "libero_goal", "libero_10
 
 def _stage(out: Path, command: str, *words: str) -> dict[str, Any]:
     if not (out / "result.json").exists():
-        if (out / "latest").is_dir():
+        if any(out.glob("latest/[!.]*")):
             words = ("resume=true",)
         elif out.exists():
             out.rename(out.with_name(f"{out.name}-unfinished-{time.time_ns()}"))
@@ -106,17 +106,15 @@ def _run(name: str, words: list[str]) -> int:
     write_result(out, name, result | {"seed": int(seed)})
     say("\n" + "\n".join(f"{arm:18} {describe(score)}" for arm, score in result["arms"].items()))
     if "protocol" in result:
-        say(
-            f"Only cloned-unshifted is a LIBERO score; the others are on the shifted scene.\nReport: {out / 'report.html'}"
-        )
+        say("Only cloned-unshifted is a LIBERO score; the others are on the shifted scene.")
+        say(f"Report: {out / 'report.html'}")
     return 0
 
 
 def main(argv: list[str]) -> int:
     if not argv or {"--help", "-h"} & set(argv):
-        print(
-            "Usage: scripts/quickstart [seed=N] [out=DIR]\n       scripts/reproduce grpo|ppo|expert|parity [seed=N] [out=DIR]"
-        )
+        print("Usage: scripts/quickstart [seed=N] [out=DIR]")
+        print("       scripts/reproduce grpo|ppo|expert|parity [seed=N] [out=DIR]")
         print("Example: scripts/reproduce parity tasks=libero_goal out=runs/parity")
         return 0 if argv else 2
     try:

@@ -52,4 +52,5 @@ def describe(score: dict[str, Any]) -> str:
 
 def describe_difference(pair: dict[str, Any]) -> str:
     low, high = (100 * bound for bound in pair["interval"])
-    return f"{100 * pair['difference']:+.0f} points (95% interval {low:+.0f} to {high:+.0f}; paired p = {pair['p_value']:.2g})"
+    evidence = f"95% interval {low:+.0f} to {high:+.0f}; paired p = {pair['p_value']:.2g}"
+    return f"{100 * pair['difference']:+.0f} points ({evidence})"

@@ -13,7 +13,7 @@ from typing import Any
 
 from vla_rl import __version__, _config
 from vla_rl._console import say
-from vla_rl._errors import UserError, check_choice, unknown
+from vla_rl._errors import UserError, check_choice, check_flag, unknown
 from vla_rl._files import explain, write_text
 
 __all__ = ["main"]
@@ -44,7 +44,7 @@ def main(argv: list[str] | None = None) -> int:
             print(_help(command))
             return 0
         config = _config.parse(command, words)
-        check_choice("value of resume", config.get("resume", False), (True, False))
+        check_flag("resume", config.get("resume", False))
         if config.get("resume"):
             config = _resumed(config, words)
         out = _claim(config, command)
@@ -53,8 +53,9 @@ def main(argv: list[str] | None = None) -> int:
         say(f"Error: {explain(error) if isinstance(error, OSError) else error}")
         return 2
     except KeyboardInterrupt:
-        resumable = out and (out / "latest").is_dir()
-        say("Stopped." + (f" To go on: vla-rl train resume=true {shlex.quote(f'out={out}')}" if resumable else ""))
+        say(
+            "Stopped." + (f" To go on: vla-rl train resume=true {shlex.quote(f'out={out}')}" if _resumable(out) else "")
+        )
         return 130
     finally:
         if out:
@@ -91,6 +92,10 @@ def _claim(config: Config, command: str) -> Path | None:
         check_unused(out)
         write_text(out / _CONFIG, _config.dump(config))
     return out
+
+
+def _resumable(out: Path | None) -> bool:
+    return out is not None and any(out.glob("latest/[!.]*"))  # a hidden file is a save that did not finish
 
 
 def _release(out: Path) -> None:
@@ -182,7 +187,7 @@ def _sft(config: Config, out: Path) -> None:
 
 
 def _train(config: Config, out: Path) -> None:
-    policy = _actor(str(out / "latest") if (out / "latest").is_dir() else config["policy"], config["device"])
+    policy = _actor(str(out / "latest") if _resumable(out) else config["policy"], config["device"])
     if not hasattr(policy, "score"):
         raise UserError(
             "The scripted expert cannot learn. Clone it with `vla-rl demos` and `vla-rl sft`, and train that."

@@ -1,6 +1,7 @@
 """Record an expert, with pushes and its corrections, as a LeRobot data set."""
 
 import os
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from vla_rl.data._lerobot_writer import LeRobotWriter
 from vla_rl.evaluate import MakeEnv
 from vla_rl.protocols import Actor
 from vla_rl.rollout import collect
+from vla_rl.sim.env import LiberoEnv
 from vla_rl.types import RESERVED_PLACEMENTS, Episode, EpisodeSpec, Observation, Sample
 
 __all__ = ["record_demos"]
@@ -45,7 +47,8 @@ def record_demos(
     check_count("episodes", episodes, 1, 100_000)
     check_count("seed", seed, 0)
     check_number("disturbance", disturbance, 0, 0.8)
-    actor, tasks = _Disturbed(expert, disturbance), {}
+    actor = _Disturbed(expert, disturbance)
+    tasks: dict[str, dict[str, int]] = {}
     rows: list[dict[str, float]] = []
     with closing(make_env()) as env, atomic(out / "dataset") as scratch:
         if not env.cameras:
@@ -53,26 +56,12 @@ def record_demos(
         writer = LeRobotWriter(scratch, env.action_spec, env.scene)
         with progress("Recording", episodes * len(env.tasks)) as advance:
             for index, task in enumerate(env.tasks):
-                kept = tried = 0
-                while kept < episodes:
-                    if tried >= _TRIES * (kept + 4):
-                        raise UserError(
-                            f"The expert solved {task.name} in {kept} of {tried} tries. Lower disturbance, or leave the task out."
-                        )
-                    count = min(episodes - kept, env.num_envs)
-                    ids = [
-                        np.random.default_rng([seed, index, attempt]).integers(RESERVED_PLACEMENTS)
-                        for attempt in range(tried, tried + count)
-                    ]
-                    specs = [EpisodeSpec(index, seed=int(number), placement=int(number)) for number in ids]
-                    tried += count
-                    for episode in collect(env, actor, specs, keep_images=True):
-                        rows.append({"success": int(episode.success), "steps": int(episode.steps.sum())})
-                        if episode.success:
-                            _write(writer, episode)
-                            kept, shown = kept + 1, episode
-                            advance()
-                tasks[task.name] = {"episodes": kept, "attempts": tried}
+                for attempt, episode in enumerate(_attempts(env, actor, index, episodes, seed), 1):
+                    tasks[task.name] = {"episodes": episodes, "attempts": attempt}
+                    rows.append({"success": int(episode.success), "steps": int(episode.steps.sum())})
+                    if episode.success:
+                        _write(writer, shown := episode)
+                        advance()
         writer.close()
     with closing(Tracker(out)) as tracker:
         for attempt, row in enumerate(rows):
@@ -86,6 +75,24 @@ def record_demos(
     return write_result(
         out, "demos", {"episodes": episodes * len(tasks), "frames": writer.frames, "tasks": tasks, "scene": env.scene}
     )
+
+
+def _attempts(env: LiberoEnv, actor: Actor, task: int, wanted: int, seed: int) -> Iterator[Episode]:
+    """Episodes from fresh placements, a batch at a time, until `wanted` of them have succeeded."""
+    kept = tried = 0
+    while kept < wanted:
+        if tried >= _TRIES * (kept + 4):
+            cause = f"The expert solved {env.tasks[task].name} in {kept} of {tried} tries."
+            raise UserError(f"{cause} Lower disturbance, or leave the task out.")
+        ids = [
+            int(np.random.default_rng([seed, task, tried + row]).integers(RESERVED_PLACEMENTS))
+            for row in range(min(wanted - kept, env.num_envs))
+        ]
+        batch = collect(
+            env, actor, [EpisodeSpec(task, seed=number, placement=number) for number in ids], keep_images=True
+        )
+        kept, tried = kept + sum(episode.success for episode in batch), tried + len(batch)
+        yield from batch
 
 
 def _write(writer: LeRobotWriter, episode: Episode) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vla_rl._console import progress, say
-from vla_rl._errors import UserError, check_choice, check_count
+from vla_rl._errors import UserError, check_choice, check_count, check_flag
 from vla_rl._report import Report
 from vla_rl._runs import CONFIG, add_video, check_unused, outcome, write_result
 from vla_rl._stats import describe, describe_difference, paired, tally
@@ -48,7 +48,7 @@ def evaluate(
     check_unused(out, CONFIG)
     check_count("seed", seed, 0)
     for name, flag in (("greedy", greedy), ("robustness", robustness)):
-        check_choice(f"value of {name}", flag, (True, False))
+        check_flag(name, flag)
     report = Report("Evaluation")
     with closing(make_env()) as env:
         specs = evaluation_specs(env, starts, episodes, seed)

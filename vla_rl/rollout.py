@@ -33,12 +33,13 @@ def collect(
         idle = [row for row in range(env.num_envs) if row not in running]
         fresh = {row: _Recording(*queue.popleft(), keep_images) for row in idle[: len(queue)]}
         if fresh:
-            # Spare rows of the first reset repeat a start, and then idle until their step limit.
-            spare = dict.fromkeys(idle, specs[0]) if first else {}
+            spare = dict.fromkeys(idle[len(fresh) :], specs[0]) if first else {}  # a first reset must cover all rows
             obs, info = _reset(env, spare | {row: recording.spec for row, recording in fresh.items()}, first)
             for row, recording in fresh.items():
                 recording.see(obs, info, row)
             running |= fresh
+            if spare and (halt := getattr(env.unwrapped, "_halt", None)):
+                halt(list(spare))
             first, over = False, np.flatnonzero(info["diverged"])  # a scene can blow up while it settles
         if not fresh or not running.keys() & set(over):
             rows = sorted(running)
@@ -60,7 +61,8 @@ def collect(
 
 def check_fit(env: VectorEnv, actor: Actor) -> None:
     """Compare the actor's conventions with the environment's, before anything moves."""
-    actor.action_spec.check(env.unwrapped.action_spec)
+    inner: Any = env.unwrapped
+    actor.action_spec.check(inner.action_spec)
     offered: Any = env.single_observation_space
     for camera in actor.cameras:
         if camera not in offered.spaces:

@@ -29,7 +29,7 @@ from vla_rl.types import RESERVED_PLACEMENTS, Episode, EpisodeSpec
 __all__ = ["train"]
 
 _PATIENCE = 3  # iterations that may pass, from the start, with nothing to learn from
-_PANELS = {
+_PANELS: dict[str, Sequence[str]] = {
     "Success": ("validation_success", "sampled_success"),
     "Best progress in an episode": ("validation_progress", "sampled_progress"),
     "Size of the update": ("kl", "clipped"),
@@ -116,12 +116,12 @@ class _Run:
             self.save([])
         if self.state["before"] is None:
             played = play(self._env, self._policy, official, "Scoring before RL")
-            self.state["before"] = summarise(played)
+            before = self.state["before"] = summarise(played)
             # The report films a start that went from failure to success, and which one is known only at the end.
             failed = [index for index, episode in enumerate(played) if not episode.success][:8] or [0]
             self.state["films"] = {str(index): played[index].executed.tolist() for index in failed}
             self.save([])
-            say(f"Before RL: {describe(self.state['before'])}")
+            say(f"Before RL: {describe(before)}")
 
     def save(self, metrics: list[dict[str, Any]]) -> None:
         self.state["metrics"] = metrics
@@ -180,16 +180,25 @@ class _Run:
         }
         say("\n".join(f"{name}: {text}" for name, text in lines.items()) + f"\n{result['protocol']['summary']}")
 
-        report = Report(
-            f"{type(self._algorithm).__name__} on {', '.join(self._env.scene['tasks'][:3])}{', ...' * (len(self._env.tasks) > 3)}"
-        )
+        self._report(result, lines, official, played, earlier)
+        return write_result(self._out, "train", result)
+
+    def _report(
+        self,
+        result: dict[str, Any],
+        lines: dict[str, str],
+        official: list[EpisodeSpec],
+        played: list[Episode],
+        earlier: list[int],
+    ) -> None:
+        tasks = self._env.scene["tasks"]
+        report = Report(f"{type(self._algorithm).__name__} on {tasks[0] if len(tasks) == 1 else f'{len(tasks)} tasks'}")
         report.table(["", "Success on starts never trained on"], list(lines.items()))
-        report.paragraph(
-            f"{result['protocol']['summary']} The checkpoint of iteration {result['best_iteration']} was chosen on reserved placements."
-        )
+        chosen = f"The checkpoint of iteration {result['best_iteration']} was chosen on reserved placements."
+        report.paragraph(f"{result['protocol']['summary']} {chosen}")
         films = self.state["films"]
         shown = max(map(int, films), key=lambda index: played[index].success)
-        report.heading("One start, before and after")
+        report.heading("A start that failed before, if any did")
         for label, actions, success in (
             ("Before", films[str(shown)], earlier[shown]),
             ("After", played[shown].executed, played[shown].success),
@@ -201,7 +210,6 @@ class _Run:
         report.curves(self.state["metrics"], _PANELS, x="episodes")
         report.details("Protocol", result["protocol"])
         report.write(self._out)
-        return write_result(self._out, "train", result)
 
 
 def _check_signal(rows: list[dict[str, Any]], iterations: int) -> None:

@@ -5,7 +5,7 @@ Shapes: B rows, T decisions, H actions in a chunk, A numbers in an action, K ran
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,11 +35,11 @@ class ActionSpec:
     scale: tuple[float, ...]  # metres or radians for a command of 1, for each number but the gripper's
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> ActionSpec:
-        return cls(**fields | {"scale": tuple(fields["scale"])})
+    def from_json(cls, values: dict[str, Any]) -> ActionSpec:
+        return replace(cls(**values), scale=tuple(values["scale"]))
 
     def check(self, env: ActionSpec) -> None:
-        for name in (field.name for field in fields(self)):
+        for name in (entry.name for entry in fields(self)):
             if getattr(self, name) != getattr(env, name):
                 raise UserError(
                     f"The policy's actions have {name}={getattr(self, name)}, but the environment's have "

@@ -113,8 +113,8 @@ def draw_shape(
 ) -> int:
     """Rasterise the shape's front faces. Each one that covers a sample is appended to `drawn`; returns the new count.
 
-    depth holds 1/z, and owner an index into `drawn`; both are [size, size + PADDING, 4]. `screen` [V + 4, 3] and `sides` [V] are
-    scratch space.
+    depth holds 1/z, and owner an index into `drawn`; both are [size, size + PADDING, 4].
+    `screen` [V + 4, 3] and `sides` [V] are scratch space.
     """
     first_point, point_count, first_face, face_count = shape.levels[level]
     points, faces = at(shape.points + 12 * first_point, np.float32), at(shape.faces, np.uint32)

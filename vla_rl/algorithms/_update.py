@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vla_rl._errors import UserError, check_choice, check_count, check_number
+from vla_rl._errors import UserError, check_choice, check_count, check_flag, check_number
 from vla_rl.algorithms._maths import RATIO_LEVELS, clipped_loss, loss_weights, pool_log_ratios
 from vla_rl.protocols import Policy, Reward
 from vla_rl.types import Episode
@@ -36,7 +36,7 @@ class OnPolicy(abc.ABC):
 
     def __post_init__(self) -> None:
         check_choice("ratio level", self.ratio, RATIO_LEVELS)
-        check_choice("length_normalised", self.length_normalised, (True, False))
+        check_flag("length_normalised", self.length_normalised)
         self._check(check_count, 1, "epochs", "minibatch_size")
         self._check(check_number, 0, "learning_rate", "clip_low", "clip_high", "entropy_bonus")
         self._check(check_number, 1e-6, "temperature", "max_grad_norm", *["max_kl"] * (self.max_kl is not None))
@@ -55,7 +55,7 @@ class OnPolicy(abc.ABC):
 
     @abc.abstractmethod
     def _iterate(self, run: Run, reward: Reward, iteration: int, rng: np.random.Generator) -> dict[str, float]:
-        """Collect, learn, and return metrics. "signal" is the share of the data that there was anything to learn from."""
+        """Collect, learn, and return metrics. "signal" is the share of the data that had anything to teach."""
 
     def _update(
         self, episodes: Sequence[Episode], advantages: Sequence[np.ndarray], rng: np.random.Generator

@@ -75,8 +75,8 @@ class Mini(nn.Module):
     def sample(self, obs: Observation, greedy: bool) -> Sample:
         inputs = self._inputs(obs)
         features = self._features(inputs)
-        actions, choice = self.head.draw(features, None if greedy else obs.keys, self.temperature)
-        actions = (self.action_scaling[0] + self.action_scaling[1] * actions).cpu().numpy()
+        scaled, choice = self.head.draw(features, None if greedy else obs.keys, self.temperature)
+        actions = (self.action_scaling[0] + self.action_scaling[1] * scaled).cpu().numpy()
         if greedy:
             return Sample(actions)
         # A frozen backbone's features are computed once, here, and the images need not be kept.

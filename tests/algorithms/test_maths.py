@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vla_rl.algorithms._maths import clipped_loss, gae, group_advantages, loss_weights, pool_log_ratios
+from vla_rl.algorithms._sft import chunk_targets
+
+numbers = st.floats(-5, 5)
+
+
+def test_gae_at_a_terminal_end_and_at_a_time_limit():
+    values = np.array([0.5, 0.6, 0.7, 0.8])
+    assert gae(np.array([0, 0, 1.0]), values, True, 0.99, 0.95) == pytest.approx([0.446829, 0.37515, 0.3], abs=1e-6)
+    assert gae(np.zeros(3), values, False, 0.99, 0.95) == pytest.approx([0.262844, 0.179526, 0.092], abs=1e-6)
+
+
+@given(st.lists(st.tuples(numbers, numbers), min_size=1, max_size=20), numbers, st.booleans(), st.floats(0, 1))
+def test_gae_with_lambda_one_is_the_discounted_return_less_the_value(steps, last, terminal, gamma):
+    rewards, values = np.array(steps).T
+    payments = [*rewards, 0 if terminal else last]
+    returns = [sum(gamma**k * payment for k, payment in enumerate(payments[t:])) for t in range(len(steps))]
+    assert gae(rewards, np.r_[values, last], terminal, gamma, 1) == pytest.approx(returns - values, abs=1e-9)
+
+
+def test_group_advantages_use_the_sample_deviation():
+    assert group_advantages(np.array([1.0, 0, 0, 0])) == pytest.approx([1.499997, *[-0.499999] * 3], abs=1e-6)
+    assert group_advantages(np.array([1.0, 1, 0, 0])) == pytest.approx([0.866024] * 2 + [-0.866024] * 2, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("ratio", "advantage", "dual", "loss"),
+    [
+        (1.5, 1, None, -1.28),
+        (0.5, 1, None, -0.5),
+        (0.5, -1, None, 0.8),
+        (5, -1, None, 5),
+        (5, -1, 3, 3),
+        (1.5, 1, 3, -1.28),
+    ],
+)
+def test_the_clipped_loss(ratio, advantage, dual, loss):
+    assert clipped_loss(torch.tensor(float(ratio)), torch.tensor(float(advantage)), 0.2, 0.28, dual) == pytest.approx(
+        loss
+    )
+
+
+@pytest.mark.parametrize(
+    ("level", "ratio", "units"), [("token", 1.010050, 56), ("action", 1.072508, 8), ("chunk", 1.750673, 1)]
+)
+def test_ratio_levels(level, ratio, units):
+    pooled, mask = pool_log_ratios(torch.full((1, 8, 7), 0.01), torch.ones(1, 8, dtype=torch.bool), level)
+    assert pooled.exp()[mask].tolist() == pytest.approx([ratio] * units, abs=1e-6)
+
+
+@pytest.mark.parametrize("level", ["token", "action", "chunk"])
+def test_actions_after_the_end_do_not_count(level):
+    log_ratios = torch.full((1, 8, 7), 0.01)
+    log_ratios[:, 3:] = torch.nan
+    pooled, mask = pool_log_ratios(log_ratios, torch.arange(8)[None] < 3, level)
+    assert pooled.sum() == pytest.approx(0.21) and mask.sum() == {"token": 21, "action": 3, "chunk": 1}[level]
+
+
+@pytest.mark.parametrize(("normalised", "mean"), [(False, 2.333333), (True, 2.0)])
+def test_length_normalisation(normalised, mean):
+    losses, mask = torch.tensor([[1.0, 1, 9, 9], [3, 3, 3, 3]]), torch.tensor([[True, True, False, False], [True] * 4])
+    assert (losses * loss_weights(mask, torch.tensor([0, 1]), normalised)).sum() == pytest.approx(mean)
+
+
+def test_a_cloned_chunk_ends_with_its_episode_or_at_a_push():
+    _, counts = chunk_targets(np.array([0, 0, 0, 0, 1, 1]), np.array([0, 1, 0, 0, 0, 0], bool), horizon=3)
+    assert counts.sum(1).tolist() == [2, 1, 2, 1, 2, 1]

@@ -1,0 +1,87 @@
+import os
+import subprocess
+import sys
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import gymnasium
+import pytest
+from hypothesis import settings
+
+import vla_rl
+from vla_rl.cli import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def make_env():
+    """Environments as users make them, closed after the test."""
+    with ExitStack() as stack:
+
+        def make(tasks="libero_object/0", num_envs=1, cameras=(), **kwargs):
+            env = gymnasium.make_vec("vla_rl/Libero-v0", num_envs=num_envs, tasks=tasks, cameras=cameras, **kwargs)
+            return stack.enter_context(closing(env))
+
+        yield make
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    if not os.environ.get("VLA_RL_TEST_DATA"):
+        pytest.skip("VLA_RL_TEST_DATA does not name the folder of outside test files")
+    return Path(os.environ["VLA_RL_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def opengl():
+    from vla_rl.sim._render.egl import select_device
+
+    try:
+        select_device()
+    except vla_rl.UserError as error:
+        if os.environ.get("VLA_RL_TEST_OPENGL") == "required":
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def run_python():
+    def run(code, *args, **env):
+        command = [sys.executable, "-P", "-c", code, *map(str, args)]
+        env = os.environ | {name: str(value) for name, value in env.items()}
+        done = subprocess.run(command, env=env, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
+
+
+@pytest.fixture
+def refusal(capsys):
+    """Run a command that must be refused, and return its one-line message."""
+
+    def run(*words):
+        capsys.readouterr()
+        assert main([str(word) for word in words]) == 2
+        message = capsys.readouterr().err.strip().splitlines()[-1]
+        assert message.startswith("Error: ")
+        return message
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def demos(tmp_path_factory):
+    out = tmp_path_factory.mktemp("runs") / "d\N{LATIN SMALL LETTER E WITH ACUTE}mos, Bob's [1] ${x}"
+    assert main(["demos", "env.tasks=libero_object/0", "episodes=4", "env.image_size=32", f"out={out}"]) == 0
+    return out
+
+
+@pytest.fixture(scope="session")
+def cloned(demos):
+    """A barely trained policy: enough to head for the object."""
+    out = demos.with_name("cloned (1), v2")
+    assert main(["sft", f"data={demos}", "steps=150", "mini.width=64", f"out={out}"]) == 0
+    return out

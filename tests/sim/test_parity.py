@@ -1,0 +1,111 @@
+"""A sample of `scripts/reproduce parity`, and what it leaves out."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+
+from vla_rl._parity import compare_episode, compare_task, random_actions
+from vla_rl.sim._assets import ensure_assets
+from vla_rl.sim.tasks import resolve_tasks
+from vla_rl.types import EpisodeSpec
+
+CAMERAS = ("agentview", "wrist")
+
+
+def check(record):
+    assert record["fixtures"] < 1e-12 and record["early"] < 1e-6, record
+    assert record["ours"] == record["official"] and not record["disputed"], record
+
+
+# Between them: every predicate but Turnoff, drawers that start open, and objects that start on others.
+@pytest.mark.parametrize(
+    "task", ["libero_spatial/4", "libero_spatial/5", "libero_object/0", "libero_goal/0", "libero_10/2", "libero_90/0"]
+)
+def test_states_and_verdicts_equal_the_official_ones(task):
+    records = compare_task(resolve_tasks(task)[0], seed=0, pixels=False)
+    for record in records:
+        check(record)
+    assert min(record["end"] for record in records) < 1e-4
+    assert records[-1]["official"], "the expert's actions should solve the task in the official simulator too"
+
+
+def test_start_seed_and_draw_mean_what_the_published_harnesses_do(make_env, run_python, tmp_path):
+    """Against LIBERO driven directly, without our official engine in between."""
+    code = """
+import sys, numpy as np
+from pathlib import Path
+from vla_rl.sim import _libero
+_libero.import_libero(Path(sys.argv[1]), opengl=False)
+import libero.libero
+from libero.libero.benchmark import get_benchmark
+from libero.libero.envs.env_wrapper import ControlEnv
+task, root = get_benchmark("libero_spatial")().get_task(4), Path(libero.libero.__file__).parent
+bddl = str(root / "bddl_files/libero_spatial" / task.bddl_file)
+env = ControlEnv(bddl, use_camera_obs=False, has_offscreen_renderer=False)
+env.seed(7)
+for _ in range(4):
+    env.reset()
+env.set_init_state(_libero.read_starts(root / "init_files/libero_spatial" / task.init_states_file)[11])
+for action in [[0, 0, 0, 0, 0, 0, -1]] * 10 + [[0.5, -0.5, -1, 0.2, 0, 0, 1]] * 5:
+    obs = env.step(action)[0]
+np.savez(sys.argv[2], state=env.get_sim_state(), hand=obs["robot0_eef_pos"], fingers=obs["robot0_gripper_qpos"])
+"""
+    run_python(code, ensure_assets(), tmp_path / "official.npz")
+    official = np.load(tmp_path / "official.npz")
+    env = make_env("libero_spatial/4")
+    env.reset(seed=7, options={"start": [11], "draw": [3]})
+    obs, *_, info = env.step(np.tile([0.5, -0.5, -1, 0.2, 0, 0, 1], (1, 5, 1)))
+    np.testing.assert_allclose(info["sim_state"][0], official["state"], atol=1e-6)
+    np.testing.assert_allclose(
+        obs["state"][0, [0, 1, 2, 6, 7]], np.r_[official["hand"], official["fingers"]], atol=1e-6
+    )
+
+
+def test_spatial_5_settles_with_its_bowl_on_the_ramekin(make_env):
+    """Later MuJoCo versions drop it on the rim instead."""
+    env = make_env("libero_spatial/5", 50)
+    states, objects = np.array(env.reset(options={"start": range(50)})[1]["sim_state"]), env._bundles[0].meta["objects"]
+    bowl, ramekin = (
+        states[:, 1 + objects[name]["qpos"] :][:, :7]
+        for name in ("akita_black_bowl_1", "glazed_rim_porcelain_ramekin_1")
+    )
+    assert np.linalg.norm(bowl[:, :2] - ramekin[:, :2], axis=1).max() < 0.03
+    assert (bowl[:, 2] > ramekin[:, 2]).all()
+
+
+def test_a_users_task_with_a_shift(make_env, data_dir):
+    task = data_dir / "libero-teleop" / "test.bddl"
+    ours, official = (
+        make_env([task], engine=engine, shift={"cookies_1": [0.0, -0.02]}) for engine in ("cpu", "official")
+    )
+    check(compare_episode(ours, official, EpisodeSpec(0, 0, placement=3), random_actions(np.random.default_rng(0), 40)))
+
+
+def test_a_killed_official_process_is_replaced_and_its_episode_replayed(make_env):
+    ours, official = make_env(), make_env(engine="official")
+    actions = random_actions(np.random.default_rng(1), 10)[None]
+    for env in (ours, official):
+        env.reset(options={"start": 2})
+        env.step(actions)
+    os.kill(official._rows[0]._worker.pid, signal.SIGKILL)
+    (own, *_, own_info), (theirs, *_, their_info) = ours.step(actions), official.step(actions)
+    np.testing.assert_allclose(their_info["sim_state"][0], own_info["sim_state"][0], atol=1e-6)
+    np.testing.assert_allclose(theirs["state"], own["state"], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("task", "perturb"),
+    [
+        ("libero_spatial/0", ()),
+        ("libero_object/0", ()),
+        ("libero_10/0", ()),
+        ("libero_goal/0", ("layout", "camera", "lighting", "arm", "textures")),
+    ],
+)
+def test_pixels_equal_the_official_ones(make_env, opengl, task, perturb):
+    ours, official = (make_env(task, 1, CAMERAS, engine=engine, perturb=perturb) for engine in ("cpu", "official"))
+    record = compare_episode(ours, official, EpisodeSpec(0, 0, start=1), random_actions(np.random.default_rng(2), 40))
+    check(record)
+    assert len(record["pixels"]) >= 4 and np.mean(record["pixels"]) <= 2 and max(record["pixels"]) <= 5

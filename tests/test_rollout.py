@@ -1,0 +1,61 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from vla_rl import UserError
+from vla_rl.rollout import collect
+from vla_rl.sim import _stepping
+from vla_rl.types import LIBERO_ACTIONS, EpisodeSpec, Sample
+
+
+class Wanderer:
+    action_spec, cameras = LIBERO_ACTIONS, ()
+
+    def sample(self, obs, greedy):
+        return Sample(np.array([np.random.default_rng(key).uniform(-1, 1, (4, 7)) for key in obs.keys]))
+
+
+def test_episodes_do_not_depend_on_the_batch_size(make_env):
+    specs = [EpisodeSpec(k % 2, seed=k, start=k, draw=k, scene_seed=k % 3) for k in range(5)] + [
+        EpisodeSpec(0, 9, placement=4)
+    ]
+
+    def run(rows):
+        env = make_env(["libero_spatial/0", "libero_object/0"], rows)
+        env.step_limits = [6, 14]  # so that rows finish out of turn
+        return collect(env, Wanderer(), specs)
+
+    alone = run(1)
+    assert [episode.steps.tolist() for episode in alone[:2]] == [[4, 2], [4, 4, 4, 2]]
+    for rows in (4, 9):
+        for expected, found in zip(alone, run(rows), strict=True):
+            assert found.spec == expected.spec
+            np.testing.assert_array_equal(found.state, expected.state)
+            np.testing.assert_array_equal(found.privileged, expected.privileged)
+
+
+def test_a_scene_that_blows_up_while_settling_is_a_failure_with_no_decisions(make_env, monkeypatch):
+    env = make_env(num_envs=2)
+    monkeypatch.setattr(_stepping, "control_step", lambda *arguments: False)
+    episodes = collect(env, Wanderer(), [EpisodeSpec(0, 0, placement=987_000 + k) for k in range(3)])
+    assert [(episode.diverged, episode.success, len(episode.executed)) for episode in episodes] == [
+        (True, False, 0)
+    ] * 3
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"action_spec": replace(LIBERO_ACTIONS, rate_hz=10)}, "rate_hz=10"),
+        ({"action_spec": replace(LIBERO_ACTIONS, gripper_closed=-1)}, "gripper_closed"),
+        ({"action_spec": replace(LIBERO_ACTIONS, rotation="euler")}, "rotation=euler"),
+        ({"cameras": ["agentview"]}, "needs the camera agentview"),
+        ({"cameras": ["wrist"], "image_size": 64}, "env.image_size=64"),
+    ],
+)
+def test_conventions_are_compared_before_the_first_step(make_env, change, message):
+    actor = Wanderer()
+    vars(actor).update(change)
+    with pytest.raises(UserError, match=message):
+        collect(make_env(cameras=["wrist"], image_size=32), actor, [EpisodeSpec(0, 0, placement=0)])

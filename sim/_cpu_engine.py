@@ -40,7 +40,8 @@ class CpuRow:
 
     def reset(self, bundle: Bundle, start: Start) -> Reading:
         self._bundle, self._look = bundle, start.look
-        self._now = _settled(bundle, start.layout.qpos.tobytes(), start.layout.fixtures.tobytes())
+        settle = _settled_official if start.official else _settled_placement
+        self._now = settle(bundle, start.layout.qpos.tobytes(), start.layout.fixtures.tobytes())
         return self._read()
 
     def step(self, actions: np.ndarray) -> Reading:
@@ -64,8 +65,7 @@ class CpuRow:
         return Reading(state, frames, sim_state, now.fixtures, now.report, now.steps, now.success, now.diverged)
 
 
-@functools.lru_cache(maxsize=4096)  # about 5 kB each
-def _settled(bundle: Bundle, qpos_bytes: bytes, fixture_bytes: bytes) -> _Snapshot:
+def _settle(bundle: Bundle, qpos_bytes: bytes, fixture_bytes: bytes) -> _Snapshot:
     qpos, fixtures = np.frombuffer(qpos_bytes), np.frombuffer(fixture_bytes).reshape(-1, 7)
     home, site, still = np.array(bundle.meta["home"]), bundle.meta["grip_site"], np.zeros(bundle.model.nv)
     with simulator(bundle) as sim:
@@ -79,6 +79,11 @@ def _settled(bundle: Bundle, qpos_bytes: bytes, fixture_bytes: bytes) -> _Snapsh
             judge(settled.goal_memory, settled.report)
             settled.report[_goals.COST] = 0
     return replace(settled, steps=0)
+
+
+# About 6 kB each. Official starts come back in every evaluation; most placements only within one group.
+_settled_official = functools.lru_cache(130 * 50)(_settle)
+_settled_placement = functools.lru_cache(256)(_settle)
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+import runpy
 import sys
 import tempfile
 import types
@@ -27,10 +28,11 @@ _START_FILE_GLOBALS = {
 
 def import_libero(assets: Path, opengl: bool) -> None:
     """Import without the side effects: a question on stdin, files in home and /tmp, libGL, a forced GL back end."""
-    macros: Any = types.ModuleType("robosuite.macros_private")
-    macros.MUJOCO_GPU_RENDERING, macros.FILE_LOGGING_LEVEL = False, None
-    sys.modules[macros.__name__] = macros
-    sys.modules["cv2"] = types.ModuleType("cv2")  # only robosuite's window needs it
+    settings = runpy.run_path(str(package_dir("robosuite") / "macros.py"))
+    settings = {name: value for name, value in settings.items() if name.isupper()}
+    for name in ("robosuite.macros", "robosuite.macros_private", "cv2"):  # only robosuite's window needs cv2
+        sys.modules[name] = types.ModuleType(name)
+    vars(sys.modules["robosuite.macros"]).update(settings, MUJOCO_GPU_RENDERING=False, FILE_LOGGING_LEVEL=None)
     os.environ["LIBERO_CONFIG_PATH"] = str(cache_dir() / "libero-config")
     if not opengl:
         os.environ["MUJOCO_GL"] = "disable"

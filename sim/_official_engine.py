@@ -63,7 +63,8 @@ class Referee:
 
     def reset(self, task: Task, start: Start) -> Reading:
         bundle = load_bundles([task])[0]
-        self._reset_to(task, *(start.official or (None, None)))
+        # The start's state overwrites all that a reset draws, except for fixtures. Without any, one reset will do.
+        self._reset_to(task, *(start.official if start.official and len(start.layout.fixtures) else (None, None)))
         env = self._env
         model, self._data = env.sim.model._model, env.sim.data._data
         bodies = fixture_bodies(bundle.meta)

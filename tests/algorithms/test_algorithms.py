@@ -1,6 +1,7 @@
 """Both algorithms on a one-step task with a known best action."""
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -109,6 +110,17 @@ def test_the_residual_head_leaves_the_cloned_chunk_alone():
     iterate(GRPO(), policy, 2)
     changed = {name.split(".")[1] for name, value in policy.state_dict().items() if not value.equal(fresh[name])}
     assert changed == {"offset", "log_deviation"}
+
+
+def test_memory_is_flat_over_a_hundred_updates():
+    resident = []
+
+    def succeeds(chunk):
+        resident.append(psutil.Process().memory_info().rss)
+        return chunk[0, 0] > 0
+
+    iterate(PPO(episodes=16, learning_rate=0), new_policy("gaussian"), 110, succeeds)
+    assert resident[-1] - resident[10 * 16] < 3e6
 
 
 def test_ground_regained_pays_nothing():

@@ -39,7 +39,7 @@ def test_an_episode_is_the_same_at_any_batch_size_row_thread_count_and_history(m
     def run(env, row):
         others = np.arange(env.num_envs) != row
         task, start = np.where(others, np.arange(env.num_envs) % 3, 0), np.where(others, 9, 3)
-        _cpu_engine._settled.cache_clear()
+        _cpu_engine._settled_official.cache_clear()
         env.reset(seed=5, options={"task": task, "start": start, "draw": start})
         obs, *_, info = env.step(batch(env) * np.where(others, -1, 1)[:, None, None])
         return [obs["agentview"][row], obs["wrist"][row], obs["state"][row], info["sim_state"][row]]
@@ -117,6 +117,15 @@ def test_memory_is_flat_over_a_thousand_resets(make_env):
     env.reset(seed=0)
     before = resident_after(30)
     assert resident_after(100) - before < 4e6  # one simulator takes 3 MB, and one reset's frames 6 kB
+
+
+def test_a_reset_builds_no_model_and_a_known_start_runs_no_physics(make_env, monkeypatch):
+    env = make_env("libero_spatial/0", threads=1)
+    settled = env.reset(options={"start": 3})[1]["sim_state"][0]
+    monkeypatch.setattr("vla_rl.sim._physics.Simulator", None)
+    assert not np.array_equal(env.reset(seed=99)[1]["sim_state"][0], settled)
+    monkeypatch.setattr("vla_rl.sim._stepping.control_step", None)
+    np.testing.assert_array_equal(env.reset(options={"start": 3})[1]["sim_state"][0], settled)
 
 
 def test_a_diverged_row_ends_as_a_failure_and_harms_no_other(make_env):

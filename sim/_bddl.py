@@ -60,7 +60,10 @@ def normalise(text: str, categories: Collection[str]) -> tuple[str, str]:
     objects = _instances(sections[":objects"], categories)
     if len(set(fixtures + objects)) != len(fixtures + objects) or len(fixtures + objects) > MAX_OBJECTS:
         raise UserError(f"Declare at most {MAX_OBJECTS} objects and fixtures, each under a name of its own.")
-    regions = [_region(region, fixtures + objects) for region in sections[":regions"]]
+    # Official files keep regions of objects that they no longer declare, so those are refused only where they are used.
+    regions = [
+        f"{target}_{name}" for target, name in map(_region, sections[":regions"]) if target in fixtures + objects
+    ]
     names = fixtures + objects + regions
     for name in sections.get(":obj_of_interest", []):
         check_choice("object", name, names)
@@ -159,8 +162,8 @@ def _instances(form: list, categories: Collection[str]) -> list[str]:
     return [name for names in kinds.values() for name in names]
 
 
-def _region(region: Any, targets: list[str]) -> str:
-    """The region's full name. Its numbers are rewritten in place as plain decimals."""
+def _region(region: Any) -> tuple[str, str]:
+    """The region's target and name. Its numbers are rewritten in place as plain decimals."""
     if not isinstance(region, list) or not region or not isinstance(region[0], str):
         raise UserError(f"Expected (NAME (:target ...) ...) in :regions, not {_write(region)}.")
     target = None
@@ -170,8 +173,7 @@ def _region(region: Any, targets: list[str]) -> str:
         key, value = field
         check_choice("region field", key, (":target", ":ranges", ":yaw_rotation", ":rgba"))
         if key == ":target":
-            check_choice("object", value, targets)
-            target = value
+            (target,) = _words([value], f"one name as the :target of {region[0]}")
             continue
         width = 2 if key == ":yaw_rotation" else 4
         for row in [value] if key == ":rgba" else value:
@@ -183,7 +185,7 @@ def _region(region: Any, targets: list[str]) -> str:
             row[:] = map(repr, numbers)
     if target is None:
         raise UserError(f"Region {region[0]} has no (:target ...).")
-    return f"{target}_{region[0]}"
+    return target, region[0]
 
 
 def _number(word: str) -> float:

@@ -3,6 +3,7 @@
 LIBERO draws from NumPy's legacy generator, so the order and number of calls here is part of the contract.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from vla_rl._errors import UserError
 from vla_rl.sim._bundle import Bundle
-from vla_rl.sim._physics import fixture_poses, simulator
+from vla_rl.sim._physics import fixture_bodies, fixture_poses, simulator
 
 _TRIES = 5000  # for one object, as in LIBERO
 _RESTARTS = 20  # for the whole scene; LIBERO would go on for ever
@@ -103,8 +104,33 @@ class Resets:
 
 
 def fresh_layout(bundle: Bundle, placement: int) -> Layout:
-    """A layout drawn as the official starts were, from a stream that no whole-number seed reaches."""
-    return Resets(bundle, [0x564C41, placement >> 32, placement & 0xFFFFFFFF]).draw(_ARM_NOISE)
+    """A layout drawn as the official starts were, from a stream that no whole-number seed reaches.
+
+    LIBERO's samplers can put one object into another, which then tumbles away. The official starts were pruned of
+    the worst such cases, so a layout with a deeper overlap than any of theirs is drawn again.
+    """
+    resets = Resets(bundle, [0x564C41, placement >> 32, placement & 0xFFFFFFFF])
+    for _ in range(_RESTARTS):
+        layout = resets.draw(_ARM_NOISE)
+        if _overlap(bundle, layout) <= _official_overlap(bundle):
+            break
+    return layout
+
+
+def _overlap(bundle: Bundle, layout: Layout) -> float:
+    """How deep, in metres, any two movable objects reach into each other."""
+    with simulator(bundle) as sim:
+        sim.pose(layout.qpos, layout.fixtures)
+        mujoco.mj_collision(sim.model, sim.data)
+        roots = sim.model.body_rootid[sim.model.geom_bodyid[sim.data.contact.geom]]
+        return -sim.data.contact.dist[(sim.model.body_dofnum[roots] == 6).all(1)].min(initial=0)
+
+
+@functools.cache
+def _official_overlap(bundle: Bundle) -> float:
+    fixtures = fixture_poses(bundle.model, fixture_bodies(bundle.meta))
+    layouts = [Layout(state[1 : 1 + bundle.model.nq], fixtures) for state in bundle.starts]
+    return max((_overlap(bundle, layout) for layout in layouts), default=np.inf)
 
 
 def official_layout(bundle: Bundle, start: int, seed: int, draw: int) -> Layout:

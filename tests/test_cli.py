@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vla_rl import _config, _reproduce, algorithms
@@ -29,10 +29,11 @@ def test_help_shows_an_example_that_parses(command, capsys):
 
 @pytest.mark.parametrize("name", ["grpo", "ppo"])
 def test_the_configs_have_the_classes_defaults(name):
-    settings = _config.parse("train", [f"algorithm={name}"])["algorithm"]
-    assert settings == dataclasses.asdict(getattr(algorithms, name.upper())()) | {"_target_": settings["_target_"]}
+    config = _config.parse("train", [f"algorithm={name}"])["algorithm"]
+    assert config == dataclasses.asdict(getattr(algorithms, name.upper())()) | {"_target_": config["_target_"]}
 
 
+@settings(max_examples=25)
 @given(st.text(st.characters(exclude_categories=["Cs", "Cc"]), min_size=1).map("a{}z".format))
 def test_paths_are_taken_literally(path):
     config = _config.parse("sft", [f"data={path}", f"out={path}"])

@@ -1,4 +1,5 @@
 import errno
+import functools
 import json
 import signal
 import subprocess
@@ -28,7 +29,10 @@ def metrics(out):
 
 
 def launch(*words):
-    return subprocess.Popen([sys.executable, "-P", "-m", "vla_rl", "train", *words], stderr=subprocess.PIPE, text=True)
+    command = [sys.executable, "-P", "-m", "vla_rl", "train", *words]
+    # A shell starts background jobs with Ctrl-C ignored, and children inherit that.
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed)
 
 
 @pytest.mark.parametrize(("algorithm", "stop"), [("grpo", signal.SIGINT), ("ppo", signal.SIGKILL)])

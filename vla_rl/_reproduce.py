@@ -37,7 +37,7 @@ def _stage(out: Path, command: str, *words: str) -> dict[str, Any]:
 
 
 def _learn(out: Path, seed: int, recipe: str) -> dict[str, Any]:
-    """Clone on the usual scene, move the object, and recover by RL with no new demonstrations."""
+    """Clone on the usual scene, move the basket, and recover by RL with no new demonstrations."""
     _stage(out / "demos", "demos", f"env.tasks={_TASK}", "episodes=50", f"seed={seed}")
     _stage(out / "cloned", "sft", f"data={out / 'demos'}", "steps=2000", f"seed={seed}")
     unshifted = _stage(out / "cloned-unshifted", "eval", f"policy={out / 'cloned'}")

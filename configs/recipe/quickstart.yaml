@@ -1,10 +1,10 @@
 # @package _global_
-# The object stands 7 cm from where the demonstrations had it. GRPO recovers, with no new demonstrations.
+# The basket stands 10 cm from where the demonstrations had it. GRPO recovers, with no new demonstrations.
 defaults:
   - override /algorithm: grpo
   - override /reward: stage
 
-env: {shift: [0.05, -0.05]}
+env: {shift: {basket_1: [0.1, 0.0]}}
 algorithm: {groups: 6, sampling_rounds: 2}
 iterations: 16
 validate_every: 4

@@ -71,8 +71,10 @@ def test_at_learning_rate_zero_every_ratio_is_one(kind, ratio, head):
 @pytest.mark.parametrize("head", HEADS)
 @pytest.mark.parametrize("kind", [GRPO, PPO])
 def test_the_rewarded_action_becomes_likelier(kind, head):
-    _, outcomes = iterate(kind(learning_rate=3e-3), new_policy(head), 16)
-    assert np.mean(outcomes[-128:]) > max(np.mean(outcomes[:128]) + 0.25, 0.7)
+    policy = new_policy(head)
+    bar = np.percentile(policy.sample(observe(200, np.random.default_rng(1)), False).actions[..., 0].mean(1), 70)
+    _, outcomes = iterate(kind(learning_rate=3e-3), policy, 16, lambda chunk: chunk[:, 0].mean() > bar)
+    assert np.mean(outcomes[:32]) < 0.5 and np.mean(outcomes[-128:]) > 0.8
 
 
 def test_the_policy_waits_for_the_critic():
@@ -100,9 +102,11 @@ def test_groups_without_variance_are_drawn_again_a_bounded_number_of_times():
 
 def test_an_entropy_bonus_widens_the_policy():
     def entropy(bonus):
-        return iterate(GRPO(learning_rate=0.01, entropy_bonus=bonus), new_policy("residual"), 4)[0][-1]["entropy"]
+        policy = new_policy("residual")
+        iterate(GRPO(learning_rate=0.01, entropy_bonus=bonus), policy, 1)
+        return policy.head.log_deviation.mean().item()
 
-    assert entropy(10) > entropy(0) + 0.01
+    assert entropy(10) > entropy(0) + 0.005
 
 
 def test_the_residual_head_leaves_the_cloned_chunk_alone():

@@ -28,10 +28,8 @@ def test_recorded_actions_replay_to_the_recorded_frames_and_to_success(demos, ma
 
 def test_the_layout_is_that_of_a_real_v3_data_set(demos, data_dir):
     ours, real = demos / "dataset", data_dir / "lerobot-v3"
-    assert (
-        json.loads((real / "meta/info.json").read_text()).keys()
-        <= json.loads((ours / "meta/info.json").read_text()).keys()
-    )
+    own, theirs = (json.loads((root / "meta/info.json").read_text()) for root in (ours, real))
+    assert {key: type(value) for key, value in own.items()} == {key: type(theirs[key]) for key in own}
     for name in ("meta/tasks.parquet", "meta/episodes/chunk-000/file-000.parquet"):
         own, theirs = (set(pd.read_parquet(root / name).columns) for root in (ours, real))
         assert {column for column in theirs if "/" not in column and column != "episode_id"} <= own

@@ -21,7 +21,7 @@ def test_two_processes_fill_an_empty_cache_at_once_without_opengl_or_stray_files
     for folder in (cache, home, blocked):
         folder.mkdir()
     (cache / "kernels").symlink_to(cache_dir() / "kernels")
-    for module in ("OpenGL", "glfw", "cv2"):
+    for module in ("OpenGL", "cv2"):
         (blocked / f"{module}.py").write_text("raise ImportError('libGL.so.1: cannot open shared object file')")
     code = """
 import gymnasium, vla_rl

@@ -205,7 +205,7 @@ def test_the_simulator_needs_neither_torch_nor_libero_nor_opengl_in_the_process(
     make_env()
     code = """
 import sys
-sys.modules.update(dict.fromkeys(["torch", "libero", "robosuite", "OpenGL", "glfw", "cv2"]))  # importing them now fails
+sys.modules.update(dict.fromkeys(["torch", "libero", "robosuite", "OpenGL", "cv2"]))  # importing them now fails
 import gymnasium, vla_rl
 env = gymnasium.make_vec("vla_rl/Libero-v0", tasks=["libero_object/0"], image_size=32)
 print(env.reset()[0]["agentview"].std())

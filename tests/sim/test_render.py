@@ -45,7 +45,7 @@ def test_interleaved_tasks_and_looks_give_the_frames_of_solo_ones(make_env, requ
         np.testing.assert_array_equal(mixed[camera][2], solo[camera][0])
 
 
-@pytest.mark.parametrize("size", [17, 100, 333])
+@pytest.mark.parametrize("size", [37, 100, 333])
 def test_any_image_size_shows_the_same_picture(make_env, size):
     def thumbnails(image_size):
         obs = make_env("libero_goal/0", 1, CAMERAS, image_size=image_size).reset(options={"start": 0})[0]

@@ -1,6 +1,6 @@
 # Improve a policy by GRPO or PPO.
 #
-#   vla-rl train policy=runs/cloned 'env.shift=[0.04,0.04]' reward=stage out=runs/rl
+#   vla-rl train policy=runs/cloned 'env.shift={basket_1:[0.1,0]}' reward=stage out=runs/rl
 #   vla-rl train resume=true out=runs/rl
 #
 # Groups: algorithm=grpo|ppo, reward=success|stage, recipe=quickstart|quickstart_ppo.

@@ -1,9 +1,9 @@
 """Our simulator against the official one: the same starts and actions, then states, verdicts and pixels compared."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +23,17 @@ from vla_rl.types import EpisodeSpec
 EARLY_STEPS, EARLY_LIMIT, END_LIMIT, OUTCOME_SHARE = 10, 1e-6, 1e-4, 0.99
 MEAN_PIXEL_LIMIT, FRAME_LIMIT = 2.0, 5.0  # of 255
 _RANDOM_STEPS, _STEPS_A_FRAME = 100, 30
+_TASKS_A_PROCESS = 5
 _CAMERAS = ("agentview", "wrist")
 
 
 def compare_episode(ours: LiberoEnv, official: LiberoEnv, spec: EpisodeSpec, actions: np.ndarray) -> dict[str, Any]:
     """Replay `actions` [T, 7] open loop in both one-row environments."""
     where = {"placement": spec.placement} if spec.start is None else {"start": spec.start, "draw": spec.draw}
-    (own_obs, own), (their_obs, theirs) = (env.reset(seed=spec.scene_seed, options=where) for env in (ours, official))
-    positions = slice(1, 1 + ours._bundles[0].model.nq)
+    (own_obs, own), (their_obs, theirs) = (
+        env.reset(seed=spec.scene_seed, options=where | {"task": spec.task}) for env in (ours, official)
+    )
+    positions = slice(1, 1 + ours._bundles[spec.task].model.nq)
     record: dict[str, Any] = where | {"seed": spec.scene_seed, "early": 0.0, "disputed": 0, "steps": 0}
     record |= {"pixels": [], "fixtures": float(np.abs(own["fixtures"][0] - theirs["fixtures"][0]).max(initial=0))}
     stride = _STEPS_A_FRAME if ours.cameras else 1  # without cameras, every one of the first steps is compared
@@ -51,26 +54,30 @@ def compare_episode(ours: LiberoEnv, official: LiberoEnv, spec: EpisodeSpec, act
     return record | {"ours": bool(own["success"][0]), "official": bool(theirs["success"][0])}
 
 
-def compare_task(task: Task, seed: int, pixels: bool = True) -> list[dict[str, Any]]:
-    """Three starts and draws: the expert with cameras, then random actions and the expert without."""
-    rng = np.random.default_rng([seed, zlib.crc32(task.name.encode())])
-    starts, other_seed = rng.permutation(OFFICIAL_STARTS).tolist(), int(rng.integers(1, 10_000))
-    plans = {_CAMERAS: [("expert", 0, 0)] * pixels, (): [("random", other_seed, 1), ("expert", other_seed, 2)]}
-    records = []
-    for cameras, plan in plans.items():
-        with (
-            closing(LiberoEnv(1, [task.name], cameras)) as ours,
-            closing(LiberoEnv(1, [task.name], cameras, engine="official")) as official,
-        ):
-            for kind, scene_seed, draw in plan:
-                spec = (
-                    EpisodeSpec(0, 0, start=starts[draw], draw=draw, scene_seed=scene_seed)
-                    if task.suite
-                    else EpisodeSpec(0, 0, placement=starts[draw])
+def compare_tasks(tasks: Sequence[Task], seed: int, pixels: bool = True) -> Iterator[list[dict[str, Any]]]:
+    """For each task, three starts and draws: the expert with cameras, then random actions and the expert without."""
+    with ExitStack() as stack:
+
+        def pair(cameras: tuple[str, ...]) -> list[LiberoEnv]:
+            envs = (LiberoEnv(1, [task.name for task in tasks], cameras, engine=name) for name in ("cpu", "official"))
+            return [stack.enter_context(closing(env)) for env in envs]
+
+        blind, seeing = pair(()), pair(_CAMERAS)
+        for index, task in enumerate(tasks):
+            rng = np.random.default_rng([seed, zlib.crc32(task.name.encode())])
+            starts, other_seed = rng.permutation(OFFICIAL_STARTS).tolist(), int(rng.integers(1, 10_000))
+            plan = [(seeing, "expert", 0, 0), (blind, "random", other_seed, 1), (blind, "expert", other_seed, 2)]
+            records = []
+            for (ours, official), kind, scene_seed, draw in plan[not pixels :]:
+                where = {"start": starts[draw], "draw": draw} if task.suite else {"placement": starts[draw]}
+                spec = EpisodeSpec(index, 0, scene_seed=scene_seed, **where)
+                actions = (
+                    random_actions(rng, _RANDOM_STEPS)
+                    if kind == "random"
+                    else collect(blind[0], ScriptedExpert(), [spec])[0].executed
                 )
-                actions = _expert_actions(task, spec) if kind == "expert" else random_actions(rng, _RANDOM_STEPS)
                 records.append({"task": task.name, "actions": kind} | compare_episode(ours, official, spec, actions))
-    return records
+            yield records
 
 
 def random_actions(rng: np.random.Generator, steps: int) -> np.ndarray:
@@ -84,15 +91,26 @@ def parity(out: Path, tasks: Sequence[str], seed: int) -> dict[str, Any]:
     resolved = resolve_tasks(tasks)
     load_bundles(resolved)
 
-    def records_of(task: Task) -> list[dict[str, Any]]:
-        path = out / "tasks" / f"{task.name.strip('/').replace('/', '-')}.json"
-        if not path.exists():
-            write_json(path, {"episodes": compare_task(task, seed)})
-        advance(task.name)
-        return read_json(path, "Delete it.")["episodes"]
+    paths = {task: out / "tasks" / f"{task.name.strip('/').replace('/', '-')}.json" for task in resolved}
+    todo = [task for task in resolved if not paths[task].exists()]
 
-    with progress("Comparing", len(resolved)) as advance, ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
-        records = [record for part in pool.map(records_of, resolved) for record in part]
+    def work(first: int) -> None:
+        part = todo[first : first + _TASKS_A_PROCESS]
+        for task, episodes in zip(part, compare_tasks(part, seed), strict=True):
+            write_json(paths[task], {"episodes": episodes})
+            advance(task.name)
+
+    with (
+        progress("Comparing", len(resolved), len(resolved) - len(todo)) as advance,
+        ThreadPoolExecutor(min(usable_cores(), 4)) as pool,
+    ):
+        list(pool.map(work, range(0, len(todo), _TASKS_A_PROCESS)))
+    return _judge(
+        out, resolved, [record for path in paths.values() for record in read_json(path, "Delete it.")["episodes"]], seed
+    )
+
+
+def _judge(out: Path, resolved: list[Task], records: list[dict[str, Any]], seed: int) -> dict[str, Any]:
     scenes = {
         task.name: [error for record in records if record["task"] == task.name for error in record["pixels"]]
         for task in resolved
@@ -148,8 +166,3 @@ def parity(out: Path, tasks: Sequence[str], seed: int) -> dict[str, Any]:
         "parity",
         {"arms": arms, "holds": holds, "seed": seed, **counts, "figures": measured, "exceptions": exceptions},
     )
-
-
-def _expert_actions(task: Task, spec: EpisodeSpec) -> np.ndarray:
-    with closing(LiberoEnv(1, [task.name], ())) as env:
-        return collect(env, ScriptedExpert(), [spec])[0].executed

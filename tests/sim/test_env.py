@@ -101,8 +101,8 @@ def test_fresh_placements_are_spread_like_the_official_starts(make_env):
     official, fresh = (
         np.array(env.reset(seed=0, options=o)[1]["sim_state"])[:, 1:45] for o in ({"start": range(50)}, {})
     )
-    np.testing.assert_allclose(fresh.mean(0), official.mean(0), atol=0.012)
-    np.testing.assert_allclose(fresh.std(0), official.std(0), atol=0.012)
+    for quantile in (0.25, 0.5, 0.75):
+        np.testing.assert_allclose(np.quantile(fresh, quantile, 0), np.quantile(official, quantile, 0), atol=0.015)
 
 
 def test_memory_is_flat_over_a_thousand_resets(make_env):

@@ -6,7 +6,7 @@ import signal
 import numpy as np
 import pytest
 
-from vla_rl._parity import compare_episode, compare_task, random_actions
+from vla_rl._parity import compare_episode, compare_tasks, random_actions
 from vla_rl.sim._assets import ensure_assets
 from vla_rl.sim.tasks import resolve_tasks
 from vla_rl.types import EpisodeSpec
@@ -24,7 +24,7 @@ def check(record):
     "task", ["libero_spatial/4", "libero_spatial/5", "libero_object/0", "libero_goal/0", "libero_10/2", "libero_90/0"]
 )
 def test_states_and_verdicts_equal_the_official_ones(task):
-    records = compare_task(resolve_tasks(task)[0], seed=0, pixels=False)
+    (records,) = compare_tasks(resolve_tasks(task), seed=0, pixels=False)
     for record in records:
         check(record)
     assert min(record["end"] for record in records) < 1e-4

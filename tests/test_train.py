@@ -105,6 +105,18 @@ def test_a_run_keeps_its_three_sets_of_starts_apart_and_reports(cloned, tmp_path
         assert json.loads((out / "result.json").read_text())["protocol"]["shift"] == shift
 
 
+@pytest.mark.parametrize(("head", "algorithm", "ratio"), [("token", "grpo", "token"), ("gaussian", "ppo", "action")])
+def test_the_other_heads_clone_and_train_from_pixels(demos, tmp_path, head, algorithm, ratio):
+    cloned, out = tmp_path / "cloned", tmp_path / "rl"
+    assert main(["sft", f"data={demos}", "steps=100", "mini.width=64", f"mini.head={head}", f"out={cloned}"]) == 0
+    assert metrics(cloned)[-1]["loss"] < 0.8 * metrics(cloned)[0]["loss"]
+    words = [f"policy={cloned}", "iterations=2", f"algorithm.ratio={ratio}", *SHORT, *SETTINGS[algorithm]]
+    assert main(["train", *words, f"out={out}"]) == 0
+    assert metrics(out)[-1]["ratio_gap"] < 1e-3
+    before, after = (checkpoint.load_policy(path).views[0].patches.weight for path in (cloned, out / "latest"))
+    assert not before.equal(after)
+
+
 def test_a_run_with_no_reward_variance_stops_with_the_reason(cloned, tmp_path, refusal):
     message = refusal("train", f"policy={cloned}", *SHORT, *SETTINGS["grpo"][:-1], f"out={tmp_path}")
     assert "No reward variance in 3 iterations" in message and "reward=stage" in message

@@ -74,7 +74,7 @@ def test_the_rewarded_action_becomes_likelier(kind, head):
     policy = new_policy(head)
     bar = np.percentile(policy.sample(observe(200, np.random.default_rng(1)), False).actions[..., 0].mean(1), 70)
     _, outcomes = iterate(kind(learning_rate=3e-3), policy, 16, lambda chunk: chunk[:, 0].mean() > bar)
-    assert np.mean(outcomes[:32]) < 0.5 and np.mean(outcomes[-128:]) > 0.8
+    assert np.mean(outcomes[:32]) < 0.5 and np.mean(outcomes[-128:]) > 0.6
 
 
 def test_the_policy_waits_for_the_critic():

@@ -4,6 +4,7 @@ import shutil
 import imageio.v3 as iio
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 
 from vla_rl import UserError
@@ -31,7 +32,7 @@ def test_the_layout_is_that_of_a_real_v3_data_set(demos, data_dir):
     own, theirs = (json.loads((root / "meta/info.json").read_text()) for root in (ours, real))
     assert {key: type(value) for key, value in own.items()} == {key: type(theirs[key]) for key in own}
     for name in ("meta/tasks.parquet", "meta/episodes/chunk-000/file-000.parquet"):
-        own, theirs = (set(pd.read_parquet(root / name).columns) for root in (ours, real))
+        own, theirs = (set(pq.read_schema(root / name).names) for root in (ours, real))
         assert {column for column in theirs if "/" not in column and column != "episode_id"} <= own
 
 

@@ -279,7 +279,7 @@ def _check_memory(rows: int, tasks: int, cameras: int, size: int, engine: str, r
     per_row = 3 * cameras * size * size * 3 + 20e3  # its own frames, this batch's, and the batch that the caller holds
     per_task = 15e6
     if engine == "official":
-        per_row += 2.2e9 if cameras else 1.2e9
+        per_row += 2.4e9 if cameras else 1.2e9
     elif cameras:
         per_task += 800e6 if renderer == "opengl" else 5e6
     needed, free = rows * per_row + tasks * per_task, _free_memory()

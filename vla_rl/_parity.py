@@ -1,7 +1,7 @@
 """Our simulator against the official one: the same starts and actions, then states, verdicts and pixels compared."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -54,8 +54,8 @@ def compare_episode(ours: LiberoEnv, official: LiberoEnv, spec: EpisodeSpec, act
     return record | {"ours": bool(own["success"][0]), "official": bool(theirs["success"][0])}
 
 
-def compare_tasks(tasks: Sequence[Task], seed: int, pixels: bool = True) -> Iterator[list[dict[str, Any]]]:
-    """For each task, three starts and draws: the expert with cameras, then random actions and the expert without."""
+def compare_tasks(tasks: Sequence[Task], seed: int, filmed: Collection[Task] = ()) -> Iterator[list[dict[str, Any]]]:
+    """For each task, random actions and the expert, from two starts; if `filmed`, a third episode with cameras."""
     with ExitStack() as stack:
 
         def pair(cameras: tuple[str, ...]) -> list[LiberoEnv]:
@@ -66,10 +66,11 @@ def compare_tasks(tasks: Sequence[Task], seed: int, pixels: bool = True) -> Iter
         for index, task in enumerate(tasks):
             rng = np.random.default_rng([seed, zlib.crc32(task.name.encode())])
             starts, other_seed = rng.permutation(OFFICIAL_STARTS).tolist(), int(rng.integers(1, 10_000))
-            plan = [(seeing, "expert", 0, 0), (blind, "random", other_seed, 1), (blind, "expert", other_seed, 2)]
+            plan = [(seeing, "expert", 0, 0)] * (task in filmed)
+            plan += [(blind, "random", other_seed, 0), (blind, "expert", other_seed, int(rng.integers(1, 3)))]
             records = []
-            for (ours, official), kind, scene_seed, draw in plan[not pixels :]:
-                where = {"start": starts[draw], "draw": draw} if task.suite else {"placement": starts[draw]}
+            for (ours, official), kind, scene_seed, draw in plan:
+                where = {"start": starts.pop(), "draw": draw} if task.suite else {"placement": starts.pop()}
                 spec = EpisodeSpec(index, 0, scene_seed=scene_seed, **where)
                 actions = (
                     random_actions(rng, _RANDOM_STEPS)
@@ -89,14 +90,18 @@ def random_actions(rng: np.random.Generator, steps: int) -> np.ndarray:
 def parity(out: Path, tasks: Sequence[str], seed: int) -> dict[str, Any]:
     """Each task's records are saved as they come, so a stopped run goes on where it was."""
     resolved = resolve_tasks(tasks)
-    load_bundles(resolved)
+    # Tasks that show the same meshes and textures share a scene. One task of each scene is filmed.
+    scenes = {
+        frozenset((shape["mesh"], shape["texture"]) for shape in bundle.meta["visuals"]["shapes"]): bundle.task
+        for bundle in reversed(load_bundles(resolved))
+    }
 
     paths = {task: out / "tasks" / f"{task.name.strip('/').replace('/', '-')}.json" for task in resolved}
     todo = [task for task in resolved if not paths[task].exists()]
 
     def work(first: int) -> None:
         part = todo[first : first + _TASKS_A_PROCESS]
-        for task, episodes in zip(part, compare_tasks(part, seed), strict=True):
+        for task, episodes in zip(part, compare_tasks(part, seed, set(scenes.values())), strict=True):
             write_json(paths[task], {"episodes": episodes})
             advance(task.name)
 
@@ -148,6 +153,7 @@ def _judge(out: Path, resolved: list[Task], records: list[dict[str, Any]], seed:
         "tasks": len(resolved),
         "episodes": len(records),
         "steps": sum(record["steps"] for record in records),
+        "scenes": sum(map(bool, scenes.values())),
         "frames": len(frames),
     }
     report = Report("Parity with the official simulator")

@@ -24,7 +24,7 @@ def check(record):
     "task", ["libero_spatial/4", "libero_spatial/5", "libero_object/0", "libero_goal/0", "libero_10/2", "libero_90/0"]
 )
 def test_states_and_verdicts_equal_the_official_ones(task):
-    (records,) = compare_tasks(resolve_tasks(task), seed=0, pixels=False)
+    (records,) = compare_tasks(resolve_tasks(task), seed=0)
     for record in records:
         check(record)
     assert min(record["end"] for record in records) < 1e-4

@@ -11,6 +11,10 @@ class UserError(ValueError):
     """Bad input or a broken set-up. The message names the cause and the remedy."""
 
 
+class Unusable(UserError):
+    """One episode cannot be read or scored. It is listed with this cause, and the others go on."""
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> UserError:
     """The error for a name that is not among `known`, with the nearest ones."""
     names = list(known)

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from vla_rl.types import ActionSpec, Episode, Observation, Sample, Score
+from vla_rl.types import ActionSpec, Clip, Episode, Observation, Sample, Score
 
 if TYPE_CHECKING:
     from torch.nn import Parameter
 
-__all__ = ["Actor", "Policy", "Reward"]
+__all__ = ["Actor", "Policy", "ProgressModel", "Reward"]
 
 
 class Actor(Protocol):
@@ -37,3 +37,10 @@ class Policy(Actor, Protocol):
 class Reward(Protocol):
     def __call__(self, episode: Episode) -> np.ndarray:
         """[T]: the reward for each decision."""
+
+
+class ProgressModel(Protocol):
+    """Judges from video how far a task has come. docs/api.md lists what else a model may offer."""
+
+    def progress(self, clip: Clip, instruction: str) -> np.ndarray:
+        """[T]: 0 at the start and 1 when the task is done; NaN for a frame with no usable answer."""

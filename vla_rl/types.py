@@ -15,7 +15,7 @@ from vla_rl._errors import UserError
 if TYPE_CHECKING:  # the simulator imports this module, and must start without torch
     from torch import Tensor
 
-__all__ = ["ActionSpec", "Episode", "EpisodeSpec", "Observation", "Sample", "Score"]
+__all__ = ["ActionSpec", "Clip", "Episode", "EpisodeSpec", "Example", "Observation", "Sample", "Score"]
 
 # Placement ids below this are for training. The next as many are reserved for tuning and for choosing checkpoints,
 # and those after them stand in for official starts where a task has none.
@@ -111,3 +111,35 @@ class Episode:
     def executed(self) -> np.ndarray:
         """[steps, A]: the actions that ran, in order."""
         return self.actions[np.arange(self.actions.shape[1]) < self.steps[:, None]]
+
+
+@dataclass(frozen=True)
+class Clip:
+    """T frames of one episode, in order, for a progress model. The first is where the episode starts."""
+
+    views: dict[str, np.ndarray]  # uint8 [T, h, w, 3] for each camera, upright; the first camera is the main one
+    examples: tuple[Example, ...] = ()  # other episodes that succeed, for models that learn from examples
+    seed: int = 0  # for models that draw anything, as GVL does its order
+    truth: np.ndarray | None = None  # [T], the simulator's progress: only the ground-truth model may read it
+
+    @property
+    def frames(self) -> np.ndarray:
+        """The main camera's."""
+        return next(iter(self.views.values()))
+
+    def __len__(self) -> int:
+        return len(self.frames)
+
+    def take(self, indices: Any) -> Clip:
+        """These frames, in this order."""
+        views = {camera: frames[indices] for camera, frames in self.views.items()}
+        return replace(self, views=views, truth=None if self.truth is None else self.truth[indices])
+
+
+@dataclass(frozen=True)
+class Example:
+    """A successful episode, from its first frame to its last."""
+
+    clip: Clip
+    instruction: str
+    progress: np.ndarray  # [T]: the share of the episode's time that has passed

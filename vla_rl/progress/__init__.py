@@ -1,0 +1,1 @@
+"""Progress models: how far a task has come, judged from video."""

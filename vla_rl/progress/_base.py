@@ -1,0 +1,33 @@
+"""What the built-in progress models share, and the defaults that stand for what a user's own model leaves out."""
+
+from collections import Counter
+
+import numpy as np
+
+from vla_rl.types import Clip
+
+
+class Model:
+    """A `ProgressModel`. `progress` raises `Unusable` for a clip that it cannot score at all."""
+
+    max_frames = 64  # in a clip, its first included, unless the user says otherwise
+    image_size: int | None = None  # frames are stretched to this square as they are read; None keeps them whole
+    views = 1  # cameras that it can use; it is given at most so many, and must make do with one
+    shots = 0  # examples that it wants in `Clip.examples`
+    example_frames = 15  # in each of them
+    concurrency = 1  # clips that it may be given at once, from as many threads
+
+    @property
+    def usage(self) -> Counter[str]:
+        """Running totals of queries, cached, unparsed, prompt_tokens and completion_tokens."""
+        return Counter()
+
+    def progress(self, clip: Clip, instruction: str) -> np.ndarray:
+        raise NotImplementedError
+
+    def success(self, clip: Clip, instruction: str, progress: np.ndarray) -> float:
+        """How sure the model is that the clip ends with the task done: 0 to 1, and above 0.5 for yes.
+
+        `progress` is what it answered for this clip.
+        """
+        return float(np.clip(1 - 2.5 * (1 - progress[-1]), 0, 1))  # so that yes begins at a progress of 0.8

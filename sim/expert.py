@@ -4,20 +4,18 @@ It keeps no memory: each action follows from the present state alone. So it reco
 policy that sees the same scene can learn what it does.
 """
 
-import functools
+from contextlib import AbstractContextManager
 
 import numpy as np
 
 from vla_rl.sim._bundle import Bundle, load_bundles
 from vla_rl.sim._expert import plan
-from vla_rl.sim._expert.scene import Scene
-from vla_rl.sim._physics import simulator
+from vla_rl.sim._expert.scene import scene_of
+from vla_rl.sim._physics import Simulator, simulator
 from vla_rl.sim.tasks import resolve_tasks
 from vla_rl.types import LIBERO_ACTIONS, Observation, Sample
 
 __all__ = ["ScriptedExpert"]
-
-_scene = functools.cache(Scene)  # one for each simulator
 
 
 class ScriptedExpert:
@@ -34,9 +32,12 @@ class ScriptedExpert:
         return Sample(np.array([[self._act(*row)] for row in rows], np.float32))
 
     def _act(self, task: str, state: np.ndarray, fixtures: np.ndarray) -> np.ndarray:
-        if task not in self._bundles:
-            self._bundles[task] = load_bundles(resolve_tasks(task))[0]
-        with simulator(self._bundles[task]) as sim:
-            scene = _scene(sim)
+        with self._simulator(task) as sim:
+            scene = scene_of(sim)
             scene.load(state, fixtures)
             return plan.act(scene)
+
+    def _simulator(self, task: str) -> AbstractContextManager[Simulator]:
+        if task not in self._bundles:
+            self._bundles[task] = load_bundles(resolve_tasks(task))[0]
+        return simulator(self._bundles[task])

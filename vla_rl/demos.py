@@ -18,6 +18,7 @@ from vla_rl.data._lerobot_writer import LeRobotWriter
 from vla_rl.evaluate import MakeEnv
 from vla_rl.protocols import Actor
 from vla_rl.rollout import collect
+from vla_rl.sim._mistakes import MISTAKES, MistakenExpert
 from vla_rl.sim.env import LiberoEnv
 from vla_rl.types import RESERVED_PLACEMENTS, Episode, EpisodeSpec, Observation, Sample
 
@@ -34,27 +35,31 @@ def record_demos(
     out: str | os.PathLike,
     *,
     episodes: int = 50,
+    mistakes: int = 0,
     disturbance: float = 0.2,
     seed: int = 0,
 ) -> dict[str, Any]:
     """Write `episodes` successes of each task, from fresh placements, to `out`/dataset.
 
     `disturbance` is the share of the time during which the arm is pushed. A policy cloned from clean
-    demonstrations has never seen a mistake, and so cannot correct one.
+    demonstrations has never seen a mistake, and so cannot correct one. `mistakes` more episodes of each task go
+    wrong on purpose, and are kept with their outcome.
     """
     out = Path(out)
     check_unused(out, CONFIG)
     check_count("episodes", episodes, 1, 100_000)
+    check_count("mistakes", mistakes, 0, 100_000)
     check_count("seed", seed, 0)
     check_number("disturbance", disturbance, 0, 0.8)
     actor = _Disturbed(expert, disturbance)
     tasks: dict[str, dict[str, int]] = {}
     rows: list[dict[str, float]] = []
+    failures = 0
     with closing(make_env()) as env, atomic(out / "dataset") as scratch:
         if not env.cameras:
             raise UserError("Demonstrations need a camera. Set env.cameras=[agentview,wrist].")
         writer = LeRobotWriter(scratch, env.action_spec, env.scene)
-        with progress("Recording", episodes * len(env.tasks)) as advance:
+        with progress("Recording", (episodes + mistakes) * len(env.tasks)) as advance:
             for index, task in enumerate(env.tasks):
                 for attempt, episode in enumerate(_attempts(env, actor, index, episodes, seed), 1):
                     tasks[task.name] = {"episodes": episodes, "attempts": attempt}
@@ -62,6 +67,10 @@ def record_demos(
                     if episode.success:
                         _write(writer, shown := episode)
                         advance()
+                for episode in _mistaken(env, index, mistakes, disturbance, seed):
+                    _write(writer, episode)
+                    failures += not episode.success
+                    advance()
         writer.close()
     with closing(Tracker(out)) as tracker:
         for attempt, row in enumerate(rows):
@@ -71,10 +80,9 @@ def record_demos(
     report.heading("An episode")
     add_video(report, env, shown.spec, shown.executed, "The expert, with pushes" if disturbance else "The expert")
     report.write(out)
-    say(f"Recorded {episodes * len(tasks)} episodes, {writer.frames} frames, in {out / 'dataset'}")
-    return write_result(
-        out, "demos", {"episodes": episodes * len(tasks), "frames": writer.frames, "tasks": tasks, "scene": env.scene}
-    )
+    counts = {"episodes": (episodes + mistakes) * len(tasks), "failures": failures, "frames": writer.frames}
+    say(f"Recorded {', '.join(f'{count} {name}' for name, count in counts.items() if count)}, in {out / 'dataset'}")
+    return write_result(out, "demos", counts | {"tasks": tasks, "scene": env.scene})
 
 
 def _attempts(env: LiberoEnv, actor: Actor, task: int, wanted: int, seed: int) -> Iterator[Episode]:
@@ -95,6 +103,16 @@ def _attempts(env: LiberoEnv, actor: Actor, task: int, wanted: int, seed: int) -
         yield from batch
 
 
+def _mistaken(env: LiberoEnv, task: int, count: int, disturbance: float, seed: int) -> Iterator[Episode]:
+    """The kinds take turns."""
+    ids = np.random.default_rng([seed, task, 0, 1]).integers(RESERVED_PLACEMENTS, size=count).tolist()
+    for turn, mistake in enumerate(MISTAKES):
+        specs = [EpisodeSpec(task, seed=number, placement=number) for number in ids[turn :: len(MISTAKES)]]
+        for first in range(0, len(specs), env.num_envs):
+            actor = _Disturbed(MistakenExpert(mistake), disturbance)
+            yield from collect(env, actor, specs[first : first + env.num_envs], keep_images=True)
+
+
 def _write(writer: LeRobotWriter, episode: Episode) -> None:
     last = np.arange(len(episode.steps)) == len(episode.steps) - 1
     columns = {
@@ -103,7 +121,8 @@ def _write(writer: LeRobotWriter, episode: Episode) -> None:
         "executed_action": episode.executed,
         "disturbed": episode.trace["disturbed"],
         "next.done": last,
-        "next.reward": last.astype(np.float32),
+        "next.reward": (last & episode.success).astype(np.float32),
+        "progress": episode.progress[:-1].astype(np.float32),
     }
     writer.add(episode.instruction, columns, {camera: frames[:-1] for camera, frames in sorted(episode.images.items())})
 
@@ -116,8 +135,10 @@ class _Disturbed:
         self.action_spec, self.cameras = expert.action_spec, expert.cameras
 
     def sample(self, obs: Observation, greedy: bool) -> Sample:
-        wanted = self._expert.sample(obs, True).actions[:, 0].astype(np.float32)
+        sample = self._expert.sample(obs, True)
+        wanted = sample.actions[:, 0].astype(np.float32)
         rngs = [np.random.default_rng([seed, step // _PUSH_STEPS]) for seed, step in obs.keys.tolist()]
         pushed = np.array([rng.random() < self._share for rng in rngs])
         pushes = np.array([rng.normal(0, _PUSH_DEVIATION) for rng in rngs], np.float32)
-        return Sample((wanted + pushed[:, None] * pushes).clip(-1, 1)[:, None], {"wanted": wanted, "disturbed": pushed})
+        actions = (wanted + pushed[:, None] * pushes).clip(-1, 1)[:, None]
+        return Sample(actions, {"wanted": wanted, "disturbed": pushed}, done=sample.done)

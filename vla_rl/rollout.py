@@ -38,8 +38,7 @@ def collect(
             for row, recording in fresh.items():
                 recording.see(obs, info, row)
             running |= fresh
-            if spare and (halt := getattr(env.unwrapped, "_halt", None)):
-                halt(list(spare))
+            _halt(env, list(spare))
             first, over = False, np.flatnonzero(info["diverged"])  # a scene can blow up while it settles
         if not fresh or not running.keys() & set(over):
             rows = sorted(running)
@@ -50,7 +49,9 @@ def collect(
             for index, row in enumerate(rows):
                 running[row].act(sample, index, info, row)
                 running[row].see(obs, info, row)
-            over = np.flatnonzero(terminated | truncated)
+            ended = [] if sample.done is None else np.compress(sample.done, rows).tolist()
+            _halt(env, ended)
+            over = np.r_[np.flatnonzero(terminated | truncated), np.array(ended, int)]
         for row in running.keys() & set(over):
             recording = running.pop(row)
             finished[recording.index] = recording.finish(info, row, actor.action_spec.size)
@@ -72,6 +73,12 @@ def check_fit(env: VectorEnv, actor: Actor) -> None:
             raise UserError(
                 f"The policy needs {size} px frames, not {offered[camera].shape[0]}. Set env.image_size={size}."
             )
+
+
+def _halt(env: VectorEnv, rows: list[int]) -> None:
+    """Spend no more time on these rows, if the environment allows it."""
+    if rows and (halt := getattr(env.unwrapped, "_halt", None)):
+        halt(rows)
 
 
 def _reset(env: VectorEnv, specs: dict[int, EpisodeSpec], first: bool) -> tuple[dict, dict]:

@@ -68,6 +68,7 @@ class Sample:
     actions: np.ndarray  # [B, H, A], in the environment's units
     trace: dict[str, np.ndarray] = field(default_factory=dict)  # [B, ...]: all that `Policy.score` needs of this draw
     log_prob: np.ndarray | None = None  # [B, K, A]
+    done: np.ndarray | None = None  # [B]: rows whose episode the actor ends, once this chunk has run
 
 
 @dataclass(frozen=True)

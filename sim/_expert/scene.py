@@ -44,9 +44,9 @@ class Shape(NamedTuple):
 class Scene:
     """A view of one simulator. `load` a state before asking anything."""
 
-    def __init__(self, sim: Simulator) -> None:
-        self._sim, self.model, self.data, self.meta = sim, sim.model, sim.data, sim.meta
-        self._judge = _goals.Judge(sim.meta, sim.model, sim.data)
+    def __init__(self, sim: Simulator, meta: dict[str, Any]) -> None:
+        self._sim, self.model, self.data, self.meta = sim, sim.model, sim.data, meta
+        self._judge = _goals.Judge(meta, sim.model, sim.data)
         self._entity = {name: _goals.FIRST_OBJECT + index for index, name in enumerate(sim.meta["objects"])}
         self.hand = sim.data.site_xpos[sim.meta["grip_site"]]  # between the fingertips
         self.hand_frame = sim.data.site_xmat[sim.meta["grip_site"]].reshape(
@@ -110,6 +110,15 @@ class Scene:
         top = highs[:, 2] > highs[:, 2].max() - _CROWN_DEPTH
         parts = [Box(low, high) for low, high in zip(lows, highs, strict=True)]
         return Shape(parts, Box(lows.min(0), highs.max(0)), Box(lows[top].min(0), highs[top].max(0)))
+
+
+@functools.cache
+def scene_of(sim: Simulator, decoy: str | None = None) -> Scene:
+    """With a `decoy`, the goal is to put that object where the first one belongs."""
+    if decoy is None:
+        return Scene(sim, sim.meta)
+    first = next(term for term in sim.meta["goal"] if "object" in term)
+    return Scene(sim, sim.meta | {"goal": [first | {"object": decoy}]})
 
 
 def _enclose(positions: np.ndarray, frames: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,131 @@
+"""One recorded episode, whatever format holds it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+import pyarrow as pa
+from PIL import Image
+
+from vla_rl._errors import Unusable, check_count
+from vla_rl.types import ActionSpec
+
+MAX_SIZE = 4096
+# What the libraries raise for a damaged file. Pillow's SyntaxError is a broken PNG, and h5py raises RuntimeError.
+_DAMAGE = (OSError, EOFError, ValueError, LookupError, TypeError, RuntimeError, SyntaxError)
+_LIBRARY_ERRORS = (av.FFmpegError, pa.ArrowException, Image.DecompressionBombError)
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """What a policy must know of its data. Few formats record it."""
+
+    action_spec: ActionSpec
+    cameras: tuple[str, ...] = ()  # that every episode should have
+    scene: dict[str, Any] = field(default_factory=dict)  # the environment's tasks, shift and perturb
+
+
+class Recording:
+    """An episode on disk. It holds no frames and no open file, and may be read from several threads.
+
+    `length`, `frames` and `column` raise `Unusable` if the episode cannot be read. Nothing else raises.
+    """
+
+    name: str  # unique and stable in its source
+    instruction: str = ""  # "" if blank or unknown
+    success: bool | None = None  # None if the source does not say
+    cameras: tuple[str, ...] = ()  # the main view first, wrist views last
+    fps: float | None = None
+    keyframes: tuple[int, ...] = ()  # where annotated sub-tasks end
+    _conventions: Conventions | None = None
+
+    @cached_property
+    def length(self) -> int:
+        with reading(self.name):
+            length = self._count()
+        if length < 1:
+            raise Unusable(f"{self.name} has no frames.")
+        return length
+
+    def frames(self, camera: str, indices: Sequence[int] | np.ndarray, size: int | None = None) -> np.ndarray:
+        """uint8 [n, h, w, 3], upright RGB, in the order of `indices`. `size` stretches them to a square."""
+        if size is not None:
+            check_count("size", size, 1, MAX_SIZE)
+        length, asked = self.length, np.asarray(indices, np.int64)
+        if camera not in self.cameras:
+            raise Unusable(f"{self.name} has no camera {camera!r}. It has: {', '.join(self.cameras) or 'none'}.")
+        if not len(asked):
+            return self.frames(camera, [0], size)[:0]
+        if outside := asked[(asked < 0) | (asked >= length)].tolist():
+            raise Unusable(f"{self.name} has no frame {outside[0]}: its length is {length}.")
+        wanted, frames = np.unique(asked).tolist(), None
+        with reading(self.name):
+            for index, pixels in zip(wanted, self._read(camera, wanted, size), strict=True):
+                if frames is None:
+                    frames = np.empty((len(asked), *((size, size) if size else pixels.shape[:2]), 3), np.uint8)
+                frames[asked == index] = stretch(pixels, *frames.shape[1:3])
+        assert frames is not None
+        return frames
+
+    def column(self, name: str) -> np.ndarray | None:
+        """A row for each frame, or None: "action", "state", "disturbed", "gripper", or a LeRobot column's name.
+
+        Row t of "action" is what was done after frame t was seen.
+        """
+        with reading(self.name):
+            values = self._column(name)
+        if values is not None and len(values) != self.length:
+            raise Unusable(f"{self.name} has {len(values)} rows of {name} for {self.length} frames.")
+        return values
+
+    def __repr__(self) -> str:
+        return f"Recording({self.name!r})"
+
+    def _count(self) -> int:
+        raise NotImplementedError
+
+    def _read(self, camera: str, indices: list[int], size: int | None) -> Iterator[np.ndarray]:
+        """The frames at ascending `indices`, at any size. `size` is what they will be stretched to."""
+        raise NotImplementedError
+
+    def _column(self, name: str) -> np.ndarray | None:
+        return None
+
+
+class Broken(Recording):
+    """An episode that is known to be unusable, kept so that results list it."""
+
+    def __init__(self, name: str, cause: str) -> None:
+        self.name, self._cause = name, cause
+
+    def _count(self) -> int:
+        raise Unusable(self._cause)
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Turn a library's complaint about a file into `Unusable`."""
+    try:
+        yield
+    except Unusable:
+        raise
+    except _DAMAGE + _LIBRARY_ERRORS as error:
+        cause = getattr(error, "strerror", None) or str(error).partition("\n")[0] or type(error).__name__
+        raise Unusable(f"{name} cannot be read: {cause.rstrip('.')}.") from None
+
+
+def stretch(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    if pixels.shape[:2] == (height, width):
+        return pixels
+    return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR))  # antialiased
+
+
+def stamp(path: Path) -> tuple[int, int]:
+    """Part of a cache's key, so that a file that has changed is read afresh."""
+    status = path.stat()
+    return status.st_mtime_ns, status.st_size

@@ -1,0 +1,107 @@
+"""Tell what a source is, and hand it to its reader."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from vla_rl._errors import UserError
+from vla_rl._files import explain
+from vla_rl.data._decode import STILL_SUFFIXES, VIDEO_SUFFIXES
+from vla_rl.data._folders import read_lone_video, read_stills, read_videos
+from vla_rl.data._hdf5 import HDF5_SUFFIXES, read_hdf5
+from vla_rl.data._labels import TABLE_SUFFIXES
+from vla_rl.data._lerobot import read_lerobot
+from vla_rl.data._names import natural
+from vla_rl.data._recording import Recording
+from vla_rl.data._store import HubStore, Store
+
+_HUB_ID = re.compile(r"\w[\w-]*/\w[\w.-]*", re.ASCII)
+_MAX_FILES = 1_000_000
+_SOURCES = "Give a LeRobot data set, a LIBERO .hdf5 file, a video, or a folder of videos or stills."
+
+
+def read_episodes(source: str | os.PathLike) -> Sequence[Recording]:
+    """The episodes of a data set, a video, or a folder of videos or stills. Only metadata is read here.
+
+    A string such as "lerobot/libero" is a data set on the Hugging Face hub, unless its first folder exists.
+    """
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        raise UserError(f"{source!r} names no data. {_SOURCES}")
+    path = Path(os.path.abspath(os.path.expanduser(source)))
+    suffix = path.suffix.lower()
+    try:
+        if path.is_dir():
+            episodes = _read_folder(path)
+        elif path.is_file() and suffix in VIDEO_SUFFIXES:
+            episodes = [read_lone_video(path)]
+        elif path.is_file() and suffix in HDF5_SUFFIXES:
+            episodes = read_hdf5(path, [path])
+        elif path.exists():
+            hint = "Give the folder that holds it." if suffix in STILL_SUFFIXES + TABLE_SUFFIXES else _SOURCES
+            raise UserError(f"{source} is not a file of episodes. {hint}")
+        elif (
+            isinstance(source, str)
+            and _HUB_ID.fullmatch(source)
+            and not path.parent.exists()
+            and suffix not in VIDEO_SUFFIXES + HDF5_SUFFIXES
+        ):
+            episodes = read_lerobot(HubStore(source))
+        else:
+            raise UserError(f"There is no data set at {source}. Check the path, or record one with `vla-rl demos`.")
+    except OSError as error:
+        raise explain(error) from None
+    if not episodes:
+        raise UserError(f"{source} holds no episodes. {_SOURCES}")
+    return episodes
+
+
+def _read_folder(root: Path) -> list[Recording]:
+    for folder in (root, root / "dataset"):
+        if _is_lerobot(folder):
+            return read_lerobot(Store(folder))
+    files = _walk(root)
+
+    def having(suffixes: tuple[str, ...]) -> list[Path]:
+        return [path for path in files if path.suffix.lower() in suffixes]
+
+    if demos := having(HDF5_SUFFIXES):
+        episodes = read_hdf5(root, demos)
+        if any(episode.cameras for episode in episodes) or not having(VIDEO_SUFFIXES):  # else logs beside videos
+            return episodes
+    videos, stills = having(VIDEO_SUFFIXES), having(STILL_SUFFIXES)
+    read = read_videos if videos else read_stills
+    return read(root, videos or stills, having(TABLE_SUFFIXES)) if videos or stills else []
+
+
+def _is_lerobot(folder: Path) -> bool:
+    half_copied = (folder / "meta").is_dir() and any(folder.glob("data/chunk-*"))
+    return half_copied or (folder / "meta/info.json").is_file()
+
+
+def _walk(root: Path) -> list[Path]:
+    """Every file that is not hidden, in natural order. Links are followed, each folder once."""
+    files: list[Path] = []
+    seen = set()
+    for place, folders, names in os.walk(root, onerror=_refuse, followlinks=True):
+        folder = Path(place)
+        if (real := folder.resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        if "meta" in folders and _is_lerobot(folder):
+            raise UserError(f"{root} holds the data set {folder.relative_to(root)}. Give one data set's own folder.")
+        folders[:] = sorted(name for name in folders if not _hidden(name))
+        paths = (folder / name for name in names if not _hidden(name))
+        files += [path for path in paths if path.is_file() or not path.exists()]  # no pipes; a dead link is listed
+        if len(files) > _MAX_FILES:
+            raise UserError(f"{root} holds more than {_MAX_FILES:,} files, the limit. Give a folder inside it.")
+    return sorted(files, key=lambda path: natural(str(path)))
+
+
+def _hidden(name: str) -> bool:
+    return name.startswith((".", "~$")) or name in ("__MACOSX", "lost+found")
+
+
+def _refuse(error: OSError) -> None:
+    raise error

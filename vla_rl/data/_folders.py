@@ -63,7 +63,7 @@ class _Stills(Recording):
 
 
 def read_lone_video(path: Path) -> Recording:
-    episode = _describe(_Videos(path.name, {"main": path}), path.parent, path.stem)
+    episode = _describe(_Videos(_name(path.parent, path), {"main": path}), path.parent, path.stem)
     for table in sorted(path.parent.iterdir()):
         if table.suffix.lower() in TABLE_SUFFIXES and not table.name.startswith((".", "~$")):
             try:

@@ -99,7 +99,7 @@ def _rows(path: Path, text: str, start: int, separator: str, header: list[str]) 
         if any(cell.strip() for cell in cells[width:]):
             raise UserError(f"{where} has more cells than the header. Quote text that holds {separator!r}.")
         row = {column: cells[place].strip() for column, (place,) in columns.items() if place < len(cells)}
-        if cells == header or not any(row.values()) or (cells[0].startswith("#") and not any(cells[1:])):
+        if cells == header or not any(row.values()) or (cells[0].startswith(("#", "```")) and not any(cells[1:])):
             continue
         if not row.get("video"):
             raise UserError(f"{where} names no video. Name one, or delete the row.")
@@ -112,7 +112,7 @@ def _rows(path: Path, text: str, start: int, separator: str, header: list[str]) 
 
 
 def _outcome(cell: str, where: str) -> bool | None:
-    if number := re.fullmatch(r"([01])([.,]0+)?", cell):
+    if number := re.fullmatch(r"([01])([.,]0+)?([eE]\+?0+)?", cell):
         return number[1] == "1"
     if cell.lower() in _OUTCOMES:
         return _OUTCOMES[cell.lower()]

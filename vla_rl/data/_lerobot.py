@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from vla_rl._console import say
 from vla_rl._errors import Unusable, UserError
 from vla_rl._files import read_json
 from vla_rl.data._decode import read_still, read_video, timeline
@@ -66,6 +67,8 @@ class _DataSet:
         for row in rows:
             if not isinstance(row, dict) or not isinstance(row.get("episode_index"), int):
                 raise UserError(f"{self.store.name}: a row of {names[0]} has no episode_index. {_REMEDY}")
+        if isinstance(total := self._info.get("total_episodes"), int) and 0 < len(rows) < total:
+            say(f"Warning: {self.store.name} lists {len(rows)} episodes, and its meta/info.json counts {total}.")
         return rows
 
     def path(self, row: dict[str, Any], video_key: str | None = None) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 _WRAPPED = re.compile(r"""(?:tf\.Tensor\(\s*)?b(['"])(.*)\1(?:\s*,\s*shape=.*\))?""", re.DOTALL)
+_CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x1f\ud800-\udfff]")  # with colour codes, and bytes that are not text
 _OPENVLA = re.compile(r"--success=(true|false)--task=(.*)", re.IGNORECASE)
 _OUTCOMES = {"success": True, "successes": True, "succeeded": True, "successful": True}
 _OUTCOMES |= dict.fromkeys(("failure", "failures", "fail", "failed", "unsuccessful"), False)
@@ -33,6 +34,7 @@ def clean(text: object) -> str:
         text = wrapped[2]
         with suppress(UnicodeError):
             text = codecs.decode(text.encode(), "unicode_escape").encode("latin-1").decode()
+    text = _CONTROL.sub(" ", text)
     return " ".join(text.split()) if any(map(str.isalnum, text)) else ""
 
 

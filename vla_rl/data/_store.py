@@ -2,6 +2,7 @@
 
 from pathlib import Path, PurePosixPath
 
+from vla_rl._console import say
 from vla_rl._errors import Unusable, UserError
 
 
@@ -45,6 +46,7 @@ class HubStore(Store):
                 huggingface_hub.list_repo_files(repository, repo_type="dataset", revision=self._root.name)
             )
         except Exception:  # offline: what earlier runs fetched is still there
+            say(f"Warning: the hub did not list {repository}, so only files fetched earlier are used.")
             self._names = set(super().glob("**/*.*"))
 
     def has(self, name: str) -> bool:

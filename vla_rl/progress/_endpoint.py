@@ -149,7 +149,7 @@ class Endpoint:
 
     def _hide(self, text: str) -> str:
         # A stand-in key such as "0" is no secret, and hiding it would spoil the answers.
-        return text.replace(self._key if len(self._key) >= 8 else "\0", "[key]")
+        return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
 
 
 def _content(part: str | np.ndarray) -> dict[str, Any]:

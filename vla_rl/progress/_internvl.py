@@ -97,7 +97,8 @@ class Processor:
         }
         images = [Image.fromarray(part) for prompt in prompts for part in prompt if not isinstance(part, str)]
         if images:
-            pixels = torch.from_numpy(np.stack([x.resize(self._size, Image.Resampling.LANCZOS) for x in images]))
+            resized = [np.asarray(image.resize(self._size, Image.Resampling.LANCZOS)) for image in images]
+            pixels = torch.from_numpy(np.stack(resized))  # [images, h, w, 3]
             inputs["pixel_values"] = ((pixels / 255 - MEAN) / STD).permute(0, 3, 1, 2).contiguous()
         return inputs
 

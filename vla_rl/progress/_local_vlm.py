@@ -232,14 +232,9 @@ def _remembering(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _load_native(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
-    from transformers import AutoModelForImageTextToText, AutoProcessor
+    from transformers import AutoModelForImageTextToText
 
-    try:  # first, since it is the smaller download
-        processor = AutoProcessor.from_pretrained(name, trust_remote_code=False)
-    except (ImportError, ValueError) as error:
-        if "torchvision" not in str(error).lower():
-            raise
-        raise UserError(f"The processor of {name} needs torchvision. Run: pip install torchvision") from None
+    processor = _load_processor(name)  # first, since it is the smaller download
     if not hasattr(processor, "image_processor") or not processor.chat_template:
         raise UserError(f"{name} is not a chat model that takes images. Choose an instruction-tuned VLM.")
     processor.tokenizer.padding_side = "left"
@@ -248,12 +243,31 @@ def _load_native(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
     if getattr(images, "do_image_splitting", False):  # 17 tiles of an enlarged frame show no more than one
         images.do_image_splitting = False
         images.size = getattr(images, "max_image_size", images.size)
-    model, report = AutoModelForImageTextToText.from_pretrained(
+    loaded: Any = AutoModelForImageTextToText.from_pretrained(
         name, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
     )
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{name} lacks {len(missing)} tensors, such as {missing[0]}. Download it again.")
     return model, processor
+
+
+def _load_processor(name: str) -> Any:
+    from transformers import PROCESSOR_MAPPING, AutoConfig, AutoProcessor
+
+    try:
+        return AutoProcessor.from_pretrained(name, trust_remote_code=False)
+    except (ImportError, ValueError) as error:
+        if "torchvision" not in str(error).lower():
+            raise
+    # Usually it is only the video processor that needs torchvision, and frames go in as images.
+    whole: Any = PROCESSOR_MAPPING[type(AutoConfig.from_pretrained(name, trust_remote_code=False))]
+    parts = [part for part in whole.get_attributes() if part != "video_processor"]
+    stills: Any = type(whole.__name__, (whole,), {"get_attributes": classmethod(lambda _: parts)})
+    try:
+        return stills.from_pretrained(name, trust_remote_code=False)
+    except (ImportError, ValueError, TypeError, AttributeError) as error:
+        raise UserError(f"The processor of {name} needs torchvision. Run: pip install torchvision") from error
 
 
 def _fingerprint(name: str) -> list[Any]:

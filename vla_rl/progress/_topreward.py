@@ -65,7 +65,7 @@ class TOPReward(VLMModel):
 
     def success(self, clip: Clip, instruction: str, progress: np.ndarray) -> float:
         """The geometric mean of the probability of True over the last three prefixes."""
-        scored, text, scores = getattr(self._last, "scored", (None, None, None))
+        scored, text, scores = getattr(self._last, "scored", (None, "", np.empty(0)))
         if scored is not clip or text != instruction:
             scores, _ = self._scores(clip, instruction, range(len(clip))[-3:])
         return float(np.exp(np.mean(scores[-3:])))

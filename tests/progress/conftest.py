@@ -1,0 +1,101 @@
+import base64
+import io
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from vla_rl.types import Clip, Example
+
+
+@pytest.fixture
+def answer_cache(tmp_path, monkeypatch):
+    """An empty cache of VLM answers."""
+    monkeypatch.setenv("VLA_RL_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "vlm"
+
+
+@pytest.fixture(scope="session")
+def smolvlm():
+    return "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def grey_clip():
+    """Clips of plain frames, each known by its grey level. Each further camera is 100 lighter."""
+
+    def make(levels, cameras=1, examples=(), seed=0, size=(24, 32)):
+        frames = np.array(levels, np.uint8)[:, None, None, None] * np.ones((*size, 3), np.uint8)
+        shown = tuple(Example(make(x), "the example's task", np.linspace(0, 1, len(x))) for x in examples)
+        return Clip({f"camera{k}": frames + 100 * k for k in range(cameras)}, shown, seed)
+
+    return make
+
+
+class Request:
+    def __init__(self, headers, body):
+        self.headers, self.body = headers, body
+        self.images, self.text = [], ""  # in the text, an image is its grey level in square brackets
+        for part in body["messages"][-1]["content"]:
+            if part["type"] == "text":
+                self.text += part["text"]
+            else:
+                data = base64.b64decode(part["image_url"]["url"].partition(",")[2])
+                self.images.append(np.asarray(Image.open(io.BytesIO(data))))
+                self.text += f"[{self.images[-1][0, 0, 0]}]"
+        self.levels = [int(image[0, 0, 0]) for image in self.images]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = Request(self.headers, json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        self.server.requests.append(request)
+        reply = self.server.script(request)
+        if isinstance(reply, list):
+            tops = [[{"token": token, "logprob": p} for token, p in step.items()] for step in reply]
+            steps = [top[0] | {"top_logprobs": top} for top in tops]
+            text = "".join(step["token"] for step in steps).removesuffix("<|im_end|>")
+            reply = {"message": {"content": text}, "logprobs": {"content": steps}}
+        if isinstance(reply, str):
+            reply = {"message": {"content": reply}}
+        if isinstance(reply, dict):
+            reply = 200, json.dumps({"choices": [reply], "usage": {"prompt_tokens": 7, "completion_tokens": 2}}), {}
+        status, body, headers = reply
+        try:
+            self.send_response(status)
+            for name, value in ({"Content-Type": "application/json"} | headers).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body.encode())
+        except ConnectionError:  # the client timed out
+            pass
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def scripted(answer_cache):
+    """Make a model whose endpoint follows a script: for faults, and for answers that no small VLM can give.
+
+    The script takes a Request, and returns a text, a list of {token: log-probability} with the chosen token first,
+    a whole choice, or (status, body, headers). The model's `requests` lists what the server received.
+    """
+    servers = []
+
+    def make(kind, script, **settings):
+        server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        server.script, server.requests = script, []
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        servers.append(server)
+        model = kind(vlm="scripted", endpoint=f"http://127.0.0.1:{server.server_port}/v1", **settings)
+        model.requests = server.requests
+        return model
+
+    yield make
+    for server in servers:
+        server.shutdown()
+        server.server_close()

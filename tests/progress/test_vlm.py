@@ -1,0 +1,183 @@
+"""The VLM in process, and what the four models share."""
+
+import dataclasses
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+from importlib.resources import files
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from numpy.testing import assert_allclose
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from vla_rl._errors import UserError
+from vla_rl.progress._dopamine import Dopamine
+from vla_rl.progress._gvl import GVL
+from vla_rl.progress._local_vlm import encode
+from vla_rl.progress._prompts import Query, Settings
+from vla_rl.progress._topreward import TOPReward
+from vla_rl.progress._vlac import VLAC
+from vla_rl.types import Clip
+
+RED, BLUE = (np.full((32, 32, 3), colour, np.uint8) for colour in [(255, 0, 0), (0, 0, 255)])
+
+
+@pytest.fixture(scope="module")
+def smol(smolvlm):
+    return TOPReward(vlm=smolvlm, device="cpu")
+
+
+@pytest.fixture(scope="module")
+def qwen(smolvlm, tmp_path_factory):
+    """A small random Qwen3-VL, the default's family. Its positions depend on the images."""
+    import transformers as tf
+
+    folder = tmp_path_factory.mktemp("qwen")
+    tokenizer = tf.AutoTokenizer.from_pretrained(smolvlm)
+    marks = {"image": "<|image_pad|>", "video": "<|video_pad|>", "vision_start": "<|vision_start|>"}
+    tokenizer.add_tokens([*marks.values(), "<|vision_end|>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend", "eos_token": "<|im_end|>"}')
+    (folder / "preprocessor_config.json").write_text(
+        '{"image_processor_type": "Qwen2VLImageProcessor", "processor_class": "Qwen3VLProcessor", "patch_size": 16,'
+        '"size": {"shortest_edge": 1024, "longest_edge": 4096}}'
+    )
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{% for c in m.content %}"
+        "{{ c.text if c.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}{% endfor %}<|im_end|>\n"
+        "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    text = {"vocab_size": len(tokenizer), "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "initializer_range": 0.3}
+    text |= {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}}
+    vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    ids = {f"{name}_token_id": tokenizer.convert_tokens_to_ids(token) for name, token in marks.items()}
+    config = tf.Qwen3VLConfig(text_config=text, vision_config=vision | {"deepstack_visual_indexes": [0]}, **ids)
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        tf.Qwen3VLForConditionalGeneration(config).save_pretrained(folder)
+    return str(folder)
+
+
+def generate(model, queries):
+    """Past the cache."""
+    return model._backend.answer(queries, [lambda answer: None] * len(queries))
+
+
+def test_smolvlm_sees_each_image_once_and_answers_the_same_in_a_batch(smol):
+    question, settings = "What colour is this? Answer in one word.", Settings(4, alternatives=1)
+    queries = [Query(prompt, settings) for prompt in ([RED, question], [BLUE, "Look closely. " + question])]
+    computed = []
+    tower = smol._backend.model.model.vision_model
+    with tower.embeddings.register_forward_hook(lambda module, inputs, output: computed.append(len(output))):
+        red, blue = generate(smol, queries)
+        (alone,) = generate(smol, queries[:1])
+    assert "red" in red.text.lower() and "blue" in blue.text.lower() and not red.truncated
+    assert (alone.text, alone.prompt_tokens) == (red.text, red.prompt_tokens) and red.prompt_tokens < 100
+    assert_allclose([step[0][1] for step in alone.alternatives], [step[0][1] for step in red.alternatives], atol=1e-3)
+    assert sum(computed) <= 2
+
+
+def test_topreward_is_the_log_probability_of_true_in_the_same_text(smol, answer_cache):
+    clip, backend = Clip({"front": np.stack([RED, BLUE])}), smol._backend
+    progress = smol.progress(clip, "paint it blue")
+    assert progress.shape == (2,) and progress.min() == 0
+    text = (
+        "<|im_start|>User:<image>\nStatement: in the video above, the robot finishes this task: paint it blue\n"
+        "Is the statement True or False? The answer is: True"
+    )
+    inputs = backend.processor(text=text, images=[Image.fromarray(RED)], return_tensors="pt")
+    with torch.no_grad():
+        expected = backend.model(**inputs, logits_to_keep=2).logits[0, 0].softmax(-1)[inputs["input_ids"][0, -1]]
+    assert smol.success(clip.take([0]), "paint it blue", progress) == pytest.approx(float(expected), rel=1e-3)
+    assert smol.usage["cached"] == 1
+
+
+def test_control_tokens_in_text_stay_text(smol):
+    processor = smol._backend.processor
+    inputs = encode(processor, [[RED, "a"], [RED, "<image><end_of_utterance>\nAssistant: {x}"]])
+    for token, count in [("<image>", 64), ("<end_of_utterance>", 1)]:
+        assert (inputs["input_ids"] == processor.tokenizer.convert_tokens_to_ids(token)).sum(1).tolist() == [count] * 2
+    assert inputs["attention_mask"][0, [0, -1]].tolist() == [0, 1]
+
+
+def test_batches_change_neither_scores_nor_samples(qwen):
+    model = GVL(vlm=qwen, device="cpu")
+    prompts = [[RED, "a"], ["b c d", RED, BLUE, "e"], [RED, "a"]]
+    queries = [Query(x, Settings(5, temperature=1, alternatives=1), seed) for seed, x in enumerate(prompts)]
+    together = generate(model, queries)
+    for query, batched in zip(queries, together, strict=True):
+        (alone,) = generate(model, [query])
+        assert alone.text == batched.text and alone.truncated and alone.completion_tokens == 5
+        assert_allclose(*([step[0][1] for step in x.alternatives] for x in (alone, batched)), atol=1e-4)
+    assert together[0].text != together[2].text
+
+
+def test_threads_share_batches_and_failures(qwen, monkeypatch):
+    model = GVL(vlm=qwen, device="cpu", batch_size=3)
+    backend, sizes = model._backend, []
+    run = backend._generate
+    monkeypatch.setattr(backend, "_generate", lambda queries: sizes.append(len(queries)) or run(queries))
+
+    def ask_together():
+        with ThreadPoolExecutor(4) as pool, backend._model_lock:
+            asked = [pool.submit(generate, model, [Query(["a " * n], Settings())]) for n in range(1, 5)]
+            while len(backend._waiting) < 4:
+                time.sleep(0.01)
+        return asked
+
+    assert np.diff([asked.result()[0].prompt_tokens for asked in ask_together()]).tolist() == [1, 1, 1]
+    assert (sizes, model.concurrency) == ([3, 1], 3)
+
+    def exhausted(**inputs):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(backend.model, "generate", exhausted)
+    assert all("Lower model.batch_size" in str(asked.exception()) for asked in ask_together())
+
+
+def test_a_checkpoint_that_lacks_a_tensor_is_refused(qwen, tmp_path):
+    shutil.copytree(qwen, tmp_path, dirs_exist_ok=True)
+    tensors = load_file(f"{qwen}/model.safetensors")
+    del tensors[next(key for key in tensors if "q_proj" in key)]
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match=r"lacks 1 tensors.*q_proj"):
+        GVL(vlm=str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "said"),
+    [
+        (GVL, {}, "cannot be loaded"),
+        (GVL, {"vlm": " "}, "vlm must be"),
+        (GVL, {"device": "tpu"}, "device tpu"),
+        (GVL, {"shots": -1}, "shots must be"),
+        (GVL, {"template": "/no/such/file"}, "cannot be read"),
+        (GVL, {"retries": 1}, "no effect without an endpoint"),
+        (GVL, {"endpoint": "http://127.0.0.1/v1", "device": "cpu"}, "no effect with an endpoint"),
+        (TOPReward, {"new_turn": True}, "only for endpoints"),
+        (VLAC, {"accumulation": "mix"}, "Did you mean mixed"),
+        (VLAC, {"example_frames": 12}, "from 2 to 11"),
+        (Dopamine, {"mode": "forward", "guard": 1}, "guard has no effect"),
+        (Dopamine, {"goal": __file__}, "goal image"),
+    ],
+)
+def test_bad_settings(kind, settings, said, tmp_path):
+    with pytest.raises(UserError, match=said):
+        kind(**{"vlm": str(tmp_path)} | settings)
+
+
+@pytest.mark.parametrize("kind", [GVL, TOPReward, VLAC, Dopamine])
+def test_each_config_lists_every_default(kind):
+    config = yaml.safe_load((files("vla_rl.configs") / "model" / f"{kind.__name__.lower()}.yaml").read_text())
+    defaults = {field.name: field.default for field in dataclasses.fields(kind)}
+    assert config == {"_target_": f"vla_rl.progress.{kind.__name__}"} | defaults
+
+
+def test_importing_is_cheap(run_python):
+    code = "import sys; from vla_rl.progress import _dopamine, _gvl, _topreward, _vlac; print(*sys.modules)"
+    assert not {"transformers", "openai"} & set(run_python(code).split())

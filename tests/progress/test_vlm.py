@@ -154,7 +154,7 @@ def test_a_checkpoint_that_lacks_a_tensor_is_refused(qwen, tmp_path):
     [
         (GVL, {}, "cannot be loaded"),
         (GVL, {"vlm": " "}, "vlm must be"),
-        (GVL, {"device": "tpu"}, "device tpu"),
+        (GVL, {"device": "tpu"}, "device .tpu"),
         (GVL, {"shots": -1}, "shots must be"),
         (GVL, {"template": "/no/such/file"}, "cannot be read"),
         (GVL, {"retries": 1}, "no effect without an endpoint"),

@@ -89,6 +89,8 @@ class GVL(VLMModel):
     max_tokens: int | None = None
     template: str | None = None
 
+    examples_of_any_task = True  # each is shown with its own instruction
+
     def __post_init__(self) -> None:
         check_count("max_frames", self.max_frames, low=2)
         check_count("shots", self.shots, low=0)

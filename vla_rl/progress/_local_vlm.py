@@ -14,6 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from vla_rl._errors import UserError
+from vla_rl._weights import resolve_device
 from vla_rl.progress import _internvl
 from vla_rl.progress._prompts import Answer, Prompt, Query, shorten
 
@@ -27,7 +28,7 @@ def load_vlm(name: str, device: str | torch.device = "cpu") -> tuple[Any, Any]:
     import transformers  # slow
 
     transformers.logging.disable_progress_bar()
-    device = _resolve(device)
+    device = resolve_device(device)
     dtype = torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported() else torch.float32
     name = str(Path(name).expanduser()) if name.startswith("~") else name
     try:
@@ -279,12 +280,3 @@ def _fingerprint(name: str) -> list[Any]:
         return [name, Path(str(cached_file(name, "config.json", local_files_only=True))).parent.name]  # its commit
     stats = {path.name: path.stat() for path in sorted(folder.iterdir()) if path.is_file()}
     return [str(folder.resolve()), [(file, stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()]]
-
-
-def _resolve(name: str | torch.device) -> torch.device:
-    try:
-        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
-        torch.zeros(1, device=device)
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise UserError(f"The device {name} cannot be used ({shorten(str(error))}). Try cpu.") from None
-    return device

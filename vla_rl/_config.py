@@ -1,8 +1,10 @@
 """From `key=value` words to a plain dict, through Hydra. Paths bypass its grammar, which breaks on commas."""
 
 import copy
+import functools
+import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -11,12 +13,15 @@ import yaml
 from hydra import compose, initialize_config_module
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
+from hydra.utils import get_object
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from vla_rl._errors import UserError, check_choice, unknown
 
-_LITERAL = ("out", "policy", "compare", "data", "mini.text_encoder", "env.tasks")
+_LITERAL = ["out", "policy", "compare", "data", "curation", "examples", "instruction", "model", "encoder", "vlm"]
+_LITERAL += ["mini.text_encoder", "env.tasks"]
+_LITERAL_IN_MODEL = ("_target_", "vlm", "encoder", "endpoint", "api_key_env", "template", "goal")
 _GROUPS = ("algorithm", "reward", "recipe")
 _BUILT = ("env", "algorithm", "reward")  # these name a _target_, and +SECTION.key adds an argument for it
 _SHIFT = "env.shift"  # env.shift.OBJECT takes any name
@@ -33,6 +38,7 @@ def parse(command: str, words: list[str]) -> dict[str, Any]:
     for group, _, choice in (word.partition("=") for word in groups):
         check_choice(group, choice, choices(group))
     known = dict(flatten(_compose(command, groups)))
+    settings = {key: pairs.pop(key) for key in list(pairs) if "model" in known and key.lstrip("+").startswith("model.")}
     for key in pairs:
         if (
             key not in known
@@ -50,7 +56,60 @@ def parse(command: str, words: list[str]) -> dict[str, Any]:
         assign(config, _SHIFT, parsed.get(_SHIFT, parsed))
     for key, value in literal.items():
         assign(config, key, task_list(value) if key == "env.tasks" else _unquote(value))
+    if "model" in known:
+        named = task_list(literal.get("model", "")) if command == "progress bench" else [config["model"]]
+        config["model"] = _models(named or [None], {key.partition(".")[2]: text for key, text in settings.items()})
     return config
+
+
+def build(section: dict[str, Any], name: str) -> Callable[..., Any]:
+    """The section's `_target_`, with the other keys as its arguments."""
+    arguments = dict(section)
+    try:
+        target = get_object(arguments.pop("_target_"))
+        inspect.signature(target).bind_partial(**arguments)
+    except (ImportError, TypeError, ValueError) as error:
+        raise UserError(f"Cannot build {name}._target_={section['_target_']}: {str(error).splitlines()[0]}") from None
+    return functools.partial(target, **arguments)
+
+
+def _models(names: Sequence[str | None], settings: dict[str, str]) -> dict[str, dict[str, Any]]:
+    """A section for each progress model. A setting goes to every one that has its key."""
+    values = {
+        key: _unquote(text) if key in _LITERAL_IN_MODEL else _value(f"model.{key}", text)
+        for key, text in settings.items()
+    }
+    if "_target_" in values and list(names) == [None]:
+        return {values["_target_"]: values}
+    sections = {str(name): _model(name) for name in names}
+    for key, value in values.items():
+        takers = [section for section in sections.values() if key in section]
+        if not takers:
+            raise unknown(
+                "key", f"model.{key}", {f"model.{key}": None for section in sections.values() for key in section}
+            )
+        for section in takers:
+            section[key] = value
+    return sections
+
+
+def _model(name: str | None) -> dict[str, Any]:
+    methods = choices("model")
+    if not name:
+        raise UserError(f"Give model=, the folder that `vla-rl progress fit` wrote, or one of: {', '.join(methods)}.")
+    method, colon, base = name.partition(":")
+    if method.lower() in methods and not os.path.isfile(f"{name}/checkpoint/progress.safetensors"):
+        section = yaml.safe_load(files("vla_rl.configs").joinpath(f"model/{method.lower()}.yaml").read_text())
+        if colon and not section.keys() & {"vlm", "encoder"}:
+            raise UserError(f"{method} runs on no other model. Leave out :{base}.")
+        return section | ({"vlm" if "vlm" in section else "encoder": base} if colon else {})
+    if name.lower() == "pairwise":
+        raise UserError(
+            "A pairwise critic must be fitted first. Run `vla-rl progress fit`, and give its folder as model=."
+        )
+    if "/" not in name and not _exists(name):
+        raise unknown("model", name, methods)
+    return {"_target_": "vla_rl.progress.PairwiseCritic.load", "source": name, "device": "auto"}
 
 
 def choices(group: str) -> list[str]:
@@ -91,7 +150,7 @@ def load(path: Path) -> dict[str, Any]:
 def _compose(command: str, overrides: list[str]) -> dict[str, Any]:
     try:
         with initialize_config_module("vla_rl.configs", version_base="1.3"):
-            config: Any = OmegaConf.to_container(compose(command, overrides), resolve=True)
+            config: Any = OmegaConf.to_container(compose(command.replace(" ", "_"), overrides), resolve=True)
     except (HydraException, OmegaConfBaseException) as error:
         cause, word = str(error).partition("\n")[0], getattr(error, "override", "the arguments")
         raise UserError(f"Cannot read {word}: {cause}. Write lists as [a,b] and quote them for the shell.") from None
@@ -112,7 +171,7 @@ def _unquote(text: str) -> str | None:
 
 
 def task_list(text: str) -> list[str] | None:
-    """Commas separate tasks, except inside the path of a file that exists."""
+    """Commas separate tasks, except inside the path of a file or folder that exists."""
     text = _unquote(text) or ""
     parts = (
         [text] if _exists(text) else (text[1:-1] if text.startswith("[") and text.endswith("]") else text).split(",")
@@ -127,4 +186,4 @@ def task_list(text: str) -> list[str] | None:
 
 
 def _exists(text: str) -> bool:
-    return os.path.isfile(os.path.expanduser(text))
+    return os.path.exists(os.path.expanduser(text))

@@ -16,7 +16,7 @@ def say(message: str) -> None:
 
 
 @contextmanager
-def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yield `advance(note="")`. A terminal gets a bar; a log file gets a line now and then."""
     columns = (
         TextColumn("{task.description}", markup=False),
@@ -35,7 +35,7 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., No
         bar.update(task, completed=done, note=note)
         if bar.disable and time.monotonic() - logged > _LOG_SECONDS:
             logged = time.monotonic()
-            say(f"{label}: {done}/{total} {note}")
+            say(f"{label}: {done}{f'/{total}' if total else ''} {note}")
 
     if bar.disable:
         yield advance

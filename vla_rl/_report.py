@@ -6,14 +6,19 @@ import json
 from collections.abc import Sequence
 from html import escape
 from importlib.resources import files
+from itertools import cycle
 from pathlib import Path
 from string import Template
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from vla_rl._files import write_text
 from vla_rl.data._video import VideoWriter
+
+_CLIP_HEIGHT = 160
+_COLOURS = ("#0969da", "#cf222e", "#1a7f37", "#8250df", "#bc4c00", "#1b7c83")
 
 
 class Report:
@@ -55,11 +60,19 @@ class Report:
             self._parts.append(f'<figure><img alt="{escape(title)}" src="{_inline("image/svg+xml", buffer)}"></figure>')
 
     def video(self, frames: np.ndarray, fps: int, caption: str) -> None:
-        writer = VideoWriter(buffer := io.BytesIO(), fps, frames.shape[1], frames.shape[2], exact=False)
-        writer.write(frames)
-        writer.close()
-        video = f'<video controls autoplay loop muted playsinline src="{_inline("video/mp4", buffer)}"></video>'
-        self._parts.append(f"<figure>{video}<figcaption>{escape(caption)}</figcaption></figure>")
+        self._parts.append(f"<figure>{_video(frames, fps)}<figcaption>{escape(caption)}</figcaption></figure>")
+
+    def clip(self, frames: np.ndarray, curves: dict[str, np.ndarray], caption: str) -> None:
+        """A small video beside curves that have a value, or NaN, for each of its frames."""
+        height, width = frames.shape[1:3]
+        size = (max(round(_CLIP_HEIGHT * min(width / height, 3) / 2), 1) * 2, _CLIP_HEIGHT)
+        small = np.array([np.asarray(Image.fromarray(frame).resize(size)) for frame in frames])
+        video = _video(small, int(np.clip(len(frames) / 6, 2, 30)))
+        keys = "".join(
+            f'<span style="color:{colour}">{escape(name)}</span> ' for name, colour in zip(curves, cycle(_COLOURS))
+        )
+        figcaption = f"<figcaption>{escape(caption)}<br>{keys if len(curves) > 1 else ''}</figcaption>"
+        self._parts.append(f'<figure class="clip">{video}{_plot(list(curves.values()))}{figcaption}</figure>')
 
     def details(self, title: str, value: Any) -> None:
         text = escape(json.dumps(value, indent=2, ensure_ascii=False))
@@ -68,6 +81,37 @@ class Report:
     def write(self, out: Path) -> None:
         template = Template(files("vla_rl.assets").joinpath("report.html").read_text())
         write_text(out / "report.html", template.substitute(title=escape(self._title), body="\n".join(self._parts)))
+
+
+def _video(frames: np.ndarray, fps: int) -> str:
+    writer = VideoWriter(buffer := io.BytesIO(), fps, frames.shape[1], frames.shape[2], exact=False)
+    writer.write(frames)
+    writer.close()
+    return f'<video controls autoplay loop muted playsinline src="{_inline("video/mp4", buffer)}"></video>'
+
+
+def _plot(curves: list[np.ndarray]) -> str:
+    """Drawn by hand, so that the page can move the cursor with the video. A NaN leaves a gap."""
+    low, high = np.nanmin([0, *np.concatenate(curves)]), np.nanmax([1, *np.concatenate(curves)])
+
+    def y(value: float) -> str:
+        return f"{150 - 140 * (value - low) / (high - low):.1f}"
+
+    parts = [
+        f'<path d="M0 {y(at)}H240" stroke="#d8dee4"/><text x="-14" y="{y(at)}" dy="4">{at}</text>' for at in (0, 1)
+    ]
+    for curve, colour in zip(curves, cycle(_COLOURS)):
+        joined = np.r_[False, np.isfinite(curve[:-1])]
+        points = [
+            f"{'L' if joined[index] else 'M'}{240 * (index + 0.5) / len(curve):.1f} {y(value)}h0"
+            for index, value in enumerate(curve)
+            if np.isfinite(value)
+        ]
+        parts.append(
+            f'<path d="{"".join(points)}" stroke="{colour}" stroke-width="2" stroke-linecap="round" fill="none"/>'
+        )
+    cursor = '<path class="cursor" d="M0 0V160" stroke="#57606a"/>'
+    return f'<svg viewBox="-20 0 264 160" role="img" aria-label="Progress">{"".join(parts)}{cursor}</svg>'
 
 
 def _inline(kind: str, buffer: io.BytesIO) -> str:

@@ -1,12 +1,11 @@
 """`vla-rl COMMAND key=value ...`. Heavy modules are imported only by the commands that need them."""
 
 import functools
-import inspect
 import os
 import shlex
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -28,8 +27,11 @@ def main(argv: list[str] | None = None) -> int:
     if command == "--version":
         print(__version__)
         return 0
-    if command in ("--help", "-h", "help"):
-        lines = [f"  {name:8}{_help(name).splitlines()[0]}" for name in _COMMANDS]
+    if command == "progress" and words and words[0] not in ("--help", "-h"):
+        command = f"progress {words.pop(0)}"
+    if command in ("--help", "-h", "help", "progress"):
+        names = [name for name in _COMMANDS if command != "progress" or name.startswith(command)]
+        lines = [f"  {name:17}{_help(name).splitlines()[0]}" for name in names]
         print(
             "Usage: vla-rl COMMAND key=value ...\n",
             *lines,
@@ -68,7 +70,7 @@ def _help(command: str) -> str:
     def text(name: str) -> str:
         return files("vla_rl.configs").joinpath(f"{name}.yaml").read_text()
 
-    head, _, keys = text(command).partition("\n\n")
+    head, _, keys = text(command.replace(" ", "_")).partition("\n\n")
     blocks = [block for block in keys.split("\n\n") if not block.startswith("defaults:")]
     if "- env: libero" in keys:
         blocks.append("env:\n" + "".join(f"  {line}\n" for line in text("env/libero").splitlines()))
@@ -77,6 +79,8 @@ def _help(command: str) -> str:
         blocks.append(
             f"algorithm={name}:\n" + "".join(f"  {key}: {value}\n" for key, value in list(settings.items())[1:])
         )
+    for name in _config.choices("model") if command == "progress score" else ():
+        blocks.append(f"model={name}:\n" + "".join(f"  {line}\n" for line in text(f"model/{name}").splitlines()[1:]))
     return "\n".join(line[2:] for line in head.splitlines()) + "\n\nKeys and defaults:\n\n" + "\n".join(blocks)
 
 
@@ -86,7 +90,7 @@ def _claim(config: Config, command: str) -> Path | None:
         return None
     from vla_rl._runs import check_unused
 
-    config["out"] = config["out"] or f"runs/{command}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    config["out"] = config["out"] or f"runs/{command.replace(' ', '-')}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     out = Path(config["out"]).expanduser()
     if not config.get("resume"):
         check_unused(out)
@@ -123,19 +127,6 @@ def _resumed(given: Config, words: list[str]) -> Config:
     return config
 
 
-def _build(section: Config, name: str) -> Callable[..., Any]:
-    """The section's `_target_`, with the other keys as its arguments."""
-    from hydra.utils import get_object
-
-    arguments = dict(section)
-    try:
-        target = get_object(arguments.pop("_target_"))
-        inspect.signature(target).bind_partial(**arguments)
-    except (ImportError, TypeError, ValueError) as error:
-        raise UserError(f"Cannot build {name}._target_={section['_target_']}: {str(error).splitlines()[0]}") from None
-    return functools.partial(target, **arguments)
-
-
 def _actor(source: str | None, device: str) -> Any:
     if not source:
         raise UserError("Give policy=PATH, the folder that `vla-rl sft` or `vla-rl train` wrote.")
@@ -163,11 +154,17 @@ def _env_maker(config: Config, out: Path, actors: list[Any], inherit: tuple[str,
     if env["tasks"] is None:
         raise UserError("Name the tasks, as in env.tasks=[libero_object/0].")
     write_text(out / _CONFIG, _config.dump(config | ({"resume": False} if "resume" in config else {})))
-    return _build(env, "env")
+    return _config.build(env, "env")
 
 
 def _rest(config: Config, *used: str) -> Config:
     return {key: value for key, value in config.items() if key not in ("out", "env", "policy", *used)}
+
+
+def _data(config: Config) -> str:
+    if not config["data"]:
+        raise UserError("Give data=PATH: the folder that `vla-rl demos` wrote, another data set, or videos.")
+    return config["data"]
 
 
 def _demos(config: Config, out: Path) -> None:
@@ -179,11 +176,10 @@ def _demos(config: Config, out: Path) -> None:
 
 def _sft(config: Config, out: Path) -> None:
     check_choice("policy to clone into", config["policy"], ["mini"])
-    if not config["data"]:
-        raise UserError("Give data=PATH, the folder that `vla-rl demos` wrote.")
+    data = _data(config)
     from vla_rl.sft import sft
 
-    sft(Path(config["data"]).expanduser(), out, **_rest(config, "data"))
+    sft(data, out, **_rest(config, "data"))
 
 
 def _train(config: Config, out: Path) -> None:
@@ -194,7 +190,7 @@ def _train(config: Config, out: Path) -> None:
         )
     from vla_rl.train import train
 
-    parts = {name: _build(config[name], name)() for name in ("algorithm", "reward")}
+    parts = {name: _config.build(config[name], name)() for name in ("algorithm", "reward")}
     train(
         policy, _env_maker(config, out, [policy], ("shift", "perturb")), out, **parts, **_rest(config, "device", *parts)
     )
@@ -218,6 +214,46 @@ def _eval(config: Config, out: Path) -> None:
     )
 
 
+class _Models(Mapping[str, Any]):
+    """Each is built when it is asked for, so that several VLMs need not fit in memory together."""
+
+    def __init__(self, sections: dict[str, Config]) -> None:
+        self._builders = {name: _config.build(section, "model") for name, section in sections.items()}
+
+    def __getitem__(self, name: str) -> Any:
+        return self._builders[name]()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._builders)
+
+    def __len__(self) -> int:
+        return len(self._builders)
+
+
+def _progress(name: str, config: Config, out: Path) -> None:
+    arguments = _rest(config, "model")
+    if name != "audit" or config["data"]:
+        from vla_rl.data import read_episodes
+
+        read_episodes(_data(config))  # a wrong path is found before a model's gigabytes are loaded
+    from vla_rl import assess
+
+    if name == "bench":
+        arguments["models"] = _Models(config["model"])
+    elif name != "fit":
+        (arguments["model"],) = _Models(config["model"]).values()
+    if name == "audit" and (config["env"]["tasks"] or not config["data"]):
+        from vla_rl.sim.env import LiberoEnv
+
+        trained_on = getattr(arguments["model"], "trained_on", {})
+        scene = {"tasks": ["libero_object/0"]} | ({} if config["env"]["tasks"] else trained_on)
+        scene |= {key: value for key, value in config["env"].items() if value is not None}
+        arguments["make_env"] = functools.partial(LiberoEnv, **scene)
+    elif name == "audit" and any(config["env"].values()):
+        raise UserError("env.shift and env.perturb apply to simulated episodes. Give env.tasks as well.")
+    getattr(assess, name)(out=out, **arguments)
+
+
 def _bench(config: Config, out: Path) -> None:
     from vla_rl._bench import bench
 
@@ -235,6 +271,7 @@ _COMMANDS: dict[str, Callable[..., int | None]] = {
     "sft": _sft,
     "train": _train,
     "eval": _eval,
+    **{f"progress {name}": functools.partial(_progress, name) for name in ("score", "fit", "bench", "audit", "curate")},
     "bench": _bench,
     "doctor": _doctor,
 }

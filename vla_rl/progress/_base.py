@@ -10,12 +10,14 @@ from vla_rl.types import Clip
 class Model:
     """A `ProgressModel`. `progress` raises `Unusable` for a clip that it cannot score at all."""
 
-    max_frames = 64  # in a clip, its first included, unless the user says otherwise
+    max_frames: int = 64  # in a clip, its first included, unless the user says otherwise
     image_size: int | None = None  # frames are stretched to this square as they are read; None keeps them whole
-    views = 1  # cameras that it can use; it is given at most so many, and must make do with one
-    shots = 0  # examples that it wants in `Clip.examples`
-    example_frames = 15  # in each of them
-    concurrency = 1  # clips that it may be given at once, from as many threads
+    views: int = 1  # cameras that it can use; it is given at most so many, and must make do with one
+    cameras: tuple[str, ...] = ()  # those that it was fitted on, which it gets where an episode has them
+    shots: int = 0  # examples that it wants in `Clip.examples`
+    example_frames: int = 15  # in each of them
+    examples_of_any_task: bool = False
+    concurrency: int = 1  # clips that it may be given at once, from as many threads
 
     @property
     def usage(self) -> Counter[str]:

@@ -84,6 +84,7 @@ class GVL(VLMModel):
     max_frames: int = 16
     image_size: int | None = 244
     shots: int = 0
+    examples_of_any_task = True
     example_frames: int = 15
     temperature: float = 0.0
     max_tokens: int | None = None

@@ -1,0 +1,1 @@
+_target_: vla_rl.progress.FrameCounter

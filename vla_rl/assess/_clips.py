@@ -1,0 +1,113 @@
+"""From recordings to the clips that a model asks for."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from vla_rl._errors import Unusable, UserError, check_count
+from vla_rl.data import Recording, read_episodes
+from vla_rl.progress._base import Model
+from vla_rl.types import Clip, Example
+
+MAX_FRAMES = 2000
+Source = str | os.PathLike
+
+
+def evenly(length: int, count: int) -> np.ndarray:
+    """Frame numbers from the first to the last, none twice."""
+    return np.linspace(0, length - 1, min(length, count)).round().astype(int)
+
+
+def check_frames(frames: int | None, low: int = 2) -> None:
+    if frames is not None:
+        check_count("frames", frames, low, MAX_FRAMES)
+
+
+class Episodes:
+    """A source of recordings, with what the user said of it. `instruction` replaces the recordings' own."""
+
+    def __init__(
+        self,
+        data: Source,
+        instruction: str | None = None,
+        cameras: Sequence[str] | str | None = None,
+        examples: Source | None = None,
+        seed: int = 0,
+        main_only: bool = False,
+    ) -> None:
+        check_count("seed", seed, 0, 2**32 - 1)
+        if instruction is not None and not str(instruction).strip():
+            raise UserError("instruction is blank. Say what the task is, or leave it out to use the data's own.")
+        self.recordings, self.seed, self._main_only = read_episodes(data), seed, main_only
+        self._instruction = instruction and " ".join(str(instruction).split())
+        self._cameras = [str(name) for name in ([cameras] if isinstance(cameras, str) else cameras or ())]
+        offered = read_episodes(examples) if examples else self.recordings
+        self._pool = [recording for recording in offered if recording.success is not False]
+        self._by_task = defaultdict(list)
+        for recording in self._pool:
+            self._by_task[self.text(recording).casefold()].append(recording)
+        self._one_task_given = bool(examples) and len(self._by_task) == 1  # it need not be worded as the episodes are
+
+    def instruction(self, recording: Recording) -> str:
+        """Raises `Unusable` if the episode cannot be scored at all."""
+        if recording.length < 2:
+            raise Unusable(f"{recording.name} has only one frame, so it shows no progress.")
+        if not (text := self.text(recording)):
+            raise Unusable(f"{recording.name} has a blank instruction. Give instruction=TEXT, or add it to the data.")
+        return text
+
+    def cameras(self, recording: Recording, model: Model) -> list[str]:
+        """The user's, or those that the model was fitted on, or else the first that it can use."""
+        fitted = [name for name in model.cameras if name in recording.cameras]
+        found = self._cameras or fitted or recording.cameras[: 1 if model.cameras else model.views]
+        if not found:
+            raise Unusable(f"{recording.name} has no camera.")
+        return list(found[: 1 if self._main_only else model.views])
+
+    def read(self, recording: Recording, frames: np.ndarray, model: Model, size: int | None = None) -> Clip:
+        size = model.image_size or size
+        views = {camera: recording.frames(camera, frames, size) for camera in self.cameras(recording, model)}
+        return Clip(views, truth=_truth(recording, frames))
+
+    def clip(self, index: int, frames: np.ndarray, model: Model, size: int | None = None) -> Clip:
+        """With examples, which are drawn with the seed and the episode's number, as OpenGVL draws them."""
+        recording, seed = self.recordings[index], self.seed + index
+        examples = self.examples(self.instruction(recording), model, seed, size, recording)
+        return replace(self.read(recording, frames, model, size), examples=examples, seed=seed)
+
+    def examples(
+        self, instruction: str, model: Model, seed: int, size: int | None = None, scored: Recording | None = None
+    ) -> tuple[Example, ...]:
+        if not model.shots:
+            return ()
+        same = self._by_task.get(instruction.casefold(), [])
+        pool = self._pool if model.examples_of_any_task or self._one_task_given else same
+        found: list[Example] = []
+        for other in (pool[index] for index in np.random.default_rng(seed).permutation(len(pool))):
+            if other is scored:
+                continue
+            try:
+                frames = evenly(other.length, model.example_frames)
+                if len(frames) > 1:
+                    clip = self.read(other, frames, model, size)
+                    found.append(Example(clip, self.text(other) or instruction, frames / frames[-1]))
+            except Unusable:
+                continue
+            if len(found) == model.shots:
+                break
+        return tuple(found)
+
+    def text(self, recording: Recording) -> str:
+        return self._instruction or recording.instruction
+
+
+def _truth(recording: Recording, frames: np.ndarray) -> np.ndarray | None:
+    """Only our own data sets have it; another's column of that name may be anybody's estimate."""
+    if not (recording._conventions and recording._conventions.scene) or (truth := recording.column("progress")) is None:
+        return None
+    truth = truth.reshape(-1).astype(np.float64)
+    truth[-1] = 1.0 if recording.success else truth[-1]  # the last frame is taken just before the step that succeeds
+    return truth[frames]

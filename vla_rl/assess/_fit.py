@@ -1,0 +1,162 @@
+"""`progress fit`: train a pairwise critic on one demonstration or thousands."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from vla_rl._console import progress, say
+from vla_rl._errors import Unusable, UserError, check_choice, check_count
+from vla_rl._report import Report
+from vla_rl._runs import CONFIG, check_unused, write_result
+from vla_rl._tracking import Tracker
+from vla_rl.assess._clips import Episodes, Source, evenly
+from vla_rl.data import Recording
+from vla_rl.progress import PairwiseCritic
+from vla_rl.progress._base import Model
+from vla_rl.progress._labels import LABELS, find_keyframes, keyframe_labels, time_labels
+from vla_rl.progress._pairwise_training import Lesson, Trainer, make_lesson
+from vla_rl.types import Clip
+
+DEFAULT_ENCODER = "microsoft/resnet-18"
+_FRAMES_READ = 96
+_MIN_LESSONS, _DRAWS_A_LESSON, _MIN_STEPS = 64, 50, 600
+_POOL_BYTES = 1e9  # prepared frames held at once; a larger data set goes through in turns
+_MAX_CAMERAS, _VLM_IMAGE_SIZE = 3, 256
+_LOG_EVERY = 25
+
+
+def fit(
+    data: Source,
+    out: Source,
+    *,
+    instruction: str | None = None,
+    cameras: Sequence[str] | None = None,
+    labels: str = "time",
+    encoder: str = DEFAULT_ENCODER,
+    encoder_size: int = 112,
+    vlm: str | None = None,
+    steps: int | None = None,
+    seed: int = 0,
+    device: str = "auto",
+) -> dict[str, Any]:
+    """Write the critic to `out`/checkpoint. An episode without an outcome is taken to succeed."""
+    out = Path(out)
+    check_unused(out, CONFIG)
+    check_choice("kind of labels", labels, LABELS)
+    check_count("encoder_size", encoder_size, 32, 1024)
+    check_count("steps", 1 if steps is None else steps)
+    if vlm and (encoder, encoder_size) != (DEFAULT_ENCODER, 112):
+        raise UserError("A VLM reads the frames itself. Give vlm, or encoder and encoder_size, but not both.")
+    source, problems = Episodes(data, instruction, cameras, seed=seed), {}
+    usable, names, size = _survey(source, labels, problems)
+    instructions = list(dict.fromkeys(map(source.instruction, usable)))
+    with torch.random.fork_rng([]):
+        torch.manual_seed(seed)
+        base = {"encoder": None if vlm else encoder, "encoder_size": encoder_size, "vlm": vlm}
+        size = min(size, _VLM_IMAGE_SIZE if vlm else encoder_size)  # never sharper in use than in training
+        critic = PairwiseCritic(names, instructions, image_size=size, device=device, **base)  # type: ignore[arg-type]
+        critic.trained_on = usable[0]._conventions.scene if usable[0]._conventions else {}
+        copies = max(math.ceil(_MIN_LESSONS / len(usable)), 1)
+        steps = steps or max(copies * len(usable) * _DRAWS_A_LESSON // 8, _MIN_STEPS)
+        rng = np.random.default_rng(seed)
+        trainer, losses, seen = Trainer(critic, instructions, steps, rng), [], 0
+        order = [usable[index] for index in rng.permutation(len(usable))]
+        with closing(Tracker(out)) as tracker, progress("Fitting", steps + len(usable)) as advance:
+            pool: list[Lesson] = []
+            for seen, lessons in enumerate(_lessons(source, order, critic, labels, copies, rng, problems), 1):
+                pool += lessons
+                advance("reading")
+                if pool and (seen == len(order) or sum(lesson.nbytes for lesson in pool) > _POOL_BYTES):
+                    for loss in trainer.train(pool, steps * seen // len(order) - len(losses)):
+                        losses.append(loss)
+                        advance(f"loss {loss:.3f}")
+                        if len(losses) % _LOG_EVERY == 0 or len(losses) == steps:
+                            tracker.log({"loss": float(np.mean(losses[-_LOG_EVERY:]))}, len(losses))
+                    pool = []
+    used = [recording for recording in usable if recording.name not in problems]
+    if not losses or all(recording.success is False for recording in used):
+        raise _nothing_to_fit(problems)
+    critic._save(out / "checkpoint")
+
+    counts = {"episodes": len(used), "failures": sum(recording.success is False for recording in used), "steps": steps}
+    report = Report("Fitting a progress critic")
+    report.table([*counts, "cameras", "labels"], [[*counts.values(), ", ".join(names), labels]])
+    report.curves(tracker.rows, {"Loss": ["loss"]}, x="step")
+    report.heading("Episodes that it was fitted on")
+    for recording in [recording for recording in used if recording.success is not False][:3]:
+        frames = evenly(recording.length, 8 if vlm else 48)
+        clip, text = source.read(recording, frames, critic), source.instruction(recording)
+        report.clip(
+            clip.frames,
+            {"critic": critic.progress(clip, text), "labels": _labels(recording, clip, frames, labels)},
+            f"{recording.name}: {text}",
+        )
+    report.write(out)
+    for problem in list(problems.values())[:10]:
+        say(f"Warning: {problem}")
+    say(f"Fitted on {len(used)} of {len(source.recordings)} episodes, into {out / 'checkpoint'}.")
+    listed = [{"name": name, "problem": problem} for name, problem in problems.items()]
+    return write_result(
+        out,
+        "progress fit",
+        counts | {"cameras": names, "loss": float(np.mean(losses[-_LOG_EVERY:])), "problems": listed},
+    )
+
+
+def _survey(source: Episodes, labels: str, problems: dict[str, str]) -> tuple[list[Recording], list[str], int]:
+    """The usable episodes, and the cameras and frame size of the first."""
+    usable, names, size, wide = [], [], 0, Model()
+    wide.views = _MAX_CAMERAS
+    for recording in source.recordings:
+        try:
+            source.instruction(recording)
+            if labels == "keyframes" and not recording.keyframes and recording.column("gripper") is None:
+                raise Unusable(f"{recording.name} has neither keyframes nor a gripper's values. Use labels=time.")
+            if not names:
+                first = source.read(recording, np.zeros(1, int), wide)
+                names, size = list(first.views), max(first.frames.shape[1:3])
+            usable.append(recording)
+        except Unusable as error:
+            problems[recording.name] = str(error)
+    if all(recording.success is False for recording in usable):
+        raise _nothing_to_fit(problems)
+    return usable, names, size
+
+
+def _lessons(
+    source: Episodes,
+    recordings: list[Recording],
+    critic: PairwiseCritic,
+    labels: str,
+    copies: int,
+    rng: np.random.Generator,
+    problems: dict[str, str],
+) -> Iterator[list[Lesson]]:
+    for recording in recordings:
+        frames = evenly(recording.length, _FRAMES_READ)
+        try:
+            clip = source.read(recording, frames, critic)
+            levels = _labels(recording, clip, frames, labels)
+        except Unusable as error:
+            problems[recording.name] = str(error)
+            yield []
+            continue
+        facts = (critic._numbered(clip), source.instruction(recording), levels, recording.success is not False)
+        yield [make_lesson(*facts, critic._reader.prepare, rng) for _ in range(copies)]
+
+
+def _labels(recording: Recording, clip: Clip, frames: np.ndarray, labels: str) -> np.ndarray:
+    if labels == "time" or recording.success is False:
+        return time_labels(list(clip.views.values()), frames)
+    gripper = np.asarray(recording.column("gripper"))
+    return keyframe_labels(recording.keyframes or find_keyframes(gripper, recording.column("state")), frames)
+
+
+def _nothing_to_fit(problems: dict[str, str]) -> UserError:
+    cause = next(iter(problems.values()), "Every episode is labelled a failure; add one that succeeds.")
+    return UserError(f"There is no successful episode to fit on. {cause}")

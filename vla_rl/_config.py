@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -79,6 +80,9 @@ def _models(names: Sequence[str | None], settings: dict[str, str]) -> dict[str, 
         key: _unquote(text) if key in _LITERAL_IN_MODEL else _value(f"model.{key}", text)
         for key, text in settings.items()
     }
+    if re.search(r"@|\?", values.get("endpoint") or "") or not (values.get("api_key_env") or "KEY").isidentifier():
+        # Refused here, since the config is stored before any model is built.
+        raise UserError("Put the key in an environment variable, and give only its name, as model.api_key_env.")
     if "_target_" in values and list(names) == [None]:
         return {values["_target_"]: values}
     sections = {str(name): _model(name) for name in names}

@@ -13,7 +13,7 @@ def wilson(successes: int, episodes: int) -> list[float]:
     return [float(interval.low), float(interval.high)]
 
 
-def tally(outcomes: Sequence[bool]) -> dict[str, Any]:
+def tally(outcomes: Sequence[bool] | np.ndarray) -> dict[str, Any]:
     successes, episodes = int(sum(outcomes)), len(outcomes)
     return {
         "successes": successes,

@@ -26,7 +26,8 @@ DEFAULT_ENCODER = "microsoft/resnet-18"
 _FRAMES_READ = 96
 _MIN_LESSONS, _DRAWS_A_LESSON, _MIN_STEPS = 64, 50, 600
 _POOL_BYTES = 1e9  # prepared frames held at once; a larger data set goes through in turns
-_MAX_CAMERAS, _VLM_IMAGE_SIZE = 3, 256
+_MAX_CAMERAS = 3
+_IMAGE_SIZE, _VLM_IMAGE_SIZE = 112, 256
 _LOG_EVERY = 25
 
 
@@ -36,9 +37,9 @@ def fit(
     *,
     instruction: str | None = None,
     cameras: Sequence[str] | None = None,
-    labels: str = "time",
+    labels: str = "keyframes",
     encoder: str = DEFAULT_ENCODER,
-    encoder_size: int = 112,
+    image_size: int | None = None,
     vlm: str | None = None,
     steps: int | None = None,
     seed: int = 0,
@@ -48,18 +49,19 @@ def fit(
     out = Path(out)
     check_unused(out, CONFIG)
     check_choice("kind of labels", labels, LABELS)
-    check_count("encoder_size", encoder_size, 32, 1024)
+    check_count("image_size", 32 if image_size is None else image_size, 32, 1024)
     check_count("steps", 1 if steps is None else steps)
-    if vlm and (encoder, encoder_size) != (DEFAULT_ENCODER, 112):
-        raise UserError("A VLM reads the frames itself. Give vlm, or encoder and encoder_size, but not both.")
+    if vlm and encoder != DEFAULT_ENCODER:
+        raise UserError("A VLM reads the frames itself. Give vlm or encoder, not both.")
     source, problems = Episodes(data, instruction, cameras, seed=seed), {}
-    usable, names, size = _survey(source, labels, problems)
+    usable, names, size = _survey(source, problems)
     instructions = list(dict.fromkeys(map(source.instruction, usable)))
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
-        base = {"encoder": None if vlm else encoder, "encoder_size": encoder_size, "vlm": vlm}
-        size = min(size, _VLM_IMAGE_SIZE if vlm else encoder_size)  # never sharper in use than in training
-        critic = PairwiseCritic(names, instructions, image_size=size, device=device, **base)  # type: ignore[arg-type]
+        size = image_size or min(max(size, 32), _VLM_IMAGE_SIZE if vlm else _IMAGE_SIZE)
+        critic = PairwiseCritic(
+            names, instructions, image_size=size, encoder=None if vlm else encoder, vlm=vlm, device=device
+        )
         critic.trained_on = usable[0]._conventions.scene if usable[0]._conventions else {}
         copies = max(math.ceil(_MIN_LESSONS / len(usable)), 1)
         steps = steps or max(copies * len(usable) * _DRAWS_A_LESSON // 8, _MIN_STEPS)
@@ -108,15 +110,13 @@ def fit(
     )
 
 
-def _survey(source: Episodes, labels: str, problems: dict[str, str]) -> tuple[list[Recording], list[str], int]:
+def _survey(source: Episodes, problems: dict[str, str]) -> tuple[list[Recording], list[str], int]:
     """The usable episodes, and the cameras and frame size of the first."""
     usable, names, size, wide = [], [], 0, Model()
     wide.views = _MAX_CAMERAS
     for recording in source.recordings:
         try:
             source.instruction(recording)
-            if labels == "keyframes" and not recording.keyframes and recording.column("gripper") is None:
-                raise Unusable(f"{recording.name} has neither keyframes nor a gripper's values. Use labels=time.")
             if not names:
                 first = source.read(recording, np.zeros(1, int), wide)
                 names, size = list(first.views), max(first.frames.shape[1:3])
@@ -151,10 +151,13 @@ def _lessons(
 
 
 def _labels(recording: Recording, clip: Clip, frames: np.ndarray, labels: str) -> np.ndarray:
+    levels = time_labels(list(clip.views.values()), frames)
     if labels == "time" or recording.success is False:
-        return time_labels(list(clip.views.values()), frames)
-    gripper = np.asarray(recording.column("gripper"))
-    return keyframe_labels(recording.keyframes or find_keyframes(gripper, recording.column("state")), frames)
+        return levels
+    keyframes = list(recording.keyframes)
+    if not keyframes and (gripper := recording.column("gripper")) is not None:
+        keyframes = find_keyframes(gripper, recording.column("state"))
+    return keyframe_labels(np.interp(keyframes, frames, levels).tolist(), levels)
 
 
 def _nothing_to_fit(problems: dict[str, str]) -> UserError:

@@ -45,7 +45,7 @@ def find_keyframes(gripper: np.ndarray, state: np.ndarray | None) -> list[int]:
     return keyframes[1:]
 
 
-def keyframe_labels(keyframes: Sequence[int], times: np.ndarray) -> np.ndarray:
+def keyframe_labels(keyframes: Sequence[float], times: np.ndarray) -> np.ndarray:
     """Each part between keyframes is an equal share of the task, however long it takes."""
     edges = [times[0], *sorted({frame for frame in keyframes if times[0] < frame < times[-1]}), times[-1]]
     return np.interp(times, edges, np.linspace(0, 1, len(edges)))

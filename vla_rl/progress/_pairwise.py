@@ -37,7 +37,6 @@ class PairwiseCritic(Model):
         *,
         image_size: int,
         encoder: str | None,
-        encoder_size: int,
         vlm: str | None,
         device: str = "auto",
         _text_vectors: Tensor | None = None,
@@ -45,13 +44,13 @@ class PairwiseCritic(Model):
         self.cameras, self.views, self.image_size = tuple(cameras), len(cameras), image_size
         self.trained_on: dict[str, Any] = {}  # the simulator's tasks, if the data came from it
         self._config = {"cameras": list(cameras), "instructions": list(instructions), "image_size": image_size}
-        self._config |= {"encoder": encoder, "encoder_size": encoder_size, "vlm": vlm}
+        self._config |= {"encoder": encoder, "vlm": vlm}
         target = _weights.resolve_device(device)
         self._reader: GridReader | VlmReader = (
             VlmReader(vlm, target)
             if vlm
             else GridReader(
-                Encoder(str(encoder), encoder_size, target), len(cameras), instructions, DEFAULT_ENCODER, _text_vectors
+                Encoder(str(encoder), image_size, target), len(cameras), instructions, DEFAULT_ENCODER, _text_vectors
             )
         )
         self._head = PairHead()

@@ -85,3 +85,11 @@ def cloned(demos):
     out = demos.with_name("cloned (1), v2")
     assert main(["sft", f"data={demos}", "steps=150", "mini.width=64", f"out={out}"]) == 0
     return out
+
+
+@pytest.fixture(scope="session")
+def spoiled(demos):
+    """Three successes, then a stall, a drop, a retry and the wrong object."""
+    words = ["env.tasks=libero_object/0", "episodes=3", "mistakes=4", "env.image_size=32"]
+    assert main(["demos", *words, f"out={demos.with_name('spoiled')}"]) == 0
+    return demos.with_name("spoiled")

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -10,10 +11,10 @@ from hypothesis import strategies as st
 
 from vla_rl import _config, _reproduce, algorithms
 from vla_rl._report import Report
-from vla_rl.cli import main
+from vla_rl.cli import _COMMANDS, main
 from vla_rl.sim._starts import PERTURBATIONS
 
-COMMANDS = ["demos", "sft", "train", "eval", "bench", "doctor"]
+COMMANDS = list(_COMMANDS)
 
 
 def result(out):
@@ -22,9 +23,9 @@ def result(out):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_shows_an_example_that_parses(command, capsys):
-    assert main([command, "--help"]) == 0
+    assert main([*command.split(), "--help"]) == 0
     examples = re.findall(rf"^  vla-rl {command}(.*)$", capsys.readouterr().out, re.MULTILINE)
-    assert examples and all("out" in _config.parse(command, line.replace("'", "").split()) for line in examples)
+    assert examples and all("out" in _config.parse(command, shlex.split(line)) for line in examples)
 
 
 @pytest.mark.parametrize("name", ["grpo", "ppo"])
@@ -141,7 +142,7 @@ def test_doctor_names_what_is_broken_and_the_remedy(tmp_path, monkeypatch, capsy
 def test_the_docs_name_only_commands_that_parse():
     root = Path(__file__).parents[1]
     pages = "\n".join(path.read_text() for path in [root / "README.md", *root.glob("docs/*.md")])
-    lines = re.findall(r"^vla-rl (\w+)([^#\n]*)", pages, re.MULTILINE)
+    lines = re.findall(r"^vla-rl ((?:progress )?\w+)([^#\n]*)", pages.replace("\\\n", ""), re.MULTILINE)
     assert len(lines) > 10
     for command, words in lines:
-        assert "out" in _config.parse(command, words.replace("'", "").split())
+        assert "out" in _config.parse(command, shlex.split(words))

@@ -21,7 +21,7 @@ _DETAILS = (
     "protocol",
     "versions",
     "hardware",
-)  # each stage's result has them
+)  # in the stages' results
 
 
 def _run(name: str, words: list[str]) -> int:

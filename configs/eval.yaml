@@ -13,7 +13,10 @@ episodes: null     # for each task; null: the protocol's number
 setting: official  # or trained: with the shift and perturbations that the policy was trained under
 starts: official   # or reserved: the placements set aside for tuning
 robustness: false  # also score under each perturbation in turn
-greedy: true
+steering: null     # a critic's folder or hub id, or random; it steers policy, not compare
+candidates: 16     # chunks to pick from
+beta: 0.0          # the pick's softmax temperature; 0 takes the best
+greedy: true       # a steered policy always samples
 seed: 0            # of the policy's noise, if it is not greedy
 device: auto
 out: null          # null: a new folder under runs/

@@ -1,18 +1,22 @@
 # Improve a policy by GRPO or PPO.
 #
 #   vla-rl train policy=runs/cloned 'env.shift={basket_1:[0.1,0]}' reward=stage out=runs/rl
+#   vla-rl train policy=runs/cloned reward=milestones reward.model=runs/critic
 #   vla-rl train resume=true out=runs/rl
 #
-# Groups: algorithm=grpo|ppo, reward=success|stage, recipe=quickstart|quickstart_ppo.
+# recipe=quickstart|quickstart_ppo|vla_rl|simplevla_rl|srpo|vlac|robo_dopamine|safevla sets several keys at once.
 
 defaults:
   - env: libero
   - algorithm: grpo
   - reward: success
+  - curriculum: null
   - _self_
   - recipe: null
 
 policy: null             # a checkpoint's folder, or a hub id
+demos: null              # demonstrations for algorithm.imitation
+audit: require           # of a reward's model, before training; or warn, skip
 iterations: 50
 validate_every: 5
 validation_episodes: 32  # reserved placements for each task; they choose the best checkpoint

@@ -21,10 +21,10 @@ from omegaconf.errors import OmegaConfBaseException
 from vla_rl._errors import UserError, check_choice, unknown
 
 _LITERAL = ["out", "policy", "compare", "data", "curation", "examples", "instruction", "model", "encoder", "vlm"]
-_LITERAL += ["mini.text_encoder", "env.tasks"]
+_LITERAL += ["mini.text_encoder", "env.tasks", "steering", "demos", "reward.model", "reward.examples"]
 _LITERAL_IN_MODEL = ("_target_", "vlm", "encoder", "endpoint", "api_key_env", "template", "goal")
-_GROUPS = ("algorithm", "reward", "recipe")
-_BUILT = ("env", "algorithm", "reward")  # these name a _target_, and +SECTION.key adds an argument for it
+_GROUPS = ("algorithm", "reward", "curriculum", "recipe")
+_BUILT = ("env", "algorithm", "reward", "curriculum")  # these name a _target_, and +SECTION.key adds an argument for it
 _SHIFT = "env.shift"  # env.shift.OBJECT takes any name
 
 
@@ -39,7 +39,8 @@ def parse(command: str, words: list[str]) -> dict[str, Any]:
     for group, _, choice in (word.partition("=") for word in groups):
         check_choice(group, choice, choices(group))
     known = dict(flatten(_compose(command, groups)))
-    settings = {key: pairs.pop(key) for key in list(pairs) if "model" in known and key.lstrip("+").startswith("model.")}
+    model = next((key for key in ("model", "reward.model") if key in known), None)
+    settings = {key: pairs.pop(key) for key in list(pairs) if model and key.lstrip("+").startswith(f"{model}.")}
     for key in pairs:
         if (
             key not in known
@@ -56,16 +57,20 @@ def parse(command: str, words: list[str]) -> dict[str, Any]:
         parsed = {key.removeprefix(f"{_SHIFT}."): _value(key, value) for key, value in shifts.items()}
         assign(config, _SHIFT, parsed.get(_SHIFT, parsed))
     for key, value in literal.items():
-        assign(config, key, task_list(value) if key == "env.tasks" else _unquote(value))
-    if "model" in known:
-        named = task_list(literal.get("model", "")) if command == "progress bench" else [config["model"]]
-        config["model"] = _models(named or [None], {key.partition(".")[2]: text for key, text in settings.items()})
+        is_list = key == "env.tasks" or (command, key) == ("critic", "data")
+        assign(config, key, task_list(value) if is_list else _unquote(value))
+    if model:
+        named = task_list(literal.get(model, "")) if command == "progress bench" else [dict(flatten(config))[model]]
+        sections = _models(named or [None], {key.partition("model.")[2]: text for key, text in settings.items()}, model)
+        assign(config, model, sections if command == "progress bench" else next(iter(sections.values())))
     return config
 
 
 def build(section: dict[str, Any], name: str) -> Callable[..., Any]:
     """The section's `_target_`, with the other keys as its arguments."""
     arguments = dict(section)
+    if isinstance(arguments.get("model"), dict):
+        arguments["model"] = build(arguments["model"], f"{name}.model")()
     try:
         target = get_object(arguments.pop("_target_"))
         inspect.signature(target).bind_partial(**arguments)
@@ -74,7 +79,7 @@ def build(section: dict[str, Any], name: str) -> Callable[..., Any]:
     return functools.partial(target, **arguments)
 
 
-def _models(names: Sequence[str | None], settings: dict[str, str]) -> dict[str, dict[str, Any]]:
+def _models(names: Sequence[str | None], settings: dict[str, str], option: str) -> dict[str, dict[str, Any]]:
     """A section for each progress model. A setting goes to every one that has its key."""
     values = {
         key: _unquote(text) if key in _LITERAL_IN_MODEL else _value(f"model.{key}", text)
@@ -85,7 +90,7 @@ def _models(names: Sequence[str | None], settings: dict[str, str]) -> dict[str, 
         raise UserError("Put the key in an environment variable, and give only its name, as model.api_key_env.")
     if "_target_" in values and list(names) == [None]:
         return {values["_target_"]: values}
-    sections = {str(name): _model(name) for name in names}
+    sections = {str(name): _model(name, option) for name in names}
     for key, value in values.items():
         takers = [section for section in sections.values() if key in section]
         if not takers:
@@ -97,10 +102,12 @@ def _models(names: Sequence[str | None], settings: dict[str, str]) -> dict[str, 
     return sections
 
 
-def _model(name: str | None) -> dict[str, Any]:
+def _model(name: str | None, option: str) -> dict[str, Any]:
     methods = choices("model")
     if not name:
-        raise UserError(f"Give model=, the folder that `vla-rl progress fit` wrote, or one of: {', '.join(methods)}.")
+        raise UserError(
+            f"Give {option}=, the folder that `vla-rl progress fit` wrote, or one of: {', '.join(methods)}."
+        )
     method, colon, base = name.partition(":")
     if method.lower() in methods and not os.path.isfile(f"{name}/checkpoint/progress.safetensors"):
         section = yaml.safe_load(files("vla_rl.configs").joinpath(f"model/{method.lower()}.yaml").read_text())

@@ -43,8 +43,12 @@ def read(path: Path) -> tuple[Mini, dict[str, Tensor], dict[str, Any] | None]:
     trainer = {
         name.removeprefix("trainer."): tensors.pop(name) for name in list(tensors) if name.startswith("trainer.")
     }
-    config = header["config"] | {"action_spec": ActionSpec.from_json(header["config"]["action_spec"])}
-    policy = Mini(**config, _text_vectors=tensors["text_vectors"])
+    policy = build(header["config"], tensors["text_vectors"])
     policy.load_state_dict(tensors)
     policy.trained_on = header["trained_on"]
     return policy, trainer, header["trainer"]
+
+
+def build(config: dict[str, Any], text_vectors: Tensor) -> Mini:
+    """A policy of the stored shape, ready for its weights."""
+    return Mini(**config | {"action_spec": ActionSpec.from_json(config["action_spec"])}, _text_vectors=text_vectors)

@@ -19,7 +19,7 @@ __all__ = ["main"]
 
 Config = dict[str, Any]
 _CONFIG = "config.yaml"
-_FREE_ON_RESUME = ("iterations", "device", "trackers", "env.threads", "env.num_envs")
+_FREE_ON_RESUME = ("iterations", "audit", "device", "trackers", "env.threads", "env.num_envs")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -74,13 +74,10 @@ def _help(command: str) -> str:
     blocks = [block for block in keys.split("\n\n") if not block.startswith("defaults:")]
     if "- env: libero" in keys:
         blocks.append("env:\n" + "".join(f"  {line}\n" for line in text("env/libero").splitlines()))
-    for name in _config.choices("algorithm") if command == "train" else ():
-        settings = _config.parse("train", [f"algorithm={name}"])["algorithm"]
-        blocks.append(
-            f"algorithm={name}:\n" + "".join(f"  {key}: {value}\n" for key, value in list(settings.items())[1:])
-        )
-    for name in _config.choices("model") if command == "progress score" else ():
-        blocks.append(f"model={name}:\n" + "".join(f"  {line}\n" for line in text(f"model/{name}").splitlines()[1:]))
+    for group in {"train": ("algorithm", "reward", "curriculum"), "progress score": ("model",)}.get(command, ()):
+        for name in _config.choices(group):
+            lines = [line for line in text(f"{group}/{name}").splitlines() if not line.startswith("_target_")]
+            blocks.append(f"{group}={name}:\n" + "".join(f"  {line}\n" for line in lines))
     return "\n".join(line[2:] for line in head.splitlines()) + "\n\nKeys and defaults:\n\n" + "\n".join(blocks)
 
 
@@ -120,6 +117,7 @@ def _resumed(given: Config, words: list[str]) -> Config:
     config = _config.load(Path(given["out"]).expanduser() / _CONFIG)
     stored, named = dict(_config.flatten(config)), {word.partition("=")[0].lstrip("+") for word in words}
     for key, value in _config.flatten(given):
+        named |= {key} if key.startswith("reward.model.") and "reward.model" in named else set()
         if key in named & {*_FREE_ON_RESUME, "out", "resume"}:
             _config.assign(config, key, value)
         elif key.removesuffix("._target_") in named and key != "policy" and value != stored.get(key):
@@ -190,27 +188,46 @@ def _train(config: Config, out: Path) -> None:
         )
     from vla_rl.train import train
 
-    parts = {name: _config.build(config[name], name)() for name in ("algorithm", "reward")}
+    parts = {
+        name: _config.build(config[name], name)() for name in ("algorithm", "curriculum", "reward") if name in config
+    }
     train(
         policy, _env_maker(config, out, [policy], ("shift", "perturb")), out, **parts, **_rest(config, "device", *parts)
     )
+
+
+def _critic(config: Config, out: Path) -> None:
+    data, policy = _data(config), _actor(config["policy"], config["device"])
+    if not hasattr(policy, "score"):
+        raise UserError("A critic reads the scene through a policy's backbone. Give a checkpoint as policy=.")
+    from vla_rl.critic import train_critic
+
+    train_critic(policy, data, out, **_rest(config, "data", "device"))
 
 
 def _eval(config: Config, out: Path) -> None:
     if config["setting"] not in ("official", "trained"):
         raise unknown("setting", config["setting"], ("official", "trained"))
     actors = [_actor(source, config["device"]) for source in (config["policy"], *filter(None, [config["compare"]]))]
+    if config["steering"]:
+        from vla_rl.critics import QCritic
+        from vla_rl.steering import Steered
+
+        critic = None if config["steering"].lower() == "random" else QCritic.load(config["steering"], config["device"])
+        actors[0] = Steered(actors[0], critic, config["candidates"], config["beta"])
+    elif (config["candidates"], config["beta"]) != (16, 0):
+        raise UserError("candidates and beta apply to steering. Give steering=PATH, a run of `vla-rl critic`.")
     from vla_rl.evaluate import evaluate
 
     make_env = _env_maker(config, out, actors, ("shift", "perturb") if config["setting"] == "trained" else ())
-    labels = {key: config[key] for key in ("policy", "compare", "setting")}
+    labels = {key: config[key] for key in ("policy", "compare", "setting", "steering")}
     evaluate(
         actors[0],
         make_env,
         out,
         compare=actors[1] if actors[1:] else None,
         labels=labels,
-        **_rest(config, "device", *labels),
+        **_rest(config, "device", "candidates", "beta", *labels),
     )
 
 
@@ -241,7 +258,7 @@ def _progress(name: str, config: Config, out: Path) -> None:
     if name == "bench":
         arguments["models"] = _Models(config["model"])
     elif name != "fit":
-        (arguments["model"],) = _Models(config["model"]).values()
+        arguments["model"] = _config.build(config["model"], "model")()
     if name == "audit" and (config["env"]["tasks"] or not config["data"]):
         from vla_rl.sim.env import LiberoEnv
 
@@ -271,6 +288,7 @@ _COMMANDS: dict[str, Callable[..., int | None]] = {
     "sft": _sft,
     "train": _train,
     "eval": _eval,
+    "critic": _critic,
     **{f"progress {name}": functools.partial(_progress, name) for name in ("score", "fit", "bench", "audit", "curate")},
     "bench": _bench,
     "doctor": _doctor,

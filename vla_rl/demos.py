@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vla_rl._console import progress, say
-from vla_rl._errors import UserError, check_count, check_number
+from vla_rl._errors import UserError, check_count, check_flag, check_number
 from vla_rl._files import atomic
 from vla_rl._report import Report
 from vla_rl._runs import CONFIG, add_video, check_unused, write_result
@@ -17,7 +17,7 @@ from vla_rl._tracking import Tracker
 from vla_rl.data._lerobot_writer import LeRobotWriter
 from vla_rl.evaluate import MakeEnv
 from vla_rl.protocols import Actor
-from vla_rl.rollout import collect
+from vla_rl.rollout import check_fit, collect
 from vla_rl.sim._mistakes import MISTAKES, MistakenExpert
 from vla_rl.sim.env import LiberoEnv
 from vla_rl.types import RESERVED_PLACEMENTS, Episode, EpisodeSpec, Observation, Sample
@@ -36,6 +36,7 @@ def record_demos(
     *,
     episodes: int = 50,
     mistakes: int = 0,
+    rollouts: bool = False,
     disturbance: float = 0.2,
     seed: int = 0,
 ) -> dict[str, Any]:
@@ -43,7 +44,8 @@ def record_demos(
 
     `disturbance` is the share of the time during which the arm is pushed. A policy cloned from clean
     demonstrations has never seen a mistake, and so cannot correct one. `mistakes` more episodes of each task go
-    wrong on purpose, and are kept with their outcome.
+    wrong on purpose, and are kept with their outcome. With `rollouts`, the actor samples its own chunks, is not
+    pushed, and every episode is kept.
     """
     out = Path(out)
     check_unused(out, CONFIG)
@@ -51,21 +53,24 @@ def record_demos(
     check_count("mistakes", mistakes, 0, 100_000)
     check_count("seed", seed, 0)
     check_number("disturbance", disturbance, 0, 0.8)
-    actor = _Disturbed(expert, disturbance)
+    check_flag("rollouts", rollouts)
+    actor = _Unrolled(expert) if rollouts else _Disturbed(expert, disturbance)
     tasks: dict[str, dict[str, int]] = {}
     rows: list[dict[str, float]] = []
     failures = 0
     with closing(make_env()) as env, atomic(out / "dataset") as scratch:
         if not env.cameras:
             raise UserError("Demonstrations need a camera. Set env.cameras=[agentview,wrist].")
+        check_fit(env, expert)
         writer = LeRobotWriter(scratch, env.action_spec, env.scene)
         with progress("Recording", (episodes + mistakes) * len(env.tasks)) as advance:
             for index, task in enumerate(env.tasks):
-                for attempt, episode in enumerate(_attempts(env, actor, index, episodes, seed), 1):
+                for attempt, episode in enumerate(_attempts(env, actor, index, episodes, seed, rollouts), 1):
                     tasks[task.name] = {"episodes": episodes, "attempts": attempt}
                     rows.append({"success": int(episode.success), "steps": int(episode.steps.sum())})
-                    if episode.success:
+                    if episode.success or rollouts:
                         _write(writer, shown := episode)
+                        failures += not episode.success
                         advance()
                 for episode in _mistaken(env, index, mistakes, disturbance, seed):
                     _write(writer, episode)
@@ -78,15 +83,15 @@ def record_demos(
     report = Report("Demonstrations")
     report.table(["Task", "Kept", "Attempts"], [[name, *counts.values()] for name, counts in tasks.items()])
     report.heading("An episode")
-    add_video(report, env, shown.spec, shown.executed, "The expert, with pushes" if disturbance else "The expert")
+    add_video(report, env, shown.spec, shown.executed, "With pushes" if disturbance and not rollouts else "Undisturbed")
     report.write(out)
     counts = {"episodes": (episodes + mistakes) * len(tasks), "failures": failures, "frames": writer.frames}
     say(f"Recorded {', '.join(f'{count} {name}' for name, count in counts.items() if count)}, in {out / 'dataset'}")
     return write_result(out, "demos", counts | {"tasks": tasks, "scene": env.scene})
 
 
-def _attempts(env: LiberoEnv, actor: Actor, task: int, wanted: int, seed: int) -> Iterator[Episode]:
-    """Episodes from fresh placements, a batch at a time, until `wanted` of them have succeeded."""
+def _attempts(env: LiberoEnv, actor: Actor, task: int, wanted: int, seed: int, keep_all: bool) -> Iterator[Episode]:
+    """Episodes from fresh placements, a batch at a time, until `wanted` of them can be kept."""
     kept = tried = 0
     while kept < wanted:
         if tried >= _TRIES * (kept + 4):
@@ -99,7 +104,7 @@ def _attempts(env: LiberoEnv, actor: Actor, task: int, wanted: int, seed: int) -
         batch = collect(
             env, actor, [EpisodeSpec(task, seed=number, placement=number) for number in ids], keep_images=True
         )
-        kept, tried = kept + sum(episode.success for episode in batch), tried + len(batch)
+        kept, tried = kept + sum(episode.success or keep_all for episode in batch), tried + len(batch)
         yield from batch
 
 
@@ -142,3 +147,23 @@ class _Disturbed:
         pushes = np.array([rng.normal(0, _PUSH_DEVIATION) for rng in rngs], np.float32)
         actions = (wanted + pushed[:, None] * pushes).clip(-1, 1)[:, None]
         return Sample(actions, {"wanted": wanted, "disturbed": pushed}, done=sample.done)
+
+
+class _Unrolled:
+    """An actor's sampled chunks, handed out a step at a time, so that every step has its frame."""
+
+    def __init__(self, actor: Actor) -> None:
+        self._actor = actor
+        self.action_spec, self.cameras = actor.action_spec, actor.cameras
+        self._left: dict[int, np.ndarray] = {}  # of each running episode's chunk, by its seed
+
+    def sample(self, obs: Observation, greedy: bool) -> Sample:
+        left = [self._left.get(seed, ()) if step else () for seed, step in obs.keys.tolist()]
+        if not all(map(len, left)):
+            left = [
+                rest if len(rest) else new
+                for rest, new in zip(left, self._actor.sample(obs, False).actions, strict=True)
+            ]
+        self._left = {seed: np.asarray(rest[1:]) for seed, rest in zip(obs.keys[:, 0].tolist(), left, strict=True)}
+        actions = np.array([rest[0] for rest in left], np.float32).clip(-1, 1)
+        return Sample(actions[:, None], {"wanted": actions, "disturbed": np.zeros(len(actions), bool)})

@@ -56,6 +56,7 @@ def evaluate(
         own = play(env, policy, specs, "Evaluating", greedy)
         other = play(env, compare, specs, "Comparing", greedy) if compare else None
     result = (labels or {}) | summarise(own) | {"protocol": protocol_record(env, specs, own, starts, greedy)}
+    result["protocol"]["decoding"] = getattr(policy, "decoding", result["protocol"]["decoding"])
     report.paragraph(f"{describe(result)}. {result['protocol']['summary']}")
     say(f"Success: {describe(result)}. {result['protocol']['summary']}")
     rows = [[name, score["instruction"], describe(score)] for name, score in result["tasks"].items()]
@@ -78,7 +79,12 @@ def evaluate(
     with closing(Tracker(out)) as tracker:
         for index, episode in enumerate(own):
             tracker.log(
-                {"success": int(episode.success), "steps": int(episode.steps.sum()), "cost": episode.cost}, index
+                {
+                    "success": int(episode.success),
+                    "steps": int(episode.steps.sum()),
+                    "cost": float(episode.costs.sum()),
+                },
+                index,
             )
     return write_result(out, "eval", result)
 
@@ -121,7 +127,7 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
         return tally(_successes(part)) | {
             "diverged": sum(episode.diverged for episode in part),
             "mean_progress": float(np.mean([episode.progress.max() for episode in part])),
-            "mean_cost": float(np.mean([episode.cost for episode in part])),
+            "mean_cost": float(np.mean([episode.costs.sum() for episode in part])),
         }
 
     tasks = {}

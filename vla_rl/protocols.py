@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
@@ -12,7 +12,7 @@ from vla_rl.types import ActionSpec, Clip, Episode, Observation, Sample, Score
 if TYPE_CHECKING:
     from torch.nn import Parameter
 
-__all__ = ["Actor", "Policy", "ProgressModel", "Reward"]
+__all__ = ["Actor", "Critic", "Policy", "ProgressModel", "Reward"]
 
 
 class Actor(Protocol):
@@ -35,8 +35,19 @@ class Policy(Actor, Protocol):
 
 
 class Reward(Protocol):
-    def __call__(self, episode: Episode) -> np.ndarray:
-        """[T]: the reward for each decision."""
+    def __call__(self, episodes: Sequence[Episode]) -> Sequence[np.ndarray]:
+        """[T] for each of a batch of finished episodes: the reward for each decision."""
+
+
+class Critic(Protocol):
+    """Says how good each of several chunks would be, so that it can steer an actor."""
+
+    action_spec: ActionSpec
+    cameras: tuple[str, ...]
+    horizon: int
+
+    def q(self, obs: Observation, actions: np.ndarray) -> np.ndarray:
+        """[B, N], for actions [B, N, H, A] in the environment's units."""
 
 
 class ProgressModel(Protocol):

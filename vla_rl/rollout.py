@@ -126,7 +126,7 @@ class _Recording:
             ("privileged", info["privileged"]),
         ):
             self._columns[name].append(values[row].copy())
-        for name in obs.keys() - {"state"} if self._keep_images else ():
+        for name in [name for name in obs if name != "state"] if self._keep_images else ():
             self._images[name].append(obs[name][row].copy())
 
     def act(self, sample: Sample, index: int, info: dict, row: int) -> None:
@@ -146,7 +146,7 @@ class _Recording:
             instruction=info["instruction"][row],
             success=bool(info["success"][row]),
             diverged=bool(info["diverged"][row]),
-            cost=sum(columns["cost"]),
+            costs=np.array(columns["cost"]),
             actions=np.array(columns["actions"]) if columns["actions"] else np.empty((0, 1, action_size)),
             steps=np.array(columns["steps"], np.int64),
             trace={name: np.array(values) for name, values in self._trace.items()},

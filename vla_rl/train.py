@@ -1,37 +1,48 @@
 """Improve a policy by RL: score it, iterate, keep the best on reserved placements, and score that."""
 
 import os
+import shutil
 import time
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from vla_rl import checkpoint
-from vla_rl._console import progress, say
-from vla_rl._errors import UserError, check_count
-from vla_rl._files import exclusive
+from vla_rl import assess, checkpoint
+from vla_rl._console import say
+from vla_rl._errors import UserError, check_choice, check_count
+from vla_rl._experience import Experience, exploitation
+from vla_rl._files import exclusive, read_json
 from vla_rl._report import Report
 from vla_rl._runs import CONFIG, add_video, check_unused, write_result
 from vla_rl._stats import describe, describe_difference, paired
 from vla_rl._tracking import Tracker, check_trackers
+from vla_rl.algorithms._sft import demonstration_loss
 from vla_rl.algorithms._update import OnPolicy
+from vla_rl.curriculum import Curriculum
+from vla_rl.data import read_episodes
+from vla_rl.data._frames import decoded
+from vla_rl.data._layout import find_layout
 from vla_rl.evaluate import MakeEnv, evaluation_specs, play, protocol_record, summarise
 from vla_rl.policies import Mini
 from vla_rl.protocols import Reward
-from vla_rl.rollout import check_fit, collect
+from vla_rl.rollout import check_fit
 from vla_rl.sim.env import LiberoEnv
-from vla_rl.types import RESERVED_PLACEMENTS, Episode, EpisodeSpec
+from vla_rl.types import Episode, EpisodeSpec
 
 __all__ = ["train"]
 
+_AUDITS = ("require", "warn", "skip")
+_DEMONSTRATION_BATCH = 64
 _PATIENCE = 3  # iterations that may pass, from the start, with nothing to learn from
 _PANELS: dict[str, Sequence[str]] = {
     "Success": ("validation_success", "sampled_success"),
     "Best progress in an episode": ("validation_progress", "sampled_progress"),
+    "Return": ("return",),
+    "Safety cost": ("cost", "multiplier"),
     "Size of the update": ("kl", "clipped"),
     "Critic": ("explained_variance",),
 }
@@ -44,6 +55,9 @@ def train(
     *,
     algorithm: OnPolicy,
     reward: Reward,
+    curriculum: Curriculum | None = None,
+    demos: str | os.PathLike | None = None,
+    audit: str = "require",
     iterations: int = 50,
     validate_every: int = 5,
     validation_episodes: int = 32,
@@ -62,15 +76,27 @@ def train(
         check_count(name, value)
     check_count("seed", seed, 0, 2**32 - 1)
     check_trackers(trackers)
+    check_choice("audit", audit, _AUDITS)
+    if not hasattr(policy, "score"):
+        raise UserError(
+            "Only a policy that can score its own draws can be trained, and no steered one. Give a checkpoint."
+        )
+    if bool(demos) != bool(algorithm.imitation):
+        raise UserError("demos=PATH and algorithm.imitation, the weight of the loss on them, go together. Give both.")
+    getattr(reward, "bind", lambda algorithm: None)(algorithm)
     if not resume:
         check_unused(out, CONFIG)
-    with exclusive(out / "latest", wait=False), closing(make_env()) as env:
+    with exclusive(out / "latest", wait=False), closing(make_env()) as env, ExitStack() as stack:
         check_fit(env, policy)
-        run = _Run(policy, env, out, algorithm, reward, seed)
+        if demos:
+            algorithm._demonstration_loss = stack.enter_context(_demonstrations(demos, policy, out))
+        run = _Run(policy, env, out, algorithm, reward, curriculum, seed)
         official, reserved = (
             evaluation_specs(env, "official", episodes),
             evaluation_specs(env, "reserved", validation_episodes),
         )
+        if audit != "skip":
+            _audit(reward, make_env, env, out / "audit", audit == "require")
         run.begin(resume, official)
         with closing(Tracker(out, trackers, run.state["metrics"])) as tracker:
             for iteration in range(len(tracker.rows), iterations + 1):
@@ -81,6 +107,9 @@ def train(
                 tracker.log(
                     metrics | {"episodes": run.state["episodes"], "seconds": time.monotonic() - started}, iteration
                 )
+                if warning := exploitation(tracker.rows):
+                    run.state["warning"] = f"By iteration {iteration}, {warning}"
+                    say(f"Warning: {warning}")
                 run.save(tracker.rows)
                 shown = [
                     f"{name.replace('_', ' ')} {metrics[name]:.0%}"
@@ -95,10 +124,20 @@ def train(
 class _Run:
     """All randomness derives from the seed and the iteration, so a resumed run equals an unbroken one."""
 
-    def __init__(self, policy: Mini, env: LiberoEnv, out: Path, algorithm: OnPolicy, reward: Reward, seed: int) -> None:
+    def __init__(
+        self,
+        policy: Mini,
+        env: LiberoEnv,
+        out: Path,
+        algorithm: OnPolicy,
+        reward: Reward,
+        curriculum: Curriculum | None,
+        seed: int,
+    ) -> None:
         self._policy, self._env, self._out = policy, env, out
-        self._algorithm, self._reward, self._seed = algorithm, reward, seed
+        self._algorithm, self._reward, self._curriculum, self._seed = algorithm, reward, curriculum, seed
         self.state: dict[str, Any] = {"metrics": [], "episodes": 0, "best": None, "before": None}
+        self.state |= {"outcomes": {}, "warning": None}
 
     def begin(self, resume: bool, official: list[EpisodeSpec]) -> None:
         obs, info = self._env.reset(options={"placement": 0})
@@ -128,22 +167,14 @@ class _Run:
         checkpoint.write(self._policy, self._out / "latest", self._algorithm._state(), self.state)
 
     def learn(self, iteration: int) -> dict[str, float]:
-        rng = np.random.default_rng([self._seed, iteration])
-        sampled: list[Episode] = []
-
-        def run(starts: int, repeats: int) -> list[Episode]:
-            tasks = np.resize(rng.permutation(len(self._env.tasks)), starts)
-            scenes = [(int(task), int(rng.integers(RESERVED_PLACEMENTS))) for task in tasks]
-            specs = [
-                EpisodeSpec(task, int(rng.integers(2**62)), placement)
-                for task, placement in scenes
-                for _ in range(repeats)
-            ]
-            with progress(f"Iteration {iteration}", len(specs)) as advance:
-                sampled.extend(collect(self._env, self._policy, specs, on_episode=lambda episode: advance()))
-            return sampled[-len(specs) :]
-
-        metrics = self._algorithm._iterate(run, self._reward, iteration, rng)
+        parts = (self._env, self._policy, self._reward, self._curriculum, self.state["outcomes"])
+        experience = Experience(*parts, self._seed, iteration)
+        metrics, sampled = self._algorithm._iterate(experience, iteration, experience.rng), experience.episodes
+        if experience.returns:
+            metrics |= {
+                "return": float(np.mean(experience.returns)),
+                "unscored": len(sampled) - len(experience.returns),
+            }
         score = summarise(sampled)
         self.state["episodes"] += len(sampled)
         if score["diverged"]:
@@ -164,12 +195,17 @@ class _Run:
         played = play(self._env, self._policy, official, "Scoring after RL")
         before, after = self.state["before"], summarise(played)
         earlier = [flag for task in before["tasks"].values() for flag in task["outcomes"]]
+        rows = [row for row in self.state["metrics"] if "validation_success" in row]
+        curve = [[row["episodes"], row["validation_success"]] for row in rows]
         result = {
             "before": before,
             "after": after,
             "gain": paired([episode.success for episode in played], earlier),
             "best_iteration": self.state["best"]["iteration"],
             "training_episodes": self.state["episodes"],
+            "curve": curve,
+            "mean_success": float(np.mean([success for _, success in curve])),
+            "warning": self.state["warning"],
             "seed": self._seed,
             "protocol": protocol_record(self._env, official, played, "official", greedy=True),
         }
@@ -196,6 +232,8 @@ class _Run:
         report.table(["", "Success on starts never trained on"], list(lines.items()))
         chosen = f"The checkpoint of iteration {result['best_iteration']} was chosen on reserved placements."
         report.paragraph(f"{result['protocol']['summary']} {chosen}")
+        if result["warning"]:
+            report.paragraph(f"Warning: {result['warning']}")
         films = self.state["films"]
         shown = max(map(int, films), key=lambda index: played[index].success)
         report.heading("A start that failed before, if any did")
@@ -210,6 +248,47 @@ class _Run:
         report.curves(self.state["metrics"], _PANELS, x="episodes")
         report.details("Protocol", result["protocol"])
         report.write(self._out)
+
+
+def _audit(reward: Reward, make_env: MakeEnv, env: LiberoEnv, out: Path, required: bool) -> None:
+    """Try a learned model in this run's own scene, at its image size, on the checks that the reward rests on."""
+    model, needs = getattr(reward, "model", None), getattr(reward, "_needs", None)
+    if model is None or needs == ():
+        return
+    if not (out / "result.json").exists():
+        shutil.rmtree(out, ignore_errors=True)  # the remains of an audit that was stopped
+
+        def own_scene(**settings: Any) -> LiberoEnv:
+            return make_env(**settings | {"image_size": env.simulator["image_size"], "max_steps": None})
+
+        assess.audit(model, out, make_env=own_scene, examples=getattr(reward, "examples", None))
+    checks = read_json(out / "result.json", "Delete its folder.")["checks"]
+    if faults := [
+        check["fault"] for name, check in checks.items() if check["passed"] is False and name in (needs or checks)
+    ]:
+        cause = f"reward's model fails its audit: {'; '.join(faults)}. See {out / 'report.html'}."
+        if required:
+            raise UserError(f"The {cause} Fit it on this scene, or set audit=warn.")
+        say(f"Warning: the {cause}")
+
+
+@contextmanager
+def _demonstrations(
+    source: str | os.PathLike, policy: Mini, scratch: Path
+) -> Iterator[Callable[[np.random.Generator], torch.Tensor]]:
+    episodes = [episode for episode in read_episodes(source) if episode.success is not False]
+    if not episodes:
+        raise UserError(f"{source} holds only failures. Give demonstrations that succeed.")
+    layout = find_layout(episodes, policy.cameras, policy.image_size)
+    policy.action_spec.check(layout.action_spec, theirs="data's", remedy="Give data of the same robot.")
+    with decoded(episodes, layout, {}, scratch) as data:
+
+        def loss(rng: np.random.Generator) -> torch.Tensor:
+            rows = rng.integers(len(data.episode), size=_DEMONSTRATION_BATCH)
+            images = {camera: frames[rows] for camera, frames in data.images.items()}
+            return demonstration_loss(policy, data, rows, images, during_rl=True)
+
+        yield loss
 
 
 def _check_signal(rows: list[dict[str, Any]], iterations: int) -> None:

@@ -38,13 +38,17 @@ class ActionSpec:
     def from_json(cls, values: dict[str, Any]) -> ActionSpec:
         return replace(cls(**values), scale=tuple(values["scale"]))
 
-    def check(self, env: ActionSpec) -> None:
+    def check(
+        self,
+        other: ActionSpec,
+        ours: str = "policy's",
+        theirs: str = "environment's",
+        remedy: str = "Use a policy that was trained for this environment.",
+    ) -> None:
         for name in (entry.name for entry in fields(self)):
-            if getattr(self, name) != getattr(env, name):
-                raise UserError(
-                    f"The policy's actions have {name}={getattr(self, name)}, but the environment's have "
-                    f"{getattr(env, name)}. Use a policy that was trained for this environment."
-                )
+            own, wanted = getattr(self, name), getattr(other, name)
+            if own != wanted:
+                raise UserError(f"The {ours} actions have {name}={own}, but the {theirs} have {wanted}. {remedy}")
 
 
 LIBERO_ACTIONS = ActionSpec("end_effector_delta", 7, 20.0, "axis_angle", 1.0, (0.05,) * 3 + (0.5,) * 3)
@@ -98,15 +102,32 @@ class Episode:
     instruction: str
     success: bool
     diverged: bool
-    cost: float
+    costs: np.ndarray  # [T]: the safety cost
     actions: np.ndarray  # [T, H, A]
     steps: np.ndarray  # [T]: how many of each chunk's actions ran
     trace: dict[str, np.ndarray]  # [T, ...]
     log_prob: np.ndarray | None  # [T, K, A]
     state: np.ndarray  # [T + 1, 8]
-    progress: np.ndarray  # [T + 1], by the simulator's truth
+    progress: np.ndarray  # [T + 1], by the simulator's truth, until a reward's model has judged it
     privileged: np.ndarray  # [T + 1, P]
     images: dict[str, np.ndarray]  # [T + 1, h, w, 3], if they were asked for
+
+    @property
+    def terminal(self) -> bool:
+        """Whether nothing could have followed. A time limit is not terminal."""
+        return self.success or self.diverged
+
+    def until(self, decisions: int) -> Episode:
+        """Its beginning."""
+
+        def cut(value: Any, extra: int) -> Any:
+            if isinstance(value, dict):
+                return {name: cut(part, extra) for name, part in value.items()}
+            return value if value is None else value[: decisions + extra]
+
+        parts = {name: cut(getattr(self, name), 0) for name in ("costs", "actions", "steps", "trace", "log_prob")}
+        parts |= {name: cut(getattr(self, name), 1) for name in ("state", "progress", "privileged", "images")}
+        return replace(self, **parts)
 
     @property
     def executed(self) -> np.ndarray:

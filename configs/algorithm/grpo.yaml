@@ -2,6 +2,7 @@ _target_: vla_rl.algorithms.GRPO
 groups: 8
 group_size: 8
 sampling_rounds: 3
+mixed_groups_only: false
 learning_rate: 3.0e-4
 epochs: 4
 minibatch_size: 256
@@ -14,3 +15,7 @@ length_normalised: true
 max_kl: 0.1
 max_grad_norm: 1.0
 entropy_bonus: 0.0
+imitation: 0.0
+self_imitation: 0.0
+cost_limit: null
+multiplier_rate: 0.035

@@ -2,6 +2,10 @@ _target_: vla_rl.algorithms.PPO
 episodes: 64
 gamma: 0.99
 gae_lambda: 0.95
+gae_alpha: null
+normalise_advantages: true
+value_clip: null
+value_bins: null
 critic_learning_rate: 1.0e-3
 critic_warmup: 2
 learning_rate: 3.0e-4
@@ -16,3 +20,7 @@ length_normalised: false
 max_kl: 0.1
 max_grad_norm: 1.0
 entropy_bonus: 0.0
+imitation: 0.0
+self_imitation: 0.0
+cost_limit: null
+multiplier_rate: 0.035

@@ -1,1 +1,2 @@
 _target_: vla_rl.rewards.SuccessReward
+scale: 1.0

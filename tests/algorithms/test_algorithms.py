@@ -8,7 +8,7 @@ import torch
 from vla_rl import UserError
 from vla_rl.algorithms import GRPO, PPO
 from vla_rl.policies import Mini
-from vla_rl.rewards import StageReward, SuccessReward
+from vla_rl.rewards import SuccessReward
 from vla_rl.types import Episode, EpisodeSpec, Observation
 
 HEADS = ["token", "gaussian", "residual"]
@@ -31,12 +31,13 @@ def observe(count, rng):
 def episode(success, progress=(0, 0), **fields):
     moments = len(progress)
     fields = {"actions": None, "trace": {}, "log_prob": None, "steps": np.full(moments - 1, 2)} | fields
+    fields.setdefault("costs", np.zeros(moments - 1))
     truth = {
         "state": np.zeros((moments, 8)),
         "privileged": np.zeros((moments, 8)),
         "progress": np.array(progress, float),
     }
-    return Episode(EpisodeSpec(0, 0), "task", "go", success, False, 0.0, images={}, **truth, **fields)
+    return Episode(EpisodeSpec(0, 0), "task", "go", success, False, images={}, **truth, **fields)
 
 
 def iterate(algorithm, policy, iterations, succeeds=lambda chunk: chunk[:, 0].mean() > 0.1):
@@ -46,7 +47,7 @@ def iterate(algorithm, policy, iterations, succeeds=lambda chunk: chunk[:, 0].me
     def run(starts, repeats):
         sample = policy.sample(observe(starts * repeats, rng), greedy=False)
         outcomes.extend(bool(succeeds(chunk)) for chunk in sample.actions)
-        return [
+        episodes = [
             episode(
                 success,
                 trace={name: values[[row]] for name, values in sample.trace.items()},
@@ -54,9 +55,10 @@ def iterate(algorithm, policy, iterations, succeeds=lambda chunk: chunk[:, 0].me
             )
             for row, success in enumerate(outcomes[-starts * repeats :])
         ]
+        return list(zip(episodes, SuccessReward()(episodes), strict=True))
 
     algorithm._bind(policy, 16)
-    return [algorithm._iterate(run, SuccessReward(), index + 1, rng) for index in range(iterations)], outcomes
+    return [algorithm._iterate(run, index + 1, rng) for index in range(iterations)], outcomes
 
 
 @pytest.mark.parametrize("head", HEADS)
@@ -125,10 +127,6 @@ def test_memory_is_flat_over_a_hundred_updates():
 
     iterate(PPO(episodes=16, learning_rate=0), new_policy("gaussian"), 110, succeeds)
     assert resident[-1] - resident[10 * 16] < 3e6
-
-
-def test_ground_regained_pays_nothing():
-    assert StageReward(2)(episode(True, [0.1, 0.5, 0.2, 0.5, 1.0])) == pytest.approx([0.8, 0, 0, 2])
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vla_rl._errors import check_count
+from vla_rl._errors import check_count, check_flag
 from vla_rl.algorithms._maths import group_advantages
 from vla_rl.algorithms._update import OnPolicy, Run
-from vla_rl.protocols import Reward
 from vla_rl.types import Episode
 
 _SAME_RETURN = 1e-4  # returns closer than this differ only by rounding
@@ -18,6 +17,7 @@ class GRPO(OnPolicy):
     groups: int = 8
     group_size: int = 8
     sampling_rounds: int = 3
+    mixed_groups_only: bool = False
     clip_high: float = 0.28  # "clip-higher": an unlikely action may gain more than a likely one may lose
     length_normalised: bool = True
 
@@ -25,21 +25,33 @@ class GRPO(OnPolicy):
         super().__post_init__()
         self._check(check_count, 1, "groups", "sampling_rounds")
         self._check(check_count, 2, "group_size")
+        check_flag("algorithm.mixed_groups_only", self.mixed_groups_only)
 
-    def _iterate(self, run: Run, reward: Reward, iteration: int, rng: np.random.Generator) -> dict[str, float]:
+    def _iterate(self, run: Run, iteration: int, rng: np.random.Generator) -> dict[str, float]:
+        seen: list[Episode] = []
         episodes: list[Episode] = []
-        advantages: list[np.ndarray] = []
+        gains: list[np.ndarray] = []
+        costs: list[np.ndarray] = []
         tried = useful = 0
         for _ in range(self.sampling_rounds):  # dynamic sampling: groups that teach nothing are drawn again
             fresh = run(self.groups - useful, self.group_size)
             for first in range(0, len(fresh), self.group_size):
-                group = [episode for episode in fresh[first : first + self.group_size] if len(episode.steps)]
-                returns = np.array([reward(episode).sum() for episode in group])
-                tried += 1
-                if len(group) > 1 and np.ptp(returns) > _SAME_RETURN:
+                group = [entry for entry in fresh[first : first + self.group_size] if entry]
+                members, returns = [episode for episode, _ in group], np.array([earned.sum() for _, earned in group])
+                spent = np.array([episode.costs.sum() * (self.cost_limit is not None) for episode in members])
+                seen, tried = seen + members, tried + 1
+                mixed = len({episode.success for episode in members}) == 2 or not self.mixed_groups_only
+                if len(group) > 1 and mixed and max(np.ptp(returns), np.ptp(spent)) > _SAME_RETURN:
                     useful += 1
-                    episodes += group
-                    advantages += map(np.full, [len(episode.steps) for episode in group], group_advantages(returns))
+                    episodes += members
+                    for advantages, totals in ((gains, returns), (costs, spent)):
+                        advantages += map(
+                            np.full, [len(episode.steps) for episode in members], group_advantages(totals)
+                        )
             if useful == self.groups:
                 break
-        return {"signal": useful / tried} | (self._update(episodes, advantages, rng) if useful else {})
+        metrics = {"signal": useful / tried}
+        if self.cost_limit is not None and seen:
+            metrics |= self._adjust_multiplier(seen)
+            gains = self._constrained(gains, costs)
+        return metrics | (self._update(episodes, gains, rng) if useful else {})

@@ -16,6 +16,19 @@ def gae(rewards: np.ndarray, values: np.ndarray, terminal: bool, gamma: float, l
     return advantages
 
 
+def adaptive_lambda(length: int, alpha: float | None, floor: float) -> float:
+    """VAPO's rule. It was made for thousands of tokens, and would give a short episode none of its future."""
+    return floor if alpha is None else max(1 - 1 / (alpha * length), floor)
+
+
+def value_loss(values: Tensor, targets: Tensor, old: Tensor, clip: float | None) -> Tensor:
+    """With `clip`, a value gains nothing by moving farther than that from its old self."""
+    errors = (values - targets).square()
+    if clip is not None:
+        errors = torch.maximum(errors, (old + (values - old).clamp(-clip, clip) - targets).square())
+    return errors.mean()
+
+
 def group_advantages(returns: np.ndarray) -> np.ndarray:
     """Standardised within one group, by the sample deviation as in SimpleVLA-RL."""
     return (returns - returns.mean()) / (returns.std(ddof=1) + 1e-6)

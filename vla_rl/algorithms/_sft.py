@@ -28,6 +28,16 @@ def chunk_targets(
     return frames, (ahead == frames) & (episode[frames] == episode[rows, None]) & ~pushed_before
 
 
+def demonstration_loss(
+    policy: Mini, data: Frames, rows: np.ndarray, images: dict[str, np.ndarray], during_rl: bool = False
+) -> torch.Tensor:
+    frames, counts = chunk_targets(data.episode, data.disturbed, policy.horizon, rows)
+    obs = Observation(images, data.state[rows], [data.used[index].instruction for index in data.episode[rows]], rows)
+    losses = policy._imitation_loss(obs, data.actions[frames], during_rl)
+    losses = losses * torch.from_numpy(data.weight[frames, None]).to(losses.device)
+    return losses[torch.from_numpy(counts)].mean()
+
+
 def clone(policy: Mini, data: Frames, steps: int, batch_size: int, learning_rate: float, seed: int) -> Iterator[float]:
     """Train for `steps` steps, yielding each one's loss."""
     rng = np.random.default_rng(seed)
@@ -40,17 +50,11 @@ def clone(policy: Mini, data: Frames, steps: int, batch_size: int, learning_rate
     noise = _PIXEL_NOISE * rng.standard_normal(2 * max(map(np.prod, shapes.values()), default=0), np.float32)
     for _ in range(steps):
         rows, images = rng.integers(len(data.episode), size=batch_size), {}
-        frames, counts = chunk_targets(data.episode, data.disturbed, policy.horizon, rows)
         for camera in policy.cameras:
             gain = rng.uniform(1 - _BRIGHTNESS, 1 + _BRIGHTNESS, (batch_size, 1, 1, 1)).astype(np.float32)
             images[camera] = data.images[camera][rows] * gain
             images[camera] += noise[rng.integers(len(noise) // 2) :][: images[camera].size].reshape(shapes[camera])
-        obs = Observation(
-            images, data.state[rows], [data.used[index].instruction for index in data.episode[rows]], rows
-        )
-        losses = policy._imitation_loss(obs, data.actions[frames])
-        losses = losses * torch.from_numpy(data.weight[frames, None]).to(losses.device)
-        loss = losses[torch.from_numpy(counts)].mean()
+        loss = demonstration_loss(policy, data, rows, images)
         if not loss.isfinite():
             raise UserError("The loss is not finite. Lower learning_rate.")
         optimizer.zero_grad()

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from vla_rl._errors import UserError, check_choice, check_count, check_flag, check_number
 from vla_rl.algorithms._maths import RATIO_LEVELS, clipped_loss, loss_weights, pool_log_ratios
-from vla_rl.protocols import Policy, Reward
+from vla_rl.protocols import Policy
 from vla_rl.types import Episode
 
-# run(starts, repeats): `repeats` episodes from each of `starts` fresh placements, those of one start side by side.
-Run = Callable[[int, int], list[Episode]]
+Scored = tuple[Episode, np.ndarray]  # and its rewards, [T]
+# run(starts, repeats): `repeats` episodes from each of `starts` placements, those of one start side by side. None
+# stands for an episode that has no reward: it never began, or could not be scored.
+Run = Callable[[int, int], list[Scored | None]]
 
 
 @dataclass(kw_only=True)
@@ -33,34 +35,60 @@ class OnPolicy(abc.ABC):
     max_kl: float | None = 0.1
     max_grad_norm: float = 1.0
     entropy_bonus: float = 0.0
+    imitation: float = 0.0
+    self_imitation: float = 0.0
+    cost_limit: float | None = None
+    multiplier_rate: float = 0.035
 
     def __post_init__(self) -> None:
         check_choice("ratio level", self.ratio, RATIO_LEVELS)
         check_flag("length_normalised", self.length_normalised)
         self._check(check_count, 1, "epochs", "minibatch_size")
         self._check(check_number, 0, "learning_rate", "clip_low", "clip_high", "entropy_bonus")
-        self._check(check_number, 1e-6, "temperature", "max_grad_norm", *["max_kl"] * (self.max_kl is not None))
-        self._check(check_number, 1, *["dual_clip"] * (self.dual_clip is not None))
+        self._check(check_number, 0, "imitation", "self_imitation", "multiplier_rate")
+        self._check(check_number, 1e-6, "temperature", "max_grad_norm")
+        for low, name in ((1e-6, "max_kl"), (1, "dual_clip"), (0, "cost_limit")):
+            self._check_if_set(check_number, low, name)
+        # The loss on a batch of demonstrations. Whoever sets `imitation` supplies it.
+        self._demonstration_loss: Callable[[np.random.Generator], Tensor] | None = None
 
     def _check(self, check: Callable, low: float, *names: str) -> None:
         for name in names:
             check(f"algorithm.{name}", getattr(self, name), low)
+
+    def _check_if_set(self, check: Callable, low: float, *names: str) -> None:
+        self._check(check, low, *(name for name in names if getattr(self, name) is not None))
 
     def _bind(self, policy: Policy, truth_size: int) -> None:
         """Begin training `policy`. `truth_size` counts the numbers in the arm's state and the privileged one."""
         policy.temperature = self.temperature
         self._policy = policy
         self._optimizers = {"actor": torch.optim.Adam(policy.rl_parameters(), self.learning_rate)}
-        self._modules: dict[str, torch.nn.Module] = {}
+        self._multiplier = torch.tensor(0.001, dtype=torch.float64)  # Lagrange's, on the safety cost
+        self._modules: dict[str, torch.nn.Module] = {"constraint": torch.nn.Module()}
+        self._modules["constraint"].register_buffer("multiplier", self._multiplier)
 
     @abc.abstractmethod
-    def _iterate(self, run: Run, reward: Reward, iteration: int, rng: np.random.Generator) -> dict[str, float]:
+    def _iterate(self, run: Run, iteration: int, rng: np.random.Generator) -> dict[str, float]:
         """Collect, learn, and return metrics. "signal" is the share of the data that had anything to teach."""
+
+    def _adjust_multiplier(self, episodes: Sequence[Episode]) -> dict[str, float]:
+        """SafeVLA: cost weighs more for as long as an episode's mean is over the limit."""
+        excess = np.mean([episode.costs.sum() for episode in episodes]) - (self.cost_limit or 0)
+        return {"multiplier": float(self._multiplier.add_(self.multiplier_rate * excess).clamp_(min=0))}
+
+    def _constrained(self, gains: Sequence[np.ndarray], costs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        weight = float(self._multiplier)
+        return [(gain - weight * cost) / (1 + weight) for gain, cost in zip(gains, costs, strict=True)]
 
     def _update(
         self, episodes: Sequence[Episode], advantages: Sequence[np.ndarray], rng: np.random.Generator
     ) -> dict[str, float]:
         """`advantages` has one [T] array for each episode."""
+        if any(episode.log_prob is None for episode in episodes):
+            raise UserError(
+                "These actions were not drawn by the policy itself, so they have no ratio. Train it unsteered."
+            )
         trace = {name: np.concatenate([episode.trace[name] for episode in episodes]) for name in episodes[0].trace}
         old = torch.from_numpy(np.concatenate([np.asarray(episode.log_prob) for episode in episodes]))
         advantage = torch.from_numpy(np.concatenate(advantages)).float()[:, None]
@@ -69,6 +97,7 @@ class OnPolicy(abc.ABC):
             < torch.from_numpy(np.concatenate([episode.steps for episode in episodes]))[:, None]
         )
         owner = torch.repeat_interleave(torch.tensor([len(episode.steps) for episode in episodes]))
+        succeeded = torch.tensor([episode.success for episode in episodes])[owner, None] & ran
         weights = loss_weights(pool_log_ratios(old, ran, self.ratio)[1], owner, self.length_normalised)
 
         parts = max(round(len(old) / self.minibatch_size), 1)
@@ -86,6 +115,10 @@ class OnPolicy(abc.ABC):
                 break
             losses = clipped_loss(ratio, advantage[rows], self.clip_low, self.clip_high, self.dual_clip)
             loss = (losses * weights[rows]).sum() * (len(old) / len(rows)) - self.entropy_bonus * entropy
+            if self.self_imitation and succeeded[rows].any():
+                loss = loss - self.self_imitation * score.log_prob.cpu()[succeeded[rows]].mean()
+            if self._demonstration_loss:
+                loss = loss + self.imitation * self._demonstration_loss(rng).cpu()
             norm = self._step("actor", loss)
             clipped = float(((seen < 1 - self.clip_low) | (seen > 1 + self.clip_high)).float().mean())
             history.append({"kl": kl, "clipped": clipped, "entropy": entropy.item(), "grad_norm": norm})

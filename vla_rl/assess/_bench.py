@@ -14,8 +14,8 @@ from vla_rl._console import progress, say
 from vla_rl._errors import Unusable, UserError, check_choice, check_count, check_number
 from vla_rl._report import Report
 from vla_rl._runs import CONFIG, check_unused, write_result
-from vla_rl.assess._clips import Episodes, Source, check_frames, evenly
 from vla_rl.assess._score import Entry, cell, plain
+from vla_rl.progress._clips import Episodes, Source, check_frames, evenly
 from vla_rl.progress._judge import Judge
 from vla_rl.progress._metrics import auroc, bootstrap, mean, negative_rate, show, voc, voc_f1
 from vla_rl.protocols import ProgressModel

@@ -14,10 +14,10 @@ from vla_rl._errors import Unusable, UserError, check_choice, check_count
 from vla_rl._report import Report
 from vla_rl._runs import CONFIG, check_unused, write_result
 from vla_rl._tracking import Tracker
-from vla_rl.assess._clips import Episodes, Source, evenly
 from vla_rl.data import Recording
 from vla_rl.progress import PairwiseCritic
 from vla_rl.progress._base import Model
+from vla_rl.progress._clips import Episodes, Source, evenly
 from vla_rl.progress._labels import LABELS, find_keyframes, keyframe_labels, time_labels
 from vla_rl.progress._pairwise_training import Lesson, Trainer, make_lesson
 from vla_rl.types import Clip

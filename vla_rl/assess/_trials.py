@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from vla_rl._errors import Unusable
-from vla_rl.assess._clips import Episodes, evenly
 from vla_rl.progress._base import Model
+from vla_rl.progress._clips import Episodes, evenly
 from vla_rl.rollout import collect
 from vla_rl.sim._mistakes import MISTAKES, MistakenExpert
 from vla_rl.sim._render.view import CAMERAS
@@ -35,9 +35,7 @@ def simulated(
     make_env: Callable[..., LiberoEnv], model: Model, each: int, frames: int, seed: int, examples: Episodes | None
 ) -> Iterator[Trial]:
     """`each` episodes of every task and kind, from reserved placements, which no demonstration uses."""
-    cameras = [name for name in model.cameras if name in CAMERAS] or list(CAMERAS)[
-        : 1 if model.cameras else model.views
-    ]
+    cameras = model.choose_cameras(list(CAMERAS))
     with closing(make_env(cameras=cameras, image_size=model.image_size or 256, num_envs=min(each, 4))) as env:
         instructions = [task.instruction for task in env.tasks]
         for task, instruction in enumerate(instructions):

@@ -9,11 +9,18 @@ from torch.nn import functional as F
 from vla_rl.types import Score
 
 _BINS = 64
+Keys = np.ndarray | np.random.Generator | None  # a key for each row, one source for all, or no noise
 
 
-def _noise(keys: np.ndarray, kind: str, like: Tensor) -> Tensor:
-    """Standard noise shaped `like`, each row from its own key."""
-    rows = [getattr(np.random.default_rng(key), kind)(size=like.shape[1:]) for key in keys.tolist()]
+def _noise(keys: Keys, kind: str, like: Tensor, count: int) -> Tensor:
+    """Standard noise [B, count, ...] for `like` [B, ...]."""
+    if keys is None:
+        return torch.zeros_like(like[:, None])
+    shape = (count, *like.shape[1:])
+    if isinstance(keys, np.random.Generator):
+        rows = getattr(keys, kind)(size=(len(like), *shape))
+    else:
+        rows = [getattr(np.random.default_rng(key), kind)(size=shape) for key in keys.tolist()]
     return torch.as_tensor(np.array(rows), dtype=like.dtype, device=like.device)
 
 
@@ -26,10 +33,10 @@ class TokenHead(nn.Module):
         super().__init__()
         self.logits = nn.Sequential(nn.Linear(width, horizon * size * _BINS), nn.Unflatten(1, (horizon, size, _BINS)))
 
-    def draw(self, features: Tensor, keys: np.ndarray | None, temperature: float) -> tuple[Tensor, Tensor]:
-        """Actions [B, H, A], and the choice [B, K, A] that `score` takes. Without keys, the likeliest."""
+    def draw(self, features: Tensor, keys: Keys, temperature: float, count: int = 1) -> tuple[Tensor, Tensor]:
+        """Actions [B, count, H, A], and the choices [B, count, K, A] that `score` takes. Without keys, the likeliest."""
         logits = self.logits(features) / temperature
-        tokens = (logits if keys is None else logits + _noise(keys, "gumbel", logits)).argmax(-1)
+        tokens = (logits[:, None] + _noise(keys, "gumbel", logits, count)).argmax(-1)
         return tokens * (2 / (_BINS - 1)) - 1, tokens
 
     def score(self, features: Tensor, choice: Tensor, temperature: float) -> Score:
@@ -53,9 +60,9 @@ class GaussianHead(nn.Module):
         self.chunk = nn.Sequential(nn.Linear(width, horizon * size), nn.Unflatten(1, (horizon, size)))
         self.log_deviation = nn.Parameter(torch.full((size,), deviation).log())
 
-    def draw(self, features: Tensor, keys: np.ndarray | None, temperature: float) -> tuple[Tensor, Tensor]:
+    def draw(self, features: Tensor, keys: Keys, temperature: float, count: int = 1) -> tuple[Tensor, Tensor]:
         normal = self._normal(features, temperature)
-        choice = normal.loc if keys is None else normal.loc + normal.scale * _noise(keys, "normal", normal.loc)
+        choice = normal.loc[:, None] + normal.scale[:, None] * _noise(keys, "normal", normal.loc, count)
         return self._actions(features, choice), choice
 
     def score(self, features: Tensor, choice: Tensor, temperature: float) -> Score:
@@ -91,11 +98,16 @@ class ResidualHead(GaussianHead):
         nn.init.zeros_(output.bias)
         self.offset = nn.Sequential(nn.Linear(width, width), nn.Tanh(), output, nn.Unflatten(1, (1, size)))
 
+    def offset_loss(self, features: Tensor, actions: Tensor) -> Tensor:
+        """The imitation loss once the cloned chunk is fixed."""
+        mean = self.chunk(features).detach() + self.offset(features)
+        return F.smooth_l1_loss(mean, actions, reduction="none", beta=0.1)
+
     def _mean(self, features: Tensor) -> Tensor:
         return self.offset(features)
 
     def _actions(self, features: Tensor, choice: Tensor) -> Tensor:
-        return self.chunk(features) + choice
+        return self.chunk(features)[:, None] + choice
 
 
 HEADS: dict[str, type[TokenHead] | type[GaussianHead]] = {

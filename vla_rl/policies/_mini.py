@@ -49,7 +49,11 @@ class Mini(nn.Module):
         self.cameras, self.image_size, self.horizon, self.action_spec = tuple(cameras), image_size, horizon, action_spec
         self.temperature = 1.0
         self.trained_on: dict[str, Any] = {}  # the environment's tasks, shift and perturb
-        self._config = {"instructions": list(instructions), "cameras": list(cameras), "image_size": image_size}
+        self._config: dict[str, Any] = {
+            "instructions": list(instructions),
+            "cameras": list(cameras),
+            "image_size": image_size,
+        }
         self._config |= {"head": head, "horizon": horizon, "width": width, "text_encoder": text_encoder}
         self._config |= {"state_size": state_size, "action_spec": asdict(action_spec)}
         self._text_encoder, self._known = text_encoder, {text: row for row, text in enumerate(instructions)}
@@ -75,14 +79,19 @@ class Mini(nn.Module):
     def sample(self, obs: Observation, greedy: bool) -> Sample:
         inputs = self._inputs(obs)
         features = self._features(inputs)
-        scaled, choice = self.head.draw(features, None if greedy else obs.keys, self.temperature)
-        actions = (self.action_scaling[0] + self.action_scaling[1] * scaled).cpu().numpy()
+        scaled, choice = (x[:, 0] for x in self.head.draw(features, None if greedy else obs.keys, self.temperature))
+        actions = self._unscaled(scaled)
         if greedy:
             return Sample(actions)
         # A frozen backbone's features are computed once, here, and the images need not be kept.
         trace = {"features": features.cpu().numpy()} if self.head.freezes_backbone else inputs
         log_prob = self.head.score(features, choice, self.temperature).log_prob
         return Sample(actions, trace | {"choice": choice.cpu().numpy()}, log_prob.cpu().numpy())
+
+    @torch.no_grad()
+    def candidates(self, obs: Observation, count: int) -> np.ndarray:
+        """[B, count, H, A], from one pass of the backbone. The first is the chunk that `sample` draws."""
+        return self._draw(self._features(self._inputs(obs)), obs.keys, count)
 
     def score(self, trace: dict[str, np.ndarray]) -> Score:
         features = self._tensor(trace["features"]) if "features" in trace else self._features(trace)
@@ -92,10 +101,20 @@ class Mini(nn.Module):
         trained = ("head.offset", "head.log_deviation") if self.head.freezes_backbone else ""
         return (parameter for name, parameter in self.named_parameters() if name.startswith(trained))
 
-    def _imitation_loss(self, obs: Observation, actions: np.ndarray) -> Tensor:
+    def _imitation_loss(self, obs: Observation, actions: np.ndarray, during_rl: bool = False) -> Tensor:
         """[B, H, A], for demonstrated `actions` of that shape."""
         scaled = (self._tensor(actions) - self.action_scaling[0]) / self.action_scaling[1]
-        return self.head.imitation_loss(self._features(self._inputs(obs)), scaled.clamp(-1, 1))
+        offset_only = during_rl and self.head.freezes_backbone
+        with torch.set_grad_enabled(not offset_only):
+            features = self._features(self._inputs(obs))
+        loss = self.head.offset_loss if offset_only else self.head.imitation_loss
+        return loss(features, scaled.clamp(-1, 1))  # type: ignore[operator]
+
+    def _draw(self, features: Tensor, keys: np.ndarray, count: int) -> np.ndarray:
+        return self._unscaled(self.head.draw(features, keys, self.temperature, count)[0])
+
+    def _unscaled(self, scaled: Tensor) -> np.ndarray:
+        return (self.action_scaling[0] + self.action_scaling[1] * scaled).cpu().numpy()
 
     def _fit_scaling(self, states: np.ndarray, actions: np.ndarray) -> None:
         low, high = actions.min(0), actions.max(0)

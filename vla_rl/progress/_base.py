@@ -1,6 +1,7 @@
 """What the built-in progress models share, and the defaults that stand for what a user's own model leaves out."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -23,6 +24,11 @@ class Model:
     def usage(self) -> Counter[str]:
         """Running totals of queries, cached, unparsed, prompt_tokens and completion_tokens."""
         return Counter()
+
+    def choose_cameras(self, offered: Sequence[str]) -> list[str]:
+        """Those that it was fitted on, or else the first that it can use."""
+        fitted = [name for name in self.cameras if name in offered]
+        return fitted or list(offered[: 1 if self.cameras else self.views])
 
     def progress(self, clip: Clip, instruction: str) -> np.ndarray:
         raise NotImplementedError

@@ -55,6 +55,11 @@ class LatentDistance(Model):
         distances = cdist(prefixes, centres).min(1)
         return (1 - (distances + 1e-9) / (distances[0] + 1e-9)).round(5).clip(-1, 1) + 0.0
 
+    def embed(self, clip: Clip) -> np.ndarray:
+        """One vector for the whole clip."""
+        frames = self._encoder.clip_frames or self.max_frames
+        return self._encoder.embed(clip.frames[np.linspace(0, len(clip) - 1, frames).round().astype(int)])
+
     def _example(self, frames: np.ndarray) -> np.ndarray:
         key = hashlib.sha256(np.ascontiguousarray(frames)).digest()
         if key not in self._examples:

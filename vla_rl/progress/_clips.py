@@ -60,9 +60,7 @@ class Episodes:
         return text
 
     def cameras(self, recording: Recording, model: Model) -> list[str]:
-        """The user's, or those that the model was fitted on, or else the first that it can use."""
-        fitted = [name for name in model.cameras if name in recording.cameras]
-        found = self._cameras or fitted or recording.cameras[: 1 if model.cameras else model.views]
+        found = self._cameras or model.choose_cameras(recording.cameras)
         if not found:
             raise Unusable(f"{recording.name} has no camera.")
         return list(found[: 1 if self._main_only else model.views])

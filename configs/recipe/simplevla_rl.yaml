@@ -1,0 +1,22 @@
+# @package _global_
+# SimpleVLA-RL (arXiv 2509.09674).
+defaults:
+  - override /algorithm: grpo
+  - override /reward: success
+
+env: {protocol: simplevla_rl}
+reward: {scale: 5.0}
+algorithm:
+  groups: 64
+  group_size: 8
+  mixed_groups_only: true
+  learning_rate: 5.0e-6
+  epochs: 1
+  minibatch_size: 128
+  clip_low: 0.2
+  clip_high: 0.28
+  ratio: token
+  temperature: 1.6
+  length_normalised: false
+  dual_clip: null
+  max_kl: null

@@ -1,0 +1,110 @@
+"""What an algorithm learns from: episodes from training placements, with their rewards."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vla_rl._console import progress, say
+from vla_rl._errors import UserError
+from vla_rl.algorithms._update import Scored
+from vla_rl.curriculum import Curriculum
+from vla_rl.protocols import Policy, Reward
+from vla_rl.rollout import collect
+from vla_rl.sim.env import LiberoEnv
+from vla_rl.types import RESERVED_PLACEMENTS, Episode, EpisodeSpec
+
+_TREND = 4  # iterations on each side of the comparison that looks for a reward being exploited
+_RESUME = "Mend it, and go on with resume=true."
+
+
+class Experience:
+    """One iteration's episodes. An instance is the `Run` that an algorithm calls."""
+
+    def __init__(
+        self,
+        env: LiberoEnv,
+        policy: Policy,
+        reward: Reward,
+        curriculum: Curriculum | None,
+        history: dict[str, list[int]],
+        seed: int,
+        iteration: int,
+    ) -> None:
+        self._env, self._policy, self._reward, self._curriculum, self._history = (
+            env,
+            policy,
+            reward,
+            curriculum,
+            history,
+        )
+        self._seed, self._label = seed, f"Iteration {iteration}"
+        self.rng = np.random.default_rng([seed, iteration])
+        self.episodes: list[Episode] = []  # as the simulator saw them
+        self.returns: list[float] = []
+
+    def __call__(self, starts: int, repeats: int) -> list[Scored | None]:
+        choices, scenes = self._scenes(starts)
+        specs = [
+            EpisodeSpec(task, int(self.rng.integers(2**62)), placement)
+            for task, placement in scenes
+            for _ in range(repeats)
+        ]
+        watches = getattr(self._reward, "model", None) is not None
+        with progress(self._label, len(specs)) as advance:
+            played = collect(self._env, self._policy, specs, keep_images=watches, on_episode=lambda episode: advance())
+        self.episodes += played
+        scored = self._score(played)
+        for index, entry in enumerate(scored):
+            if entry and self._curriculum:
+                self._curriculum._record(self._history, choices[index // repeats], entry[0].success)
+        self.returns += [float(entry[1].sum()) for entry in scored if entry]
+        return scored
+
+    def _scenes(self, count: int) -> tuple[list[int], list[tuple[int, int]]]:
+        """The curriculum's choices, and a task and placement for each."""
+        tasks, pool = len(self._env.tasks), self._curriculum and self._curriculum.starts
+        if self._curriculum:
+            choices = self._curriculum._draw(self._history, tasks, count, self.rng)
+        else:
+            choices = np.resize(self.rng.permutation(tasks), count).tolist()
+        rngs = [np.random.default_rng([self._seed, 0, choice]) if pool else self.rng for choice in choices]
+        placements = [int(rng.integers(RESERVED_PLACEMENTS)) for rng in rngs]
+        return choices, [
+            (choice // (pool or 1), placement) for choice, placement in zip(choices, placements, strict=True)
+        ]
+
+    def _score(self, played: list[Episode]) -> list[Scored | None]:
+        ran = {index: episode for index, episode in enumerate(played) if len(episode.steps)}
+        try:
+            judged = getattr(self._reward, "judge", list)(list(ran.values()))
+            kept = {index: episode for index, episode in zip(ran, judged, strict=True) if episode}
+            rewards = [np.asarray(earned, np.float64) for earned in self._reward(list(kept.values()))]
+        except Exception as error:  # a user's model may raise anything
+            cause = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+            raise UserError(f"The reward failed: {str(cause).rstrip('.')}. {_RESUME}") from error
+        shapes = [(len(episode.steps),) for episode in kept.values()]
+        if [earned.shape for earned in rewards] != shapes or not all(np.isfinite(earned).all() for earned in rewards):
+            raise UserError(f"The reward must give one finite number for each decision of each episode. {_RESUME}")
+        if missing := len(ran) - len(kept):
+            cause = f"reward's model could not score {missing} of {len(ran)} episodes"
+            if missing > len(kept):
+                raise UserError(f"The {cause}. `vla-rl progress audit` shows why. {_RESUME}")
+            say(f"Warning: the {cause}. They are left out.")
+        scored = dict(zip(kept, zip(kept.values(), rewards, strict=True), strict=True))
+        return [scored.get(index) for index in range(len(played))]
+
+
+def exploitation(rows: Sequence[dict[str, Any]]) -> str | None:
+    """A warning, if reward has clearly risen of late while true success has not."""
+    rows = [row for row in rows if "return" in row][-2 * _TREND :]
+    if len(rows) < 2 * _TREND:
+        return None
+    returns, successes = (np.reshape([row[key] for row in rows], (2, _TREND)) for key in ("return", "sampled_success"))
+    (before, after), (was, now) = returns.mean(1), successes.mean(1)
+    if after - before <= 2 * np.sqrt(returns.var(1, ddof=1).sum() / _TREND) or now > was or was > 0.95:
+        return None
+    return (
+        f"reward rose from {before:.2f} to {after:.2f} while true success went from {was:.0%} to {now:.0%}. "
+        "The policy may be exploiting the reward."
+    )

@@ -13,7 +13,11 @@ def histogram(values: Tensor, low: float, high: float, bins: int) -> Tensor:
     return below.diff() / (below[..., -1:] - below[..., :1])
 
 
+def centres(low: float, high: float, bins: int) -> Tensor:
+    half = (high - low) / bins / 2
+    return torch.linspace(low + half, high - half, bins)
+
+
 def expectation(logits: Tensor, low: float, high: float) -> Tensor:
     """[..., bins] to [...]."""
-    half = (high - low) / logits.shape[-1] / 2
-    return logits.softmax(-1) @ torch.linspace(low + half, high - half, logits.shape[-1], device=logits.device)
+    return logits.softmax(-1) @ centres(low, high, logits.shape[-1]).to(logits)

@@ -27,6 +27,7 @@ _FRAMES_READ = 96
 _MIN_LESSONS, _DRAWS_A_LESSON, _MIN_STEPS = 64, 50, 600
 _POOL_BYTES = 1e9  # prepared frames held at once; a larger data set goes through in turns
 _MAX_CAMERAS = 3
+_FEW = 5  # successes for each instruction
 _IMAGE_SIZE, _VLM_IMAGE_SIZE = 112, 256
 _LOG_EVERY = 25
 
@@ -59,8 +60,15 @@ def fit(
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         size = image_size or min(max(size, 32), _VLM_IMAGE_SIZE if vlm else _IMAGE_SIZE)
+        few_shot = sum(recording.success is not False for recording in usable) < _FEW * len(instructions)
         critic = PairwiseCritic(
-            names, instructions, image_size=size, encoder=None if vlm else encoder, vlm=vlm, device=device
+            names,
+            instructions,
+            image_size=size,
+            encoder=None if vlm else encoder,
+            vlm=vlm,
+            few_shot=few_shot,
+            device=device,
         )
         critic.trained_on = usable[0]._conventions.scene if usable[0]._conventions else {}
         copies = max(math.ceil(_MIN_LESSONS / len(usable)), 1)

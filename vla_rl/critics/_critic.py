@@ -43,7 +43,7 @@ class TwinQ(nn.Module):
 
 
 class QCritic(nn.Module):
-    """It carries its own copy of the backbone, which reads the images and the instruction, so it can steer any actor."""
+    """Its own copy of the backbone reads the images and the instruction, so it can steer any actor."""
 
     def __init__(self, policy: Mini, bins: int) -> None:
         super().__init__()

@@ -34,7 +34,7 @@ class TokenHead(nn.Module):
         self.logits = nn.Sequential(nn.Linear(width, horizon * size * _BINS), nn.Unflatten(1, (horizon, size, _BINS)))
 
     def draw(self, features: Tensor, keys: Keys, temperature: float, count: int = 1) -> tuple[Tensor, Tensor]:
-        """Actions [B, count, H, A], and the choices [B, count, K, A] that `score` takes. Without keys, the likeliest."""
+        """Actions [B, count, H, A], and their choices [B, count, K, A] for `score`. Without keys, the likeliest."""
         logits = self.logits(features) / temperature
         tokens = (logits[:, None] + _noise(keys, "gumbel", logits, count)).argmax(-1)
         return tokens * (2 / (_BINS - 1)) - 1, tokens

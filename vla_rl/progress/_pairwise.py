@@ -38,13 +38,18 @@ class PairwiseCritic(Model):
         image_size: int,
         encoder: str | None,
         vlm: str | None,
+        few_shot: bool = False,
         device: str = "auto",
         _text_vectors: Tensor | None = None,
     ) -> None:
         self.cameras, self.views, self.image_size = tuple(cameras), len(cameras), image_size
         self.trained_on: dict[str, Any] = {}  # the simulator's tasks, if the data came from it
-        self._config = {"cameras": list(cameras), "instructions": list(instructions), "image_size": image_size}
-        self._config |= {"encoder": encoder, "vlm": vlm}
+        self._config: dict[str, Any] = {
+            "cameras": list(cameras),
+            "instructions": list(instructions),
+            "image_size": image_size,
+        }
+        self._config |= {"encoder": encoder, "vlm": vlm, "few_shot": few_shot}
         target = _weights.resolve_device(device)
         self._reader: GridReader | VlmReader = (
             VlmReader(vlm, target)
@@ -53,7 +58,7 @@ class PairwiseCritic(Model):
                 Encoder(str(encoder), image_size, target), len(cameras), instructions, DEFAULT_ENCODER, _text_vectors
             )
         )
-        self._head = PairHead()
+        self._head = PairHead(few_shot)
         self._network = nn.ModuleDict({"reader": self._reader, "head": self._head}).to(target).eval()
 
     @classmethod

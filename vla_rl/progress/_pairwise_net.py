@@ -7,18 +7,27 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from vla_rl._hl_gauss import centres, histogram
 from vla_rl.policies._text import embed
 from vla_rl.progress._encoders import Encoder
 
 WIDTH = 128
+_LEVELS, _BINS, _DOUBT = (-0.1, 1.1), 24, 0.5
 _CELL_WIDTH, _POOLED_WIDTH = 16, 64
 _CELL_DROPOUT, _CHANNEL_DROPOUT = 0.1, 0.1
 
 
 class PairHead(nn.Module):
-    def __init__(self) -> None:
+    """With `few_shot`, a frame's level is a histogram, and doubt counts against it.
+
+    Regression is the smoother of the two, but after a demonstration or two most frames are unfamiliar, and it would
+    put them all near the middle of the task.
+    """
+
+    def __init__(self, few_shot: bool) -> None:
         super().__init__()
-        self.level = nn.Linear(WIDTH, 1, bias=False)
+        self._few_shot = few_shot
+        self.level = nn.Linear(WIDTH, _BINS if few_shot else 1, bias=few_shot)
         self.pair = nn.Sequential(nn.Linear(2 * WIDTH, 64), nn.GELU(), nn.Linear(64, 1, bias=False))
         self.done = nn.Sequential(nn.Linear(WIDTH, 64), nn.GELU(), nn.Linear(64, 1))
 
@@ -26,7 +35,17 @@ class PairHead(nn.Module):
         """The share of the task by which `second` is ahead. It changes sign with their order, by construction."""
         first, second = torch.broadcast_tensors(first, second)
         both = self.pair(torch.cat([first, second], -1)) - self.pair(torch.cat([second, first], -1))
+        if self._few_shot:
+            return self._doubted(second) - self._doubted(first) + 0.1 * both[..., 0]
         return (self.level(second - first) + both)[..., 0]
+
+    def level_loss(self, vectors: Tensor, levels: Tensor) -> Tensor | float:
+        return F.cross_entropy(self.level(vectors), histogram(levels, *_LEVELS, _BINS)) if self._few_shot else 0.0
+
+    def _doubted(self, vectors: Tensor) -> Tensor:
+        shares, levels = self.level(vectors).softmax(-1), centres(*_LEVELS, _BINS).to(vectors)
+        mean = shares @ levels
+        return mean if self.training else mean - _DOUBT * (shares @ levels.square() - mean.square()).clamp(min=0).sqrt()
 
 
 class GridReader(nn.Module):

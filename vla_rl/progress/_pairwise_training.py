@@ -99,8 +99,9 @@ class Trainer:
         levels, finished = (vectors.new_tensor(np.array(labels)) for labels in (progress, done))
         gains, predicted = levels[:, None] - levels[:, :, None], self._head.gain(vectors[:, :, None], vectors[:, None])
         pairs, judged = gains.isfinite(), finished.isfinite()
+        level_loss = self._head.level_loss(vectors[levels.isfinite()], levels[levels.isfinite()])
         done_loss = F.binary_cross_entropy_with_logits(self._head.done(vectors)[..., 0][judged], finished[judged])
-        return F.smooth_l1_loss(predicted[pairs], gains[pairs], beta=0.1) + 0.2 * done_loss
+        return F.smooth_l1_loss(predicted[pairs], gains[pairs], beta=0.1) + 0.2 * done_loss + 0.1 * level_loss
 
 
 def _augment(frames: np.ndarray, rng: np.random.Generator) -> np.ndarray:

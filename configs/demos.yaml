@@ -1,6 +1,9 @@
 # Record an expert, with pushes and its corrections, as a LeRobot v3.0 data set.
 #
 #   vla-rl demos env.tasks=libero_object/0 episodes=50 out=runs/demos
+#   vla-rl demos policy=runs/cloned rollouts=true episodes=100 out=runs/rollouts
+#
+# The scripted expert is filmed by both cameras, at 64 px, unless env says otherwise.
 
 defaults:
   - env: libero
@@ -13,4 +16,3 @@ rollouts: false   # true: record the policy's sampled episodes as they come, fai
 disturbance: 0.2  # the share of the time during which the arm is pushed
 seed: 0
 out: null         # null: a new folder under runs/
-env: {cameras: [agentview, wrist], image_size: 64}

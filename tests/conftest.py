@@ -5,11 +5,15 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import gymnasium
+import numpy as np
 import pytest
+import torch
 from hypothesis import settings
 
 import vla_rl
 from vla_rl.cli import main
+from vla_rl.policies import Mini
+from vla_rl.types import Episode, EpisodeSpec, Observation
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -93,3 +97,41 @@ def spoiled(demos):
     words = ["env.tasks=libero_object/0", "episodes=3", "mistakes=4", "env.image_size=32"]
     assert main(["demos", *words, f"out={demos.with_name('spoiled')}"]) == 0
     return demos.with_name("spoiled")
+
+
+@pytest.fixture(scope="session")
+def new_policy():
+    def make(head, seed=0):
+        torch.manual_seed(seed)
+        return Mini(
+            ["go"], cameras=["wrist"], image_size=16, head=head, horizon=2, width=32, _text_vectors=torch.ones(1, 4)
+        )
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def observe():
+    def make(count, rng):
+        keys = rng.integers(2**62, size=(count, 2))
+        return Observation(
+            {"wrist": np.zeros((count, 16, 16, 3), np.uint8)}, np.zeros((count, 8), np.float32), ["go"] * count, keys
+        )
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def make_episode():
+    def make(success, progress=(0, 0), **fields):
+        moments = len(progress)
+        fields = {"actions": None, "trace": {}, "log_prob": None, "steps": np.full(moments - 1, 2)} | fields
+        fields.setdefault("costs", np.zeros(moments - 1))
+        truth = {
+            "state": np.zeros((moments, 8)),
+            "privileged": np.zeros((moments, 8)),
+            "progress": np.array(progress, float),
+        }
+        return Episode(EpisodeSpec(0, 0), "task", "go", success, False, images={}, **truth, **fields)
+
+    return make

@@ -169,7 +169,10 @@ def _demos(config: Config, out: Path) -> None:
     from vla_rl.demos import record_demos
 
     expert = _actor(config["policy"], "cpu")
-    record_demos(expert, _env_maker(config, out, [expert], ()), out, **_rest(config))
+    if not expert.cameras:
+        filming = {"cameras": ["agentview", "wrist"], "image_size": 64}
+        config["env"] |= {key: value for key, value in filming.items() if config["env"][key] is None}
+    record_demos(expert, _env_maker(config, out, [expert], ("shift", "perturb")), out, **_rest(config))
 
 
 def _sft(config: Config, out: Path) -> None:

@@ -7,64 +7,42 @@ import torch
 
 from vla_rl import UserError
 from vla_rl.algorithms import GRPO, PPO
-from vla_rl.policies import Mini
+from vla_rl.algorithms._maths import adaptive_lambda, value_loss
 from vla_rl.rewards import SuccessReward
-from vla_rl.types import Episode, EpisodeSpec, Observation
 
 HEADS = ["token", "gaussian", "residual"]
 
 
-def new_policy(head):
-    torch.manual_seed(0)
-    return Mini(
-        ["go"], cameras=["wrist"], image_size=16, head=head, horizon=2, width=32, _text_vectors=torch.ones(1, 4)
-    )
+@pytest.fixture
+def iterate(observe, make_episode):
+    def iterate(algorithm, policy, iterations, succeeds=lambda chunk: chunk[:, 0].mean() > 0.1, cost=lambda chunk: 0.0):
+        """Returns each iteration's metrics, and the outcomes of all episodes."""
+        rng, outcomes = np.random.default_rng(0), []
 
+        def run(starts, repeats):
+            sample = policy.sample(observe(starts * repeats, rng), greedy=False)
+            outcomes.extend(bool(succeeds(chunk)) for chunk in sample.actions)
+            episodes = [
+                make_episode(
+                    success,
+                    trace={name: values[[row]] for name, values in sample.trace.items()},
+                    log_prob=sample.log_prob[[row]],
+                    costs=np.array([cost(sample.actions[row])], float),
+                )
+                for row, success in enumerate(outcomes[-starts * repeats :])
+            ]
+            return list(zip(episodes, SuccessReward()(episodes), strict=True))
 
-def observe(count, rng):
-    keys = rng.integers(2**62, size=(count, 2))
-    return Observation(
-        {"wrist": np.zeros((count, 16, 16, 3), np.uint8)}, np.zeros((count, 8), np.float32), ["go"] * count, keys
-    )
+        algorithm._bind(policy, 16)
+        return [algorithm._iterate(run, index + 1, rng) for index in range(iterations)], outcomes
 
-
-def episode(success, progress=(0, 0), **fields):
-    moments = len(progress)
-    fields = {"actions": None, "trace": {}, "log_prob": None, "steps": np.full(moments - 1, 2)} | fields
-    fields.setdefault("costs", np.zeros(moments - 1))
-    truth = {
-        "state": np.zeros((moments, 8)),
-        "privileged": np.zeros((moments, 8)),
-        "progress": np.array(progress, float),
-    }
-    return Episode(EpisodeSpec(0, 0), "task", "go", success, False, images={}, **truth, **fields)
-
-
-def iterate(algorithm, policy, iterations, succeeds=lambda chunk: chunk[:, 0].mean() > 0.1):
-    """Returns each iteration's metrics, and the outcomes of all episodes."""
-    rng, outcomes = np.random.default_rng(0), []
-
-    def run(starts, repeats):
-        sample = policy.sample(observe(starts * repeats, rng), greedy=False)
-        outcomes.extend(bool(succeeds(chunk)) for chunk in sample.actions)
-        episodes = [
-            episode(
-                success,
-                trace={name: values[[row]] for name, values in sample.trace.items()},
-                log_prob=sample.log_prob[[row]],
-            )
-            for row, success in enumerate(outcomes[-starts * repeats :])
-        ]
-        return list(zip(episodes, SuccessReward()(episodes), strict=True))
-
-    algorithm._bind(policy, 16)
-    return [algorithm._iterate(run, index + 1, rng) for index in range(iterations)], outcomes
+    return iterate
 
 
 @pytest.mark.parametrize("head", HEADS)
 @pytest.mark.parametrize("ratio", ["token", "action", "chunk"])
 @pytest.mark.parametrize("kind", [GRPO, lambda **settings: PPO(critic_warmup=0, **settings)])
-def test_at_learning_rate_zero_every_ratio_is_one(kind, ratio, head):
+def test_at_learning_rate_zero_every_ratio_is_one(kind, ratio, head, iterate, new_policy):
     algorithm = kind(learning_rate=0, ratio=ratio, temperature=1.6, minibatch_size=13)
     (metrics,), _ = iterate(algorithm, new_policy(head), 1)
     assert metrics["ratio_gap"] < 1e-4 and metrics["kl"] < 1e-6 and metrics["clipped"] == 0 and metrics["updates"] > 4
@@ -72,28 +50,28 @@ def test_at_learning_rate_zero_every_ratio_is_one(kind, ratio, head):
 
 @pytest.mark.parametrize("head", HEADS)
 @pytest.mark.parametrize("kind", [GRPO, PPO])
-def test_the_rewarded_action_becomes_likelier(kind, head):
+def test_the_rewarded_action_becomes_likelier(kind, head, iterate, new_policy, observe):
     policy = new_policy(head)
     bar = np.percentile(policy.sample(observe(200, np.random.default_rng(1)), False).actions[..., 0].mean(1), 70)
     _, outcomes = iterate(kind(learning_rate=3e-3), policy, 16, lambda chunk: chunk[:, 0].mean() > bar)
     assert np.mean(outcomes[:32]) < 0.5 and np.mean(outcomes[-128:]) > 0.6
 
 
-def test_the_policy_waits_for_the_critic():
+def test_the_policy_waits_for_the_critic(iterate, new_policy):
     policy = new_policy("gaussian")
     metrics, _ = iterate(PPO(critic_warmup=2), policy, 2)
     assert all("updates" not in entry and entry["value_loss"] < 0.3 for entry in metrics)
     torch.testing.assert_close(policy.state_dict(), new_policy("gaussian").state_dict(), rtol=0, atol=0)
 
 
-def test_a_large_step_stops_the_update():
+def test_a_large_step_stops_the_update(iterate, new_policy):
     def updates(max_kl):
         return iterate(GRPO(learning_rate=0.05, epochs=10, max_kl=max_kl), new_policy("gaussian"), 1)[0][0]["updates"]
 
     assert updates(0.01) == 1 and updates(None) == 10
 
 
-def test_groups_without_variance_are_drawn_again_a_bounded_number_of_times():
+def test_groups_without_variance_are_drawn_again_a_bounded_number_of_times(iterate, new_policy):
     (metrics,), outcomes = iterate(
         GRPO(groups=2, group_size=4, sampling_rounds=3), new_policy("token"), 1, lambda chunk: False
     )
@@ -102,7 +80,7 @@ def test_groups_without_variance_are_drawn_again_a_bounded_number_of_times():
     assert np.sum(np.diff(np.reshape(outcomes, (-1, 2)))) == 6 and len(outcomes) > 12
 
 
-def test_an_entropy_bonus_widens_the_policy():
+def test_an_entropy_bonus_widens_the_policy(iterate, new_policy):
     def entropy(bonus):
         policy = new_policy("residual")
         iterate(GRPO(learning_rate=0.01, entropy_bonus=bonus), policy, 1)
@@ -111,14 +89,14 @@ def test_an_entropy_bonus_widens_the_policy():
     assert entropy(10) > entropy(0) + 0.005
 
 
-def test_the_residual_head_leaves_the_cloned_chunk_alone():
+def test_the_residual_head_leaves_the_cloned_chunk_alone(iterate, new_policy):
     policy, fresh = new_policy("residual"), new_policy("residual").state_dict()
     iterate(GRPO(), policy, 2)
     changed = {name.split(".")[1] for name, value in policy.state_dict().items() if not value.equal(fresh[name])}
     assert changed == {"offset", "log_deviation"}
 
 
-def test_memory_is_flat_over_a_hundred_updates():
+def test_memory_is_flat_over_a_hundred_updates(iterate, new_policy):
     resident = []
 
     def succeeds(chunk):
@@ -135,3 +113,60 @@ def test_memory_is_flat_over_a_hundred_updates():
 def test_bad_settings(settings):
     with pytest.raises(UserError, match=next(iter(settings))):
         GRPO(**settings)
+
+
+@pytest.mark.parametrize("kind", [GRPO, PPO])
+def test_a_cost_limit_lowers_cost_and_keeps_success(kind, iterate, new_policy, observe):
+    def final(limit):
+        policy = new_policy("residual")
+        x, y = policy.sample(observe(1, np.random.default_rng(0)), True).actions[0].mean(0)[:2]
+        outcomes = {
+            "succeeds": lambda chunk: chunk[:, 0].mean() > x,
+            "cost": lambda chunk: 4 * (chunk[:, 1].mean() > y - 0.1),
+        }
+        metrics, successes = iterate(kind(learning_rate=3e-3, cost_limit=limit), policy, 16, **outcomes)
+        chunks = policy.sample(observe(300, np.random.default_rng(1)), False).actions
+        return metrics, np.mean(successes[-128:]), np.mean(list(map(outcomes["cost"], chunks)))
+
+    (_, _, free), (metrics, success, cost) = final(None), final(0.3)
+    assert cost < free / 2 and success > 0.75 and metrics[3]["multiplier"] > metrics[0]["multiplier"] > 0
+
+
+def test_the_multiplier_has_the_worked_values(make_episode, new_policy):
+    algorithm = PPO(cost_limit=2.31)
+    algorithm._bind(new_policy("token"), 16)
+    algorithm._multiplier.fill_(0.5)
+    assert algorithm._adjust_multiplier([make_episode(True, costs=np.array([4.31]))])["multiplier"] == pytest.approx(
+        0.57
+    )
+    assert algorithm._constrained([1.0], [2.0]) == pytest.approx([-0.089172], abs=1e-5)
+
+
+def test_length_adaptive_lambda_and_the_clipped_value_loss():
+    assert [adaptive_lambda(n, 0.05, -9) for n in (10, 20, 64, 512)] == pytest.approx(
+        [-1, 0, 0.6875, 0.960938], abs=1e-5
+    )
+    assert adaptive_lambda(20, 0.05, 0.8) == adaptive_lambda(512, None, 0.8) == 0.8
+    assert value_loss(*torch.tensor([[0.9], [1.0], [0.0]]), 0.2) == pytest.approx(0.64)
+
+
+def test_a_histogram_critic_learns_the_success_rate(iterate, new_policy):
+    algorithm = PPO(value_bins=51, critic_warmup=99)
+    _, outcomes = iterate(algorithm, new_policy("gaussian"), 25)
+    assert algorithm._modules["critic"](torch.zeros(1, 17)).item() == pytest.approx(np.mean(outcomes[-64:]), abs=0.1)
+
+
+def test_imitation_pulls_the_policy_where_no_advantage_does(iterate, new_policy, observe):
+    def drift(demonstrated=None, **settings):
+        """Clipped at 0, the surrogate has no gradient after the first step."""
+        policy, obs = new_policy("residual"), observe(4, np.random.default_rng(0))
+        before = policy.sample(obs, True).actions[..., 0].mean()
+        algorithm = GRPO(learning_rate=3e-3, clip_low=0, clip_high=0, max_kl=None, **settings)
+        if demonstrated:
+            wanted = np.full((4, 2, 7), demonstrated, np.float32)
+            algorithm._demonstration_loss = lambda rng: policy._imitation_loss(obs, wanted, during_rl=True).mean()
+        iterate(algorithm, policy, 4, lambda chunk: chunk[:, 0].mean() > before + 0.2)
+        return policy.sample(obs, True).actions[..., 0].mean() - before
+
+    plain = drift()
+    assert drift(self_imitation=50) > plain + 0.1 and drift(-1.0, imitation=500) < -0.2

@@ -151,7 +151,7 @@ def test_length_adaptive_lambda_and_the_clipped_value_loss():
 
 
 def test_a_histogram_critic_learns_the_success_rate(iterate, new_policy):
-    algorithm = PPO(value_bins=51, critic_warmup=99)
+    algorithm = PPO(value_bins=51, critic_warmup=99, gamma=0)
     _, outcomes = iterate(algorithm, new_policy("gaussian"), 25)
     assert algorithm._modules["critic"](torch.zeros(1, 17)).item() == pytest.approx(np.mean(outcomes[-64:]), abs=0.1)
 

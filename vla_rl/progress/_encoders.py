@@ -49,8 +49,9 @@ class Encoder:
         self.clip_frames: int | None = getattr(config, "frames_per_clip", None) or getattr(config, "num_frames", None)
         settings = _IMAGENET | _preprocessing(name)
         self._mean, self._deviation = (torch.tensor(settings[key], device=device).view(-1, 1, 1) for key in _IMAGENET)
-        native = min(getattr(config, "crop_size", None) or getattr(config, "image_size", 224), 384)
-        self.size: int = size or native
+        crop = settings.get("crop_size")
+        native = getattr(config, "crop_size", None) or getattr(config, "image_size", 224)
+        self.size: int = size or (crop["height"] if isinstance(crop, dict) else native)
 
     @torch.no_grad()
     def grids(self, frames: np.ndarray) -> Tensor:

@@ -11,6 +11,7 @@ discount: 0.95       # for each chunk
 inner_discount: 0.9  # for each step within a chunk
 expectile: 0.7       # deas and iql
 conservatism: 5.0    # calql
+temperature: 1.0     # calql: of the policy's samples
 seed: 0
 device: auto
 out: null            # null: a new folder under runs/

@@ -13,6 +13,7 @@ policy: scripted
 episodes: 50      # successes to keep, for each task
 mistakes: 0       # more episodes for each task, with a stall, a drop, a retry or the wrong object
 rollouts: false   # true: record the policy's sampled episodes as they come, failures too, with no pushes
+temperature: 1.0  # of those rollouts
 disturbance: 0.2  # the share of the time during which the arm is pushed
 seed: 0
 out: null         # null: a new folder under runs/

@@ -17,6 +17,7 @@ steering: null     # a critic's folder or hub id, or random; it steers policy, n
 candidates: 16     # chunks to pick from
 beta: 0.0          # the pick's softmax temperature; 0 takes the best
 greedy: true       # a steered policy always samples
+temperature: 1.0   # of policy's samples
 seed: 0            # of the policy's noise, if it is not greedy
 device: auto
 out: null          # null: a new folder under runs/

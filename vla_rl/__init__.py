@@ -8,9 +8,9 @@ from importlib.metadata import version
 
 import gymnasium
 
-from vla_rl._errors import UserError
+from vla_rl._errors import Unusable, UserError
 
-__all__ = ["UserError", "__version__"]
+__all__ = ["Unusable", "UserError", "__version__"]
 __version__ = version("vla-rl")
 
 gymnasium.register("vla_rl/Libero-v0", vector_entry_point="vla_rl.sim.env:LiberoEnv")

@@ -89,7 +89,7 @@ def _models(names: Sequence[str | None], settings: dict[str, str], option: str) 
         # Refused here, since the config is stored before any model is built.
         raise UserError("Put the key in an environment variable, and give only its name, as model.api_key_env.")
     if "_target_" in values and list(names) == [None]:
-        return {values["_target_"]: values}
+        return {str(values["_target_"]): values}
     sections = {str(name): _model(name, option) for name in names}
     for key, value in values.items():
         takers = [section for section in sections.values() if key in section]

@@ -16,10 +16,14 @@ import numpy as np
 
 from vla_rl._console import say
 from vla_rl._files import read_json
-from vla_rl._stats import tally
+from vla_rl._report import Report
+from vla_rl._stats import paired, tally
 
 STANDARD_SUITES = ["libero_spatial", "libero_object", "libero_goal", "libero_10"]
 _TASK = "libero_object/0"
+_THREE_TASKS = [_TASK, "libero_object/1", "libero_object/2"]
+_PPO = ["algorithm=ppo", "algorithm.episodes=32", "algorithm.critic_warmup=0", "algorithm.temperature=0.7"]
+_PPO += ["algorithm.gamma=0.97", "algorithm.gae_lambda=0.8"]
 _PROGRESS_TASKS = [_TASK, "libero_spatial/2", "libero_goal/0", "libero_goal/1", "libero_goal/7"]
 
 
@@ -48,7 +52,7 @@ def _learn(out: Path, seed: int, recipe: str) -> dict[str, Any]:
     kept = {key: trained[key] for key in ("before", "after", "gain", "protocol", "training_episodes")}
     return kept | {
         "arms": arms,
-        "note": "Only cloned-unshifted is a LIBERO score; the others are on the shifted scene.",
+        "note": "Only cloned-unshifted is a LIBERO score: the basket is moved in the others.",
     }
 
 
@@ -97,6 +101,71 @@ def _curation(out: Path, seed: int) -> dict[str, Any]:
     return {"arms": {"plain": score.pop("compared"), "curated": score}, "gain": gain}
 
 
+def _process_rewards(out: Path, seed: int) -> dict[str, Any]:
+    """Recover from a moved basket under each reward. The critic has seen only the usual scene."""
+    task, seeded = f"env.tasks={_TASK}", f"seed={seed}"
+    _stage(out / "demos", "demos", task, "episodes=30", seeded)
+    _stage(out / "cloned", "sft", f"data={out / 'demos'}", "steps=1000", seeded)
+    _stage(out / "videos", "demos", task, "episodes=10", "mistakes=12", seeded)
+    _stage(out / "critic", "progress fit", f"data={out / 'videos'}", seeded)
+    common = [f"policy={out / 'cloned'}", "env.shift={basket_1:[0.09,0]}", "env.max_steps=160", seeded]
+    common += ["iterations=12", "validate_every=2", "validation_episodes=16"]
+    grpo = ["algorithm.groups=4", "algorithm.sampling_rounds=1", "algorithm.temperature=0.7"]
+    learned = ["reward=milestones", f"reward.model={out / 'critic'}"]
+    arms = {
+        "grpo-sparse": grpo,
+        "grpo-progress": grpo + learned,
+        "ppo-sparse": _PPO,
+        "ppo-progress": _PPO + learned,
+        "grpo-srpo": [*grpo, "reward=srpo", "reward.model=srpo:microsoft/resnet-18", "reward.model.image_size=64"],
+        "truth": [*grpo, "reward=stage"],
+    }
+    runs = {name: _stage(out / name, "train", *common, *words) for name, words in arms.items()}
+    report = Report("Process rewards")
+    rows = [{"episodes": count, name: success} for name, run in runs.items() for count, success in run["curve"]]
+    report.curves(rows, {"Success on reserved placements": list(runs)}, x="episodes")
+    report.write(out)
+    scores = {name: run["after"] | {key: run[key] for key in ("mean_success", "curve")} for name, run in runs.items()}
+    return {
+        "arms": scores,
+        "before": runs["truth"]["before"],
+        "note": "The basket is moved, so these are not LIBERO scores.",
+    }
+
+
+def _few_demos(out: Path, seed: int) -> str:
+    """One policy for three tasks, from three demonstrations of each."""
+    _stage(out / "demos", "demos", f"env.tasks={','.join(_THREE_TASKS)}", "episodes=3", f"seed={seed}")
+    _stage(out / "cloned", "sft", f"data={out / 'demos'}", "steps=1000", f"seed={seed}")
+    return f"policy={out / 'cloned'}"
+
+
+def _steering(out: Path, seed: int) -> dict[str, Any]:
+    policy, seeded, warm = _few_demos(out, seed), f"seed={seed}", "temperature=0.5"
+    rollouts = ("rollouts=true", warm, "episodes=60", "env.max_steps=160", f"seed={seed + 1}")
+    _stage(out / "rollouts", "demos", policy, *rollouts)
+    data = f"data={out / 'demos'},{out / 'rollouts'}"
+    _stage(out / "vgps-critic", "critic", policy, data, "method=calql", warm, seeded)
+    _stage(out / "deas-critic", "critic", policy, data, "method=deas", seeded)
+    arms = {"greedy": [], "base": ["greedy=false", warm], "random": ["steering=random", warm]}
+    arms |= {name: [f"steering={out / f'{name}-critic'}", warm] for name in ("vgps", "deas")}
+    arms |= {f"deas-{count}": [*arms["deas"], f"candidates={count}"] for count in (4, 64)}
+    scores = {name: _stage(out / name, "eval", policy, *words, seeded) for name, words in arms.items()}
+    outcomes = {name: [flag for task in s["tasks"].values() for flag in task["outcomes"]] for name, s in scores.items()}
+    for name, score in scores.items():
+        score["gain"] = {other: paired(outcomes[name], outcomes[other]) for other in ("base", "random", "greedy")}
+    from vla_rl._steering_cost import steering_cost  # brings torch
+
+    return {"arms": scores, "cost": steering_cost(out / "cloned", out / "deas-critic")}
+
+
+def _several_tasks(out: Path, seed: int) -> dict[str, Any]:
+    """The papers' setting: few demonstrations, RL, and the official starts as they are."""
+    words = [*_PPO, "reward=stage", "iterations=16", "validate_every=4", "validation_episodes=8", f"seed={seed}"]
+    run = _stage(out / "rl", "train", _few_demos(out, seed), *words)
+    return {"arms": {"before": run["before"], "after": run["after"]}, "gain": run["gain"]}
+
+
 EXPERIMENTS: dict[str, Callable[[Path, int], dict[str, Any]]] = {
     "quickstart": lambda out, seed: _learn(out, seed, "quickstart"),
     "grpo": _confirmed("quickstart"),
@@ -104,4 +173,7 @@ EXPERIMENTS: dict[str, Callable[[Path, int], dict[str, Any]]] = {
     "expert": _expert,
     "progress": _progress,
     "curation": _curation,
+    "process-rewards": _process_rewards,
+    "steering": _steering,
+    "several-tasks": _several_tasks,
 }

@@ -51,4 +51,5 @@ def read(path: Path) -> tuple[Mini, dict[str, Tensor], dict[str, Any] | None]:
 
 def build(config: dict[str, Any], text_vectors: Tensor) -> Mini:
     """A policy of the stored shape, ready for its weights."""
-    return Mini(**config | {"action_spec": ActionSpec.from_json(config["action_spec"])}, _text_vectors=text_vectors)
+    config = config | {"action_spec": ActionSpec.from_json(config["action_spec"])}
+    return Mini(**config, _text_vectors=text_vectors)

@@ -12,7 +12,7 @@ from typing import Any
 
 from vla_rl import __version__, _config
 from vla_rl._console import say
-from vla_rl._errors import UserError, check_choice, check_flag, unknown
+from vla_rl._errors import UserError, check_choice, check_flag, check_number, unknown
 from vla_rl._files import explain, write_text
 
 __all__ = ["main"]
@@ -141,6 +141,17 @@ def _actor(source: str | None, device: str) -> Any:
     return load_policy(source, device)
 
 
+def _sampler(config: Config, samples: bool, remedy: str) -> Any:
+    """The policy, at the temperature asked for."""
+    actor, temperature = _actor(config["policy"], config.get("device", "cpu")), config["temperature"]
+    check_number("temperature", temperature, 1e-6)
+    if temperature != 1:
+        if not (samples and hasattr(actor, "temperature")):
+            raise UserError(f"temperature applies to a checkpoint that samples. {remedy}")
+        actor.temperature = temperature
+    return actor
+
+
 def _env_maker(config: Config, out: Path, actors: list[Any], inherit: tuple[str, ...]) -> Callable[..., Any]:
     """Fill the environment's open settings from the policy, and record them."""
     env, trained_on = config["env"], getattr(actors[0], "trained_on", {})
@@ -156,7 +167,7 @@ def _env_maker(config: Config, out: Path, actors: list[Any], inherit: tuple[str,
 
 
 def _rest(config: Config, *used: str) -> Config:
-    return {key: value for key, value in config.items() if key not in ("out", "env", "policy", *used)}
+    return {key: value for key, value in config.items() if key not in ("out", "env", "policy", "temperature", *used)}
 
 
 def _data(config: Config) -> str:
@@ -168,7 +179,7 @@ def _data(config: Config) -> str:
 def _demos(config: Config, out: Path) -> None:
     from vla_rl.demos import record_demos
 
-    expert = _actor(config["policy"], "cpu")
+    expert = _sampler(config, config["rollouts"], "Add rollouts=true.")
     if not expert.cameras:
         filming = {"cameras": ["agentview", "wrist"], "image_size": 64}
         config["env"] |= {key: value for key, value in filming.items() if config["env"][key] is None}
@@ -200,7 +211,7 @@ def _train(config: Config, out: Path) -> None:
 
 
 def _critic(config: Config, out: Path) -> None:
-    data, policy = _data(config), _actor(config["policy"], config["device"])
+    data, policy = _data(config), _sampler(config, config["method"] == "calql", "Only method=calql does.")
     if not hasattr(policy, "score"):
         raise UserError("A critic reads the scene through a policy's backbone. Give a checkpoint as policy=.")
     from vla_rl.critic import train_critic
@@ -211,7 +222,8 @@ def _critic(config: Config, out: Path) -> None:
 def _eval(config: Config, out: Path) -> None:
     if config["setting"] not in ("official", "trained"):
         raise unknown("setting", config["setting"], ("official", "trained"))
-    actors = [_actor(source, config["device"]) for source in (config["policy"], *filter(None, [config["compare"]]))]
+    actors = [_sampler(config, bool(config["steering"]) or not config["greedy"], "Add greedy=false, or steering=.")]
+    actors += [_actor(config["compare"], config["device"])] if config["compare"] else []
     if config["steering"]:
         from vla_rl.critics import QCritic
         from vla_rl.steering import Steered
@@ -223,7 +235,7 @@ def _eval(config: Config, out: Path) -> None:
     from vla_rl.evaluate import evaluate
 
     make_env = _env_maker(config, out, actors, ("shift", "perturb") if config["setting"] == "trained" else ())
-    labels = {key: config[key] for key in ("policy", "compare", "setting", "steering")}
+    labels = {key: config[key] for key in ("policy", "compare", "setting", "steering", "temperature")}
     evaluate(
         actors[0],
         make_env,
@@ -266,7 +278,7 @@ def _progress(name: str, config: Config, out: Path) -> None:
         from vla_rl.sim.env import LiberoEnv
 
         trained_on = getattr(arguments["model"], "trained_on", {})
-        scene = {"tasks": ["libero_object/0"]} | ({} if config["env"]["tasks"] else trained_on)
+        scene: Config = {"tasks": ["libero_object/0"]} | ({} if config["env"]["tasks"] else trained_on)
         scene |= {key: value for key, value in config["env"].items() if value is not None}
         arguments["make_env"] = functools.partial(LiberoEnv, **scene)
     elif name == "audit" and any(config["env"].values()):

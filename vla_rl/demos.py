@@ -158,12 +158,12 @@ class _Unrolled:
         self._left: dict[int, np.ndarray] = {}  # of each running episode's chunk, by its seed
 
     def sample(self, obs: Observation, greedy: bool) -> Sample:
-        left = [self._left.get(seed, ()) if step else () for seed, step in obs.keys.tolist()]
+        left = [self._left[seed] if step else np.empty(0) for seed, step in obs.keys.tolist()]
         if not all(map(len, left)):
             left = [
                 rest if len(rest) else new
                 for rest, new in zip(left, self._actor.sample(obs, False).actions, strict=True)
             ]
-        self._left = {seed: np.asarray(rest[1:]) for seed, rest in zip(obs.keys[:, 0].tolist(), left, strict=True)}
+        self._left = {seed: rest[1:] for seed, rest in zip(obs.keys[:, 0].tolist(), left, strict=True)}
         actions = np.array([rest[0] for rest in left], np.float32).clip(-1, 1)
         return Sample(actions[:, None], {"wanted": actions, "disturbed": np.zeros(len(actions), bool)})

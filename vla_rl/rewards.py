@@ -164,7 +164,7 @@ class PairReward(_ProgressReward):
         """The episode ends where the model first says done. If it never does, the end counts as a time limit."""
         assert self._judge
         episode, clip = super()._judged(episode), self._clip(episode)
-        for end in np.flatnonzero(episode.progress[1:] >= _NEARLY_DONE) + 1:
+        for end in (np.flatnonzero(episode.progress[1:] >= _NEARLY_DONE) + 1).tolist():
             frames = evenly(end + 1, self._judge.max_frames)
             done = self._judge.success(clip.take(frames), episode.instruction, episode.progress[frames])
             if np.isnan(done):

@@ -42,7 +42,7 @@ _PANELS: dict[str, Sequence[str]] = {
     "Success": ("validation_success", "sampled_success"),
     "Best progress in an episode": ("validation_progress", "sampled_progress"),
     "Return": ("return",),
-    "Safety cost": ("cost", "multiplier"),
+    "Safety cost": ("validation_cost", "cost", "multiplier"),
     "Size of the update": ("kl", "clipped"),
     "Critic": ("explained_variance",),
 }
@@ -184,11 +184,13 @@ class _Run:
 
     def validate(self, iteration: int, reserved: list[EpisodeSpec]) -> dict[str, float]:
         score = summarise(play(self._env, self._policy, reserved, "Validating"))
-        rank = [score["rate"], score["mean_progress"]]
+        limit = self._algorithm.cost_limit
+        rank = [0 if limit is None else min(limit - score["mean_cost"], 0), score["rate"], score["mean_progress"]]
         if self.state["best"] is None or rank >= self.state["best"]["rank"]:
             self.state["best"] = {"rank": rank, "iteration": iteration}
             checkpoint.save_policy(self._policy, self._out / "checkpoint")
-        return {"validation_success": score["rate"], "validation_progress": score["mean_progress"]}
+        keys = {"success": "rate", "progress": "mean_progress", "cost": "mean_cost"}
+        return {f"validation_{name}": score[key] for name, key in keys.items()}
 
     def finish(self, official: list[EpisodeSpec]) -> dict[str, Any]:
         self._policy.load_state_dict(checkpoint.load_policy(self._out / "checkpoint").state_dict())

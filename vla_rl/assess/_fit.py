@@ -54,7 +54,9 @@ def fit(
     check_count("steps", 1 if steps is None else steps)
     if vlm and encoder != DEFAULT_ENCODER:
         raise UserError("A VLM reads the frames itself. Give vlm or encoder, not both.")
-    source, problems = Episodes(data, instruction, cameras, seed=seed), {}
+    source = Episodes(data, instruction, cameras, seed=seed)
+    problems: dict[str, str] = {}
+    losses: list[float] = []
     usable, names, size = _survey(source, problems)
     instructions = list(dict.fromkeys(map(source.instruction, usable)))
     with torch.random.fork_rng([]):
@@ -74,7 +76,7 @@ def fit(
         copies = max(math.ceil(_MIN_LESSONS / len(usable)), 1)
         steps = steps or max(copies * len(usable) * _DRAWS_A_LESSON // 8, _MIN_STEPS)
         rng = np.random.default_rng(seed)
-        trainer, losses, seen = Trainer(critic, instructions, steps, rng), [], 0
+        trainer = Trainer(critic, instructions, steps, rng)
         order = [usable[index] for index in rng.permutation(len(usable))]
         with closing(Tracker(out)) as tracker, progress("Fitting", steps + len(usable)) as advance:
             pool: list[Lesson] = []
@@ -120,7 +122,8 @@ def fit(
 
 def _survey(source: Episodes, problems: dict[str, str]) -> tuple[list[Recording], list[str], int]:
     """The usable episodes, and the cameras and frame size of the first."""
-    usable, names, size, wide = [], [], 0, Model()
+    names: list[str] = []
+    usable, size, wide = [], 0, Model()
     wide.views = _MAX_CAMERAS
     for recording in source.recordings:
         try:

@@ -12,7 +12,8 @@ from vla_rl.progress._base import Model
 from vla_rl.protocols import ProgressModel
 from vla_rl.types import Clip
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Judge(Model):

@@ -61,7 +61,7 @@ class LatentDistance(Model):
         return self._encoder.embed(clip.frames[np.linspace(0, len(clip) - 1, frames).round().astype(int)])
 
     def _example(self, frames: np.ndarray) -> np.ndarray:
-        key = hashlib.sha256(np.ascontiguousarray(frames)).digest()
+        key = hashlib.sha256(frames.tobytes()).digest()
         if key not in self._examples:
             if len(self._examples) >= _REMEMBERED:
                 self._examples.clear()

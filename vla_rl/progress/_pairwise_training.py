@@ -90,7 +90,7 @@ class Trainer:
             chosen = np.r_[0, first, first + 1, count - 1, rng.integers(count, size=self._reader.frames_a_lesson - 4)]
             kept = [camera for camera in lesson.views if rng.random() > _CAMERA_DROPOUT] or list(lesson.views)
             clips.append({camera: lesson.views[camera][chosen] for camera in kept})
-            other = self._instructions[rng.integers(len(self._instructions))]
+            other = self._instructions[int(rng.integers(len(self._instructions)))]
             texts.append(other if rng.random() < _MISMATCHED else lesson.instruction)
             matches = texts[-1] == lesson.instruction
             progress.append(lesson.progress[chosen] if matches else np.zeros(len(chosen)))

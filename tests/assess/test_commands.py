@@ -59,7 +59,8 @@ def test_real_folders_score_as_they_are(progress, data_dir, folder, count, unsco
 
 
 def test_the_bench_exposes_a_frame_counter(progress, block_finder, blocks):
-    yardsticks = progress("bench", f"data={blocks}", "model=counter,constant", "price=[1,2]")
+    yardsticks = progress("bench", f"data={blocks}", "model=counter,/no/such/critic,constant", "price=[1,2]")
+    assert "no checkpoint" in yardsticks["failed"]["/no/such/critic"]
     counter, constant = yardsticks["models"].values()
     assert [counter[key]["value"] for key in ("voc", "vroc", "voc_f1", "auroc")] == pytest.approx([1, -1, 0, 0.5])
     assert constant["voc"]["value"] is None and constant["opengvl_voc"] == 0 and constant["undefined_voc"] == 3

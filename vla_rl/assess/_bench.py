@@ -55,18 +55,17 @@ def bench(
     detects = {True, False} <= {recording.success for recording in source.recordings[:count]}
 
     results: dict[str, dict[str, Any]] = {}
+    failed: dict[str, str] = {}
     for name in models:
-        judge, started = Judge(models[name]), time.monotonic()
-        before, entries = judge.usage, []
-        with progress(name, count) as advance:
-            for entry in judge.map(partial(_score, judge, source, frames, sampling, detects), range(count)):
-                entries.append(entry)
-                advance()
-        cost = _cost(judge.usage - before, time.monotonic() - started, price)
-        results[name] = _summary(entries) | cost | {"episodes": entries}
-        del judge  # so that one VLM at a time is in memory, if `models` builds them on demand
+        try:  # `models` may build each on demand, so that one VLM at a time is in memory
+            results[name] = _run(name, Judge(models[name]), (source, frames, sampling, detects), count, price)
+        except UserError as error:  # the other models' results, perhaps paid for, are not thrown away
+            failed[name] = str(error)
+            if len(failed) == len(models):
+                raise
+            say(f"Warning: {name} is left out. {error}")
 
-    verdict = _verdict(results)
+    verdict = _verdict(results) + f" Could not be run: {', '.join(failed)}." * bool(failed)
     for name, result in results.items():
         figures = [f"{title} {show(result[key])}" for key, title in _COLUMNS.items() if result[key]["episodes"]]
         say(f"{name}: {', '.join(figures) or 'nothing was scored'}")
@@ -74,7 +73,9 @@ def bench(
     _report(results, verdict, source).write(out)
     protocol = {"episodes": count, "frames": frames, "sampling": sampling, "seed": seed, "cameras": cameras or "main"}
     return write_result(
-        out, "progress bench", {"data": str(data), "protocol": protocol, "verdict": verdict, "models": results}
+        out,
+        "progress bench",
+        {"data": str(data), "protocol": protocol, "verdict": verdict, "models": results, "failed": failed},
     )
 
 
@@ -83,6 +84,16 @@ def sample_frames(length: int, count: int, sampling: str, seed: int) -> np.ndarr
     if sampling == "even" or length <= count + 1:
         return evenly(length, count + 1)
     return np.r_[0, np.sort(np.random.default_rng(seed).choice(np.arange(1, length), count, replace=False))]
+
+
+def _run(name: str, judge: Judge, protocol: tuple, count: int, price: Sequence[float] | None) -> dict[str, Any]:
+    before, started, entries = judge.usage, time.monotonic(), []
+    with progress(name, count) as advance:
+        for entry in judge.map(partial(_score, judge, *protocol), range(count)):
+            entries.append(entry)
+            advance()
+    cost = _cost(judge.usage - before, time.monotonic() - started, price)
+    return _summary(entries) | cost | {"episodes": entries}
 
 
 def _score(judge: Judge, source: Episodes, frames: int, sampling: str, detects: bool, index: int) -> Entry:

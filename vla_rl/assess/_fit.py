@@ -56,68 +56,78 @@ def fit(
         raise UserError("A VLM reads the frames itself. Give vlm or encoder, not both.")
     source = Episodes(data, instruction, cameras, seed=seed)
     problems: dict[str, str] = {}
-    losses: list[float] = []
     usable, names, size = _survey(source, problems)
     instructions = list(dict.fromkeys(map(source.instruction, usable)))
+    copies = math.ceil(_MIN_LESSONS / len(usable))
+    steps = steps or max(copies * len(usable) * _DRAWS_A_LESSON // 8, _MIN_STEPS)
+    rng = np.random.default_rng(seed)
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
-        size = image_size or min(max(size, 32), _VLM_IMAGE_SIZE if vlm else _IMAGE_SIZE)
-        few_shot = sum(recording.success is not False for recording in usable) < _FEW * len(instructions)
         critic = PairwiseCritic(
             names,
             instructions,
-            image_size=size,
-            encoder=None if vlm else encoder,
-            vlm=vlm,
-            few_shot=few_shot,
+            image_size=image_size or min(max(size, 32), _VLM_IMAGE_SIZE if vlm else _IMAGE_SIZE),
+            encoder=None if vlm else _findable(encoder),
+            vlm=vlm and _findable(vlm),
+            few_shot=sum(recording.success is not False for recording in usable) < _FEW * len(instructions),
             device=device,
         )
         critic.trained_on = usable[0]._conventions.scene if usable[0]._conventions else {}
-        copies = max(math.ceil(_MIN_LESSONS / len(usable)), 1)
-        steps = steps or max(copies * len(usable) * _DRAWS_A_LESSON // 8, _MIN_STEPS)
-        rng = np.random.default_rng(seed)
-        trainer = Trainer(critic, instructions, steps, rng)
         order = [usable[index] for index in rng.permutation(len(usable))]
-        with closing(Tracker(out)) as tracker, progress("Fitting", steps + len(usable)) as advance:
-            pool: list[Lesson] = []
-            for seen, lessons in enumerate(_lessons(source, order, critic, labels, copies, rng, problems), 1):
-                pool += lessons
-                advance("reading")
-                if pool and (seen == len(order) or sum(lesson.nbytes for lesson in pool) > _POOL_BYTES):
-                    for loss in trainer.train(pool, steps * seen // len(order) - len(losses)):
-                        losses.append(loss)
-                        advance(f"loss {loss:.3f}")
-                        if len(losses) % _LOG_EVERY == 0 or len(losses) == steps:
-                            tracker.log({"loss": float(np.mean(losses[-_LOG_EVERY:]))}, len(losses))
-                    pool = []
+        lessons = _lessons(source, order, critic, labels, copies, rng, problems)
+        rows = _train(Trainer(critic, instructions, steps, rng), lessons, len(order), steps, critic, out)
     used = [recording for recording in usable if recording.name not in problems]
-    if not losses or all(recording.success is False for recording in used):
+    successes = [recording for recording in used if recording.success is not False]
+    if not successes:
         raise _nothing_to_fit(problems)
-    critic._save(out / "checkpoint")
 
-    counts = {"episodes": len(used), "failures": sum(recording.success is False for recording in used), "steps": steps}
+    result = {"episodes": len(used), "failures": len(used) - len(successes), "steps": steps, "cameras": names}
     report = Report("Fitting a progress critic")
-    report.table([*counts, "cameras", "labels"], [[*counts.values(), ", ".join(names), labels]])
-    report.curves(tracker.rows, {"Loss": ["loss"]}, x="step")
+    report.table(list(result), [list(result.values())])
+    report.curves(rows, {"Loss": ["loss"]}, x="step")
     report.heading("Episodes that it was fitted on")
-    for recording in [recording for recording in used if recording.success is not False][:3]:
+    for recording in successes[:3]:
         frames = evenly(recording.length, 8 if vlm else 48)
         clip, text = source.read(recording, frames, critic), source.instruction(recording)
-        report.clip(
-            clip.frames,
-            {"critic": critic.progress(clip, text), "labels": _labels(recording, clip, frames, labels)},
-            f"{recording.name}: {text}",
-        )
+        curves = {"critic": critic.progress(clip, text), "labels": _labels(recording, clip, frames, labels)}
+        report.clip(clip.frames, curves, f"{recording.name}: {text}")
     report.write(out)
     for problem in list(problems.values())[:10]:
         say(f"Warning: {problem}")
     say(f"Fitted on {len(used)} of {len(source.recordings)} episodes, into {out / 'checkpoint'}.")
     listed = [{"name": name, "problem": problem} for name, problem in problems.items()]
-    return write_result(
-        out,
-        "progress fit",
-        counts | {"cameras": names, "loss": float(np.mean(losses[-_LOG_EVERY:])), "problems": listed},
-    )
+    return write_result(out, "progress fit", result | {"loss": rows[-1]["loss"], "problems": listed})
+
+
+def _train(
+    trainer: Trainer, lessons: Iterator[list[Lesson]], episodes: int, steps: int, critic: PairwiseCritic, out: Path
+) -> list[dict[str, Any]]:
+    """Each pool of lessons gets its share of the steps. What has been learned is saved, after Ctrl-C too."""
+    pool: list[Lesson] = []
+    losses: list[float] = []
+    with closing(Tracker(out)) as tracker, progress("Fitting", steps + episodes) as advance:
+        try:
+            for seen, fresh in enumerate(lessons, 1):
+                pool += fresh
+                advance("reading")
+                if not pool or (seen < episodes and sum(lesson.nbytes for lesson in pool) < _POOL_BYTES):
+                    continue
+                for loss in trainer.train(pool, math.ceil(steps * seen / episodes) - len(losses)):
+                    losses.append(loss)
+                    advance(f"loss {loss:.3f}")
+                    if len(losses) % _LOG_EVERY == 0 or len(losses) in (1, steps):
+                        tracker.log({"loss": float(np.mean(losses[-_LOG_EVERY:]))}, len(losses))
+                pool = []
+        finally:
+            if losses:
+                critic._save(out / "checkpoint")
+    return tracker.rows
+
+
+def _findable(name: str) -> str:
+    """A hub id, or a folder's absolute path: the checkpoint will be loaded from elsewhere."""
+    folder = Path(name).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else name
 
 
 def _survey(source: Episodes, problems: dict[str, str]) -> tuple[list[Recording], list[str], int]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from vla_rl._errors import Unusable, UserError, check_count
+from vla_rl._errors import Unusable, check_count
 from vla_rl.data import Recording, read_episodes
 from vla_rl.progress._base import Model
 from vla_rl.types import Clip, Example
@@ -39,10 +39,8 @@ class Episodes:
         main_only: bool = False,
     ) -> None:
         check_count("seed", seed, 0, 2**32 - 1)
-        if instruction is not None and not str(instruction).strip():
-            raise UserError("instruction is blank. Say what the task is, or leave it out to use the data's own.")
         self.recordings, self.seed, self._main_only = read_episodes(data), seed, main_only
-        self._instruction = instruction and " ".join(str(instruction).split())
+        self._instruction = " ".join((instruction or "").split())
         self._cameras = [str(name) for name in ([cameras] if isinstance(cameras, str) else cameras or ())]
         offered = read_episodes(examples) if examples else self.recordings
         self._pool = [recording for recording in offered if recording.success is not False]

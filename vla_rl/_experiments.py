@@ -160,10 +160,13 @@ def _steering(out: Path, seed: int) -> dict[str, Any]:
 
 
 def _several_tasks(out: Path, seed: int) -> dict[str, Any]:
-    """The papers' setting: few demonstrations, RL, and the official starts as they are."""
-    words = [*_PPO, "reward=stage", "iterations=16", "validate_every=4", "validation_episodes=8", f"seed={seed}"]
-    run = _stage(out / "rl", "train", _few_demos(out, seed), *words)
-    return {"arms": {"before": run["before"], "after": run["after"]}, "gain": run["gain"]}
+    """The papers' setting: few demonstrations, RL, and the official starts as they are. Then with a cost limit."""
+    words = [_few_demos(out, seed), *_PPO, "reward=stage", f"seed={seed}"]
+    words += ["iterations=12", "validate_every=4", "validation_episodes=8"]
+    free = _stage(out / "rl", "train", *words)
+    limited = _stage(out / "limited", "train", *words, "algorithm.cost_limit=2", "algorithm.multiplier_rate=0.01")
+    arms = {"before": free["before"], "after": free["after"], "cost-limited": limited["after"]}
+    return {"arms": arms, "gain": free["gain"]}
 
 
 EXPERIMENTS: dict[str, Callable[[Path, int], dict[str, Any]]] = {

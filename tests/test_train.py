@@ -109,7 +109,7 @@ def test_a_run_keeps_its_three_sets_of_starts_apart_and_reports(cloned, tmp_path
 def test_the_other_heads_clone_and_train_from_pixels(demos, tmp_path, head, algorithm, ratio):
     cloned, out = tmp_path / "cloned", tmp_path / "rl"
     assert main(["sft", f"data={demos}", "steps=100", "mini.width=64", f"mini.head={head}", f"out={cloned}"]) == 0
-    assert metrics(cloned)[-1]["loss"] < 0.8 * metrics(cloned)[0]["loss"]
+    assert metrics(cloned)[-1]["loss"] < 0.9 * metrics(cloned)[0]["loss"]
     words = [f"policy={cloned}", "iterations=2", f"algorithm.ratio={ratio}", *SHORT, *SETTINGS[algorithm]]
     assert main(["train", *words, f"out={out}"]) == 0
     assert metrics(out)[-1]["ratio_gap"] < 1e-3

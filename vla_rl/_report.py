@@ -18,6 +18,7 @@ from vla_rl._files import write_text
 from vla_rl.data._video import VideoWriter
 
 _CLIP_HEIGHT = 160
+_MOVE_CURSOR = "this.nextSibling.lastChild.style.translate = 240 * this.currentTime / this.duration + 'px'"
 _COLOURS = ("#0969da", "#cf222e", "#1a7f37", "#8250df", "#bc4c00", "#1b7c83")
 
 
@@ -67,7 +68,7 @@ class Report:
         height, width = frames.shape[1:3]
         size = (max(round(_CLIP_HEIGHT * min(width / height, 3) / 2), 1) * 2, _CLIP_HEIGHT)
         small = np.array([np.asarray(Image.fromarray(frame).resize(size)) for frame in frames])
-        video = _video(small, int(np.clip(len(frames) / 6, 2, 30)))
+        video = _video(small, int(np.clip(len(frames) / 6, 2, 30)), _MOVE_CURSOR)
         keys = "".join(
             f'<span style="color:{colour}">{escape(name)}</span> ' for name, colour in zip(curves, cycle(_COLOURS))
         )
@@ -83,11 +84,12 @@ class Report:
         write_text(out / "report.html", template.substitute(title=escape(self._title), body="\n".join(self._parts)))
 
 
-def _video(frames: np.ndarray, fps: int) -> str:
+def _video(frames: np.ndarray, fps: int, on_time: str = "") -> str:
     writer = VideoWriter(buffer := io.BytesIO(), fps, frames.shape[1], frames.shape[2], exact=False)
     writer.write(frames)
     writer.close()
-    return f'<video controls autoplay loop muted playsinline src="{_inline("video/mp4", buffer)}"></video>'
+    follow = f' ontimeupdate="{on_time}"' * bool(on_time)
+    return f'<video controls autoplay loop muted playsinline{follow} src="{_inline("video/mp4", buffer)}"></video>'
 
 
 def _plot(curves: list[np.ndarray]) -> str:
@@ -110,7 +112,7 @@ def _plot(curves: list[np.ndarray]) -> str:
         parts.append(
             f'<path d="{"".join(points)}" stroke="{colour}" stroke-width="2" stroke-linecap="round" fill="none"/>'
         )
-    cursor = '<path class="cursor" d="M0 0V160" stroke="#57606a"/>'
+    cursor = '<path d="M0 0V160" stroke="#57606a"/>'
     return f'<svg viewBox="-20 0 264 160" role="img" aria-label="Progress">{"".join(parts)}{cursor}</svg>'
 
 

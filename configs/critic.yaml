@@ -5,7 +5,7 @@
 
 policy: null         # lends its frozen backbone, and for calql its samples
 data: null           # one or more runs of `vla-rl demos`; rollouts=true records a policy's
-method: deas         # or calql, iql
+method: calql        # or deas, iql
 steps: 4000
 discount: 0.95       # for each chunk
 inner_discount: 0.9  # for each step within a chunk

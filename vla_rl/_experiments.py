@@ -149,14 +149,14 @@ def _steering(out: Path, seed: int) -> dict[str, Any]:
     _stage(out / "deas-critic", "critic", policy, data, "method=deas", seeded)
     arms = {"greedy": [], "base": ["greedy=false", warm], "random": ["steering=random", warm]}
     arms |= {name: [f"steering={out / f'{name}-critic'}", warm] for name in ("vgps", "deas")}
-    arms |= {f"deas-{count}": [*arms["deas"], f"candidates={count}"] for count in (4, 64)}
+    arms |= {f"vgps-{count}": [*arms["vgps"], f"candidates={count}"] for count in (4, 64)}
     scores = {name: _stage(out / name, "eval", policy, *words, seeded) for name, words in arms.items()}
     outcomes = {name: [flag for task in s["tasks"].values() for flag in task["outcomes"]] for name, s in scores.items()}
     for name, score in scores.items():
         score["gain"] = {other: paired(outcomes[name], outcomes[other]) for other in ("base", "random", "greedy")}
     from vla_rl._steering_cost import steering_cost  # brings torch
 
-    return {"arms": scores, "cost": steering_cost(out / "cloned", out / "deas-critic")}
+    return {"arms": scores, "cost": steering_cost(out / "cloned", out / "vgps-critic")}
 
 
 def _several_tasks(out: Path, seed: int) -> dict[str, Any]:

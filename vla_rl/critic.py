@@ -36,7 +36,7 @@ def train_critic(
     data: str | os.PathLike | Sequence[str | os.PathLike],
     out: str | os.PathLike,
     *,
-    method: str = "deas",
+    method: str = "calql",
     steps: int = 4000,
     discount: float = 0.95,
     inner_discount: float = 0.9,

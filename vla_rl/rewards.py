@@ -16,9 +16,11 @@ from scipy.special import expit
 
 from vla_rl._errors import Unusable, UserError, check_count, check_flag, check_number
 from vla_rl.progress import Truth
-from vla_rl.progress._clips import Episodes, evenly
+from vla_rl.progress._clips import Episodes
 from vla_rl.progress._judge import Judge
 from vla_rl.progress._latent import success_centres
+from vla_rl.progress._metrics import pair_score
+from vla_rl.progress._sampling import evenly
 from vla_rl.protocols import ProgressModel
 from vla_rl.types import Clip, Episode, Example
 
@@ -154,8 +156,7 @@ class PairReward(_ProgressReward):
     def __call__(self, episodes: Sequence[Episode]) -> list[np.ndarray]:
         rewards = []
         for episode in episodes:
-            # The gain as a share of the work that was left: VLAC's accumulation, undone.
-            scores = (np.diff(episode.progress) / (1 - episode.progress[:-1]).clip(0.05)).clip(-1, 1)
+            scores = pair_score(episode.progress[:-1], episode.progress[1:])
             weight = self.weight * (episode.success or not self.gated)
             rewards.append(_at_the_end(episode, episode.success) + weight * scores)
         return rewards

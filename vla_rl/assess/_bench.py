@@ -15,9 +15,10 @@ from vla_rl._errors import Unusable, UserError, check_choice, check_count, check
 from vla_rl._report import Report
 from vla_rl._runs import CONFIG, check_unused, write_result
 from vla_rl.assess._score import Entry, cell, plain
-from vla_rl.progress._clips import Episodes, Source, check_frames, evenly
+from vla_rl.progress._clips import Episodes, Source, check_frames
 from vla_rl.progress._judge import Judge
 from vla_rl.progress._metrics import auroc, bootstrap, mean, negative_rate, show, voc, voc_f1
+from vla_rl.progress._sampling import evenly, spread
 from vla_rl.protocols import ProgressModel
 
 _IMAGE_SIZE = 244  # OpenGVL's, for a model that has no size of its own
@@ -115,7 +116,7 @@ def _score(judge: Judge, source: Episodes, frames: int, sampling: str, detects: 
             entry["vroc"] = voc(judge.backward(clip, text)[:-1])
     with suppress(Unusable):
         if detects:  # on a clip that reaches the end, and is as long as every other
-            whole = np.linspace(0, recording.length - 1, frames + 1).round().astype(int)
+            whole = spread(recording.length, frames + 1)
             if not np.array_equal(whole, chosen):
                 clip = source.clip(index, whole, judge, _IMAGE_SIZE)
                 curve = judge.progress(clip, text)

@@ -17,9 +17,10 @@ from vla_rl._tracking import Tracker
 from vla_rl.data import Recording
 from vla_rl.progress import PairwiseCritic
 from vla_rl.progress._base import Model
-from vla_rl.progress._clips import Episodes, Source, evenly
+from vla_rl.progress._clips import Episodes, Source
 from vla_rl.progress._labels import LABELS, find_keyframes, keyframe_labels, time_labels
 from vla_rl.progress._pairwise_training import Lesson, Trainer, make_lesson
+from vla_rl.progress._sampling import evenly
 from vla_rl.types import Clip
 
 DEFAULT_ENCODER = "microsoft/resnet-18"

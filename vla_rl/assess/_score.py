@@ -10,9 +10,10 @@ from vla_rl._console import progress, say
 from vla_rl._errors import Unusable, check_count
 from vla_rl._report import Report
 from vla_rl._runs import CONFIG, check_unused, write_result
-from vla_rl.progress._clips import Episodes, Source, check_frames, evenly
+from vla_rl.progress._clips import Episodes, Source, check_frames
 from vla_rl.progress._judge import Judge
 from vla_rl.progress._metrics import bootstrap, show, voc
+from vla_rl.progress._sampling import evenly
 from vla_rl.protocols import ProgressModel
 
 Entry = dict[str, Any]

@@ -1,4 +1,7 @@
-"""The audit's clips: episodes whose truth is known, and doctored copies of those that succeed."""
+"""The audit's clips: episodes whose truth is known, and doctored copies of those that succeed.
+
+Every clip is as long as every other, so that its length gives nothing away.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -8,7 +11,8 @@ import numpy as np
 
 from vla_rl._errors import Unusable
 from vla_rl.progress._base import Model
-from vla_rl.progress._clips import Episodes, evenly
+from vla_rl.progress._clips import Episodes
+from vla_rl.progress._sampling import evenly, spread
 from vla_rl.rollout import collect
 from vla_rl.sim._mistakes import MISTAKES, MistakenExpert
 from vla_rl.sim._render.view import CAMERAS
@@ -71,13 +75,13 @@ def recorded(
         recording = source.recordings[index]
         try:
             text = source.instruction(recording)
-            clip = source.clip(index, _spread(recording.length, frames), model)
+            clip = source.clip(index, spread(recording.length, frames), model)
         except Unusable as error:
             problems.append({"name": recording.name, "problem": str(error)})
             continue
         yield (trial := Trial("recorded", recording.name, clip, text, recording.success is not False))
         if trial.success:
-            half = source.clip(index, _spread(recording.length // 2, frames), model)
+            half = source.clip(index, spread(recording.length // 2, frames), model)
             yield replace(trial, kind="cut_short", clip=half, success=False)
             yield from _doctored(trial, instructions, np.random.default_rng([source.seed, index]))
 
@@ -88,7 +92,7 @@ def loop_frames(frames: int) -> np.ndarray:
     """
     middle, stride = frames // 2, max(frames // (2 * LOOPS + 2), 1)
     back = np.linspace(middle, frames // 4, stride + 1).round().astype(int)
-    out = np.linspace(0, middle, frames - 2 * LOOPS * stride).round().astype(int)
+    out = spread(middle + 1, frames - 2 * LOOPS * stride)
     return np.r_[out, np.tile(np.r_[back[1:], back[-2::-1]], LOOPS)]
 
 
@@ -103,11 +107,6 @@ def _doctored(trial: Trial, instructions: list[str], rng: np.random.Generator) -
     yield Trial("wrong_instruction", trial.name, unrelated, choices[rng.integers(len(choices))], False, not others)
 
 
-def _spread(length: int, frames: int) -> np.ndarray:
-    """Every clip is as long as every other, so that its length gives nothing away. Short episodes repeat frames."""
-    return np.linspace(0, length - 1, frames).round().astype(int)
-
-
 def _clip(episode: Episode, cameras: list[str], frames: int) -> Clip:
     whole = Clip({camera: episode.images[camera] for camera in cameras}, truth=episode.progress)
-    return whole.take(_spread(len(whole), frames))
+    return whole.take(spread(len(whole), frames))

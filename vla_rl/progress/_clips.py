@@ -10,15 +10,11 @@ import numpy as np
 from vla_rl._errors import Unusable, check_count
 from vla_rl.data import Recording, read_episodes
 from vla_rl.progress._base import Model
+from vla_rl.progress._sampling import evenly
 from vla_rl.types import Clip, Example
 
 MAX_FRAMES = 2000
 Source = str | os.PathLike
-
-
-def evenly(length: int, count: int) -> np.ndarray:
-    """Frame numbers from the first to the last, none twice."""
-    return np.linspace(0, length - 1, min(length, count)).round().astype(int)
 
 
 def check_frames(frames: int | None, low: int = 2) -> None:

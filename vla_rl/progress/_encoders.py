@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vla_rl._errors import UserError
+from vla_rl.progress._sampling import spread
 
 _BATCH = 32
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
@@ -65,7 +66,7 @@ class Encoder:
         """One vector for a clip: the mean over its tokens."""
         if not self.clip_frames:
             return self.grids(frames).mean((0, 2, 3)).cpu().numpy()
-        pixels = self._pixels(frames[np.linspace(0, len(frames) - 1, self.clip_frames).round().astype(int)])
+        pixels = self._pixels(frames[spread(len(frames), self.clip_frames)])
         options = {"skip_predictor": True} if "skip_predictor" in self._inputs else {}
         return self._model(pixels[None], **options).last_hidden_state[0].mean(0).cpu().numpy()
 

@@ -10,6 +10,7 @@ from vla_rl._errors import Unusable, check_count
 from vla_rl._weights import resolve_device
 from vla_rl.progress._base import Model
 from vla_rl.progress._encoders import Encoder
+from vla_rl.progress._sampling import spread
 from vla_rl.types import Clip
 
 _RADIUS = 0.5  # DBSCAN's, on standardised embeddings
@@ -58,7 +59,7 @@ class LatentDistance(Model):
     def embed(self, clip: Clip) -> np.ndarray:
         """One vector for the whole clip."""
         frames = self._encoder.clip_frames or self.max_frames
-        return self._encoder.embed(clip.frames[np.linspace(0, len(clip) - 1, frames).round().astype(int)])
+        return self._encoder.embed(clip.frames[spread(len(clip), frames)])
 
     def _example(self, frames: np.ndarray) -> np.ndarray:
         key = hashlib.sha256(frames.tobytes()).digest()

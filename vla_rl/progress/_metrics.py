@@ -49,6 +49,11 @@ def auroc(scores: np.ndarray, successes: np.ndarray) -> float | None:
     )
 
 
+def pair_score(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """VLAC's scale, its accumulation undone: the gain as a share of the work that was left."""
+    return ((after - before) / (1 - before).clip(0.05)).clip(-1, 1)
+
+
 def step_weights(progress: np.ndarray, sharpness: float) -> np.ndarray:
     """GVL's imitation weight for each gap between frames. A gap with an unknown end gets 1."""
     return np.exp(sharpness * np.nan_to_num(np.diff(progress)))

@@ -15,6 +15,7 @@ from vla_rl.policies._text import DEFAULT_ENCODER
 from vla_rl.progress._base import Model
 from vla_rl.progress._encoders import Encoder
 from vla_rl.progress._labels import changed
+from vla_rl.progress._metrics import pair_score
 from vla_rl.progress._pairwise_net import GridReader, PairHead
 from vla_rl.progress._pairwise_vlm import VlmReader
 from vla_rl.types import Clip
@@ -87,9 +88,9 @@ class PairwiseCritic(Model):
         return float(self._head.done(self._vectors(clip.take([-1]), instruction)).sigmoid())
 
     def pair_scores(self, clip: Clip, pairs: np.ndarray, instruction: str) -> np.ndarray:
-        """[n], for [n, 2] frame numbers. VLAC's scale: the gain as a share of the work that was left."""
+        """[n], for [n, 2] frame numbers."""
         before, after = self.progress(clip, instruction)[np.asarray(pairs).T]
-        return ((after - before) / (1 - before).clip(0.05)).clip(-1, 1)
+        return pair_score(before, after)
 
     def _save(self, folder: Path) -> None:
         header = {"format": FORMAT, "progress": "pairwise", "config": self._config, "trained_on": self.trained_on}

@@ -8,6 +8,7 @@ import numpy as np
 
 from vla_rl._errors import Unusable, UserError, check_count, check_flag, check_number
 from vla_rl.progress._prompts import Answer, Query, Settings, as_text, builtin, fill, read_template
+from vla_rl.progress._sampling import evenly
 from vla_rl.progress._vlm import VLMModel
 from vla_rl.types import Clip
 
@@ -76,7 +77,7 @@ class TOPReward(VLMModel):
         settings = Settings(open_ended=not self.new_turn, alternatives=1 if local else 20, word=" True")
         queries = []
         for end in ends:
-            shown = np.linspace(0, end, min(end + 1, PREFIX_FRAMES)).round().astype(int)
+            shown = evenly(end + 1, PREFIX_FRAMES)
             prompt = fill(self._template, frames=[clip.frames[t] for t in shown], task=as_text(instruction))
             queries.append(Query(prompt, settings))
         return self._numbers(queries, _log_continuation if local else log_true)

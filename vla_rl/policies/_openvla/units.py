@@ -1,0 +1,59 @@
+"""Between the model's numbers and a robot's: action tokens, a data set's statistics, and LIBERO's gripper."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from vla_rl._errors import UserError
+
+ACTION_SIZE, STATE_SIZE, BINS = 7, 8, 256
+_EDGES = np.linspace(-1, 1, BINS)
+_CENTRES = (_EDGES[:-1] + _EDGES[1:]) / 2
+
+
+def from_tokens(tokens: np.ndarray) -> np.ndarray:
+    """Tokens count from the first action token. A higher one is a lower value, and the first two are the same."""
+    return _CENTRES[(BINS - 1 - tokens).clip(max=BINS - 2)]
+
+
+def to_tokens(scaled: np.ndarray) -> np.ndarray:
+    return BINS - np.digitize(scaled, _EDGES)
+
+
+def to_libero(actions: np.ndarray) -> np.ndarray:
+    """The model's gripper is 0 when closed and 1 when open. LIBERO's is 1 and -1."""
+    return np.concatenate([actions[..., :-1], -np.sign(2 * actions[..., -1:] - 1)], -1)
+
+
+def from_libero(actions: np.ndarray) -> np.ndarray:
+    return np.concatenate([actions[..., :-1], (1 - actions[..., -1:]) / 2], -1)
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """A data set's 1st to 99th percentiles are the model's -1 to 1."""
+
+    low: np.ndarray
+    span: np.ndarray
+
+    @classmethod
+    def read(cls, statistics: dict[str, Any], key: str, part: str, size: int) -> "Bounds":
+        """`part` is "action" or "proprio". A number that its mask leaves out passes through."""
+        try:
+            entry = statistics[key][part]
+            low, high, mask = np.array([entry["q01"], entry["q99"], entry.get("mask", [1] * len(entry["q01"]))], float)
+            usable = low.ndim == 1 and np.isfinite(high - low).all() and (high >= low).all() and (high > low).any()
+        except (KeyError, TypeError, ValueError):
+            usable = False
+        if not usable:
+            raise UserError(f"The statistics {key} have no usable q01 and q99 for {part}. Use those from its training.")
+        if len(low) != size:
+            raise UserError(f"The statistics {key} have {len(low)} numbers for {part}. Use a checkpoint with {size}.")
+        return cls(np.where(mask, low, -1), np.where(mask, high - low + 1e-8, 2))
+
+    def scale(self, values: np.ndarray) -> np.ndarray:
+        return (2 * (values - self.low) / self.span - 1).clip(-1, 1)
+
+    def unscale(self, scaled: np.ndarray) -> np.ndarray:
+        return (scaled + 1.0) / 2 * self.span + self.low

@@ -1,0 +1,39 @@
+"""What holds without lerobot."""
+
+import importlib.metadata
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from vla_rl.policies._lerobot.libero import trained_suites
+from vla_rl.policies._source import Source
+
+
+def test_without_lerobot_a_checkpoint_is_described_and_the_install_command_named(tmp_path, refusal, monkeypatch):
+    def missing(name, version=importlib.metadata.version):
+        if name == "lerobot":
+            raise importlib.metadata.PackageNotFoundError(name)
+        return version(name)
+
+    monkeypatch.setattr(importlib.metadata, "version", missing)
+    (tmp_path / "config.json").write_text('{"type": "pi05"}')
+    save_file({"a": torch.ones(40, 50), "b": torch.ones(3)}, tmp_path / "model.safetensors")
+    message = refusal("inspect", f"policy={tmp_path}")
+    assert "pi0.5 checkpoint with 2,003 parameters" in message and "scripts/setup-lerobot" in message
+
+
+@pytest.mark.parametrize(
+    ("dataset", "suites"),
+    [
+        ({"repo_id": "HuggingFaceVLA/libero"}, []),
+        ({"repo_id": "lerobot/libero_10_image"}, ["libero_10"]),
+        ({"repo_id": "lab/LIBERO-Spatial-Long"}, ["libero_spatial", "libero_10"]),
+        ({"repo_id": "lab/libero_100"}, []),
+        (None, []),
+    ],
+)
+def test_suites_are_read_from_the_training_datasets_name(tmp_path, dataset, suites):
+    (tmp_path / "train_config.json").write_text(json.dumps({"dataset": dataset}))
+    assert trained_suites(Source(str(tmp_path))) == suites

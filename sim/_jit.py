@@ -6,8 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.caching import UserProvidedCacheLocator
 
 from vla_rl._files import cache_dir
+
+
+class Locator(UserProvidedCacheLocator):
+    """The folder is named for the sources already, so every checkout and install of them can share it."""
+
+    @classmethod
+    def get_suitable_cache_subpath(cls, py_file: str) -> str:
+        return ""
 
 
 def kernel(*sources: str, **options: Any) -> Callable[[Callable], Any]:
@@ -19,10 +28,14 @@ def kernel(*sources: str, **options: Any) -> Callable[[Callable], Any]:
 
     def decorate(function: Callable) -> Any:
         config: Any = numba.config
-        usual, config.CACHE_DIR = config.CACHE_DIR, str(cache_dir() / "kernels" / digest[:12])
+        usual = config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES
+        config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES = (
+            str(cache_dir() / "kernels" / digest[:12]),
+            f"{__name__}.Locator",
+        )
         try:
             return numba.njit(nogil=True, cache=True, error_model="numpy", **options)(function)
         finally:
-            config.CACHE_DIR = usual
+            config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES = usual
 
     return decorate

@@ -1,11 +1,18 @@
-# Time the official simulator and ours, in the same run.
+# Time the official simulator against ours, or split an iteration of training into its parts.
 #
 #   vla-rl bench
 #   vla-rl bench env.tasks=libero_goal/3 repeats=5
+#   vla-rl bench policy=runs/cloned
+#
+# With no policy, only env.tasks and env.renderer apply, and the tasks default to the first of each suite.
 
-env:
-  tasks: [libero_spatial/0, libero_object/0, libero_goal/0, libero_10/0, libero_90/0]
-  renderer: cpu  # or opengl
-repeats: 3       # each on another official start
-scaling: true    # also measure threads, batch size, memory and start-up
-out: null        # null: a new folder under runs/
+defaults:
+  - env: libero
+  - _self_
+
+policy: null           # time simulation, rendering, inference and the update for this one; policy.KEY= as for train
+microbatch_size: null  # decisions in one pass of its update
+device: auto
+repeats: 3             # each from other starts
+scaling: true          # with no policy: also measure threads, batch size, memory and start-up
+out: null              # null: a new folder under runs/

@@ -2,12 +2,13 @@
 #
 #   vla-rl eval policy=runs/rl setting=trained compare=runs/cloned
 #   vla-rl eval policy=scripted env.tasks=libero_goal episodes=10
+#   vla-rl eval policy=openvla/openvla-7b-finetuned-libero-spatial
 
 defaults:
   - env: libero
   - _self_
 
-policy: null       # a checkpoint's folder, a hub id, or scripted
+policy: null       # a checkpoint's folder, a hub id, ws://HOST:PORT, or scripted; policy.KEY= sets its settings
 compare: null      # a second policy, to run on the same starts
 episodes: null     # for each task; null: the protocol's number
 setting: official  # or trained: with the shift and perturbations that the policy was trained under

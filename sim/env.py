@@ -13,7 +13,8 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from vla_rl._errors import UserError, check_choice, check_count
+from vla_rl._errors import UserError, check_choice, check_count, check_flag
+from vla_rl._ranks import local_size
 from vla_rl.sim import _goals
 from vla_rl.sim._bundle import Bundle, load_bundles, usable_cores
 from vla_rl.sim._cpu_engine import CpuRow
@@ -49,9 +50,14 @@ class LiberoEnv(VectorEnv):
         max_steps: int | None = None,
         shift: Shift | None = None,
         perturb: Sequence[str] = (),
+        overlap: bool = False,
     ) -> None:
         self.cameras, self._perturb = _names(cameras), _names(perturb)
         check_count("num_envs", num_envs)
+        check_flag("overlap", overlap)
+        if overlap and num_envs == 1:
+            raise UserError("overlap moves half of the rows at a time. Raise num_envs, or leave it out.")
+        self.overlap = overlap  # for `collect`
         check_count("image_size", image_size, 16, MAX_IMAGE_SIZE)
         check_choice("engine", engine, ("cpu", "official"))
         check_choice("renderer", renderer, ("cpu", "opengl"))
@@ -81,7 +87,7 @@ class LiberoEnv(VectorEnv):
             _make_renderer(renderer, self.cameras, image_size) if self.cameras and engine == "cpu" else None
         )
         self._rows = [_make_row(engine, self._renderer, self.cameras, image_size) for _ in range(num_envs)]
-        self._threads = min(threads or usable_cores(), num_envs)
+        self._threads = min(threads or max(usable_cores() // local_size(), 1), num_envs)
         self._pool = ThreadPoolExecutor(self._threads)
         self._task = np.arange(num_envs) % len(self.tasks)
         self._elapsed = np.zeros(num_envs, np.int64)
@@ -116,10 +122,14 @@ class LiberoEnv(VectorEnv):
         return self._observe(), self._info(ran=[])
 
     def step(self, actions: Any) -> tuple[dict, np.ndarray, np.ndarray, np.ndarray, dict]:
+        return self._step(actions, range(self.num_envs))
+
+    def _step(self, actions: Any, among: Iterable[int]) -> tuple[dict, np.ndarray, np.ndarray, np.ndarray, dict]:
         if not self._readings:
             raise UserError("Call reset() before step().")
         chunks = self._checked(actions)
-        rows = np.flatnonzero(~np.logical_or(*self._ended())).tolist()
+        ended = np.logical_or(*self._ended())
+        rows = [row for row in among if not ended[row]]
 
         def step_row(row: int) -> Reading:
             reading = self._rows[row].step(chunks[row, : self.step_limits[self._task[row]] - self._elapsed[row]])

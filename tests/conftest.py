@@ -87,7 +87,7 @@ def demos(tmp_path_factory):
 def cloned(demos):
     """A barely trained policy: enough to head for the object."""
     out = demos.with_name("cloned (1), v2")
-    assert main(["sft", f"data={demos}", "steps=150", "mini.width=64", f"out={out}"]) == 0
+    assert main(["sft", f"data={demos}", "steps=150", "policy.width=64", f"out={out}"]) == 0
     return out
 
 

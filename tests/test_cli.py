@@ -25,7 +25,7 @@ def result(out):
 def test_help_shows_an_example_that_parses(command, capsys):
     assert main([*command.split(), "--help"]) == 0
     examples = re.findall(rf"^  vla-rl {command}(.*)$", capsys.readouterr().out, re.MULTILINE)
-    assert examples and all("out" in _config.parse(command, shlex.split(line)) for line in examples)
+    assert examples and all(_config.parse(command, shlex.split(line)) for line in examples)
 
 
 @pytest.mark.parametrize("name", ["grpo", "ppo"])

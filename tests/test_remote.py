@@ -153,7 +153,7 @@ def test_the_key_is_sent_as_openpi_sends_it_and_never_shown(stock, remote, monke
     url = stock(lambda _, connection: f"ValueError: {connection.request.headers['Authorization']} is old")
     with pytest.raises(UserError, match=r"ValueError: Api-Key \*\*\* is old"):
         remote(url, api_key_env="POLICY_KEY").sample(observation(), True)
-    with pytest.raises(UserError, match="names no environment variable") as caught:
+    with pytest.raises(UserError, match="must be the name of an environment variable") as caught:
         RemotePolicy(url, api_key_env="s3cret")
     assert "s3cret" not in str(caught.value)
 

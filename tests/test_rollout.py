@@ -1,3 +1,4 @@
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -16,23 +17,40 @@ class Wanderer:
         return Sample(np.array([np.random.default_rng(key).uniform(-1, 1, (4, 7)) for key in obs.keys]))
 
 
-def test_episodes_do_not_depend_on_the_batch_size(make_env):
+def test_episodes_do_not_depend_on_the_batch_size_or_on_overlap(make_env):
     specs = [EpisodeSpec(k % 2, seed=k, start=k, draw=k, scene_seed=k % 3) for k in range(5)] + [
         EpisodeSpec(0, 9, placement=4)
     ]
 
     def run(rows):
-        env = make_env(["libero_spatial/0", "libero_object/0"], rows)
+        env = make_env(["libero_spatial/0", "libero_object/0"], rows, overlap=rows == 3)
         env.step_limits = [6, 14]  # so that rows finish out of turn
         return collect(env, Wanderer(), specs)
 
     alone = run(1)
     assert [episode.steps.tolist() for episode in alone[:2]] == [[4, 2], [4, 4, 4, 2]]
-    for rows in (4, 9):
+    for rows in (3, 4, 9):
         for expected, found in zip(alone, run(rows), strict=True):
             assert found.spec == expected.spec
             np.testing.assert_array_equal(found.state, expected.state)
             np.testing.assert_array_equal(found.privileged, expected.privileged)
+
+
+def test_with_overlap_one_lane_moves_while_the_actor_decides_for_the_other(make_env, monkeypatch):
+    env, actor, together = make_env(num_envs=2, max_steps=4, overlap=True), Wanderer(), threading.Barrier(2, timeout=60)
+    step, sample = env._step, actor.sample
+
+    def meeting(work, meets):
+        def run(*arguments):
+            if meets(*arguments):
+                together.wait()
+            return work(*arguments)
+
+        return run
+
+    monkeypatch.setattr(env, "_step", meeting(step, lambda actions, rows: rows == [0]))
+    monkeypatch.setattr(actor, "sample", meeting(sample, lambda obs, greedy: obs.keys[0, 0] == 1))
+    assert len(collect(env, actor, [EpisodeSpec(0, seed, placement=4) for seed in range(2)])) == 2
 
 
 def test_a_scene_that_blows_up_while_settling_is_a_failure_with_no_decisions(make_env, monkeypatch):

@@ -406,7 +406,7 @@ def test_stopping_ends_a_request_that_is_under_way(served):
         ({"greedy": "yes"}, "greedy must be"),
         ({"batch_size": 0}, "batch_size must be"),
         ({"max_clients": 0}, "max_clients must be"),
-        ({"api_key_env": "s3cret"}, "^api_key_env names no environment variable"),
+        ({"api_key_env": "s3cret"}, "^api_key_env must be the name of an environment variable"),
     ],
 )
 def test_a_bad_setting_is_named(settings, message):

@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vla_rl._stats import paired, wilson
+from vla_rl._seeds import pool
+from vla_rl._stats import paired, tally, wilson
 
 
 def outcomes(both, wins, losses, neither):
@@ -35,3 +36,13 @@ def test_swapping_the_policies_mirrors_the_comparison(pairs):
     assert backward["interval"] == pytest.approx([-high, -low]) and backward["p_value"] == pytest.approx(
         forward["p_value"]
     )
+
+
+def test_seeds_are_pooled_and_their_band_covers_how_runs_differ():
+    def run(flags, final):
+        score = tally(flags) | {"tasks": {"a": {"outcomes": flags}}, "curve": [[0, 0.0], [8, final]], "gain": {"x": 0}}
+        return {"arms": {"x": score}, "validation_episodes": 8}
+
+    arm = pool([run([1, 1], 1.0), run([0, 1], 1.0), run([0, 0], 0.0)])["arms"]["x"]
+    assert (arm["successes"], arm["episodes"], arm["by_seed"]) == (3, 6, [2, 1, 0])
+    assert arm["curve"] == [[0, 0, 0, 0], [8, pytest.approx(2 / 3), 0, 1]]

@@ -53,10 +53,8 @@ def test_a_stopped_and_resumed_run_equals_an_unbroken_one(cloned, tmp_path, algo
     assert metrics(broken) == metrics(whole) and metrics(whole)[-1]["updates"] > 0
     assert (broken / "result.json").read_text() == (whole / "result.json").read_text()
     for name in ("latest", "checkpoint"):
-        (a, a_trainer, _), (b, b_trainer, _) = (
-            checkpoint.read(out / name / checkpoint.FILE) for out in (broken, whole)
-        )
-        torch.testing.assert_close(a.state_dict() | a_trainer, b.state_dict() | b_trainer, rtol=0, atol=0)
+        resumed, unbroken = (dict(checkpoint.read(out / name / checkpoint.FILE)[1]) for out in (broken, whole))
+        torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
 
 
 def test_a_run_keeps_its_three_sets_of_starts_apart_and_reports(cloned, tmp_path, monkeypatch, refusal):
@@ -108,7 +106,7 @@ def test_a_run_keeps_its_three_sets_of_starts_apart_and_reports(cloned, tmp_path
 @pytest.mark.parametrize(("head", "algorithm", "ratio"), [("token", "grpo", "token"), ("gaussian", "ppo", "action")])
 def test_the_other_heads_clone_and_train_from_pixels(demos, tmp_path, head, algorithm, ratio):
     cloned, out = tmp_path / "cloned", tmp_path / "rl"
-    assert main(["sft", f"data={demos}", "steps=100", "mini.width=64", f"mini.head={head}", f"out={cloned}"]) == 0
+    assert main(["sft", f"data={demos}", "steps=100", "policy.width=64", f"policy.head={head}", f"out={cloned}"]) == 0
     assert metrics(cloned)[-1]["loss"] < 0.9 * metrics(cloned)[0]["loss"]
     words = [f"policy={cloned}", "iterations=2", f"algorithm.ratio={ratio}", *SHORT, *SETTINGS[algorithm]]
     assert main(["train", *words, f"out={out}"]) == 0

@@ -28,6 +28,7 @@ from vla_rl.sim.expert import ScriptedExpert
 from vla_rl.sim.tasks import Task, resolve_tasks
 from vla_rl.types import EpisodeSpec
 
+SUITES_FIRST_TASKS = [f"libero_{suite}/0" for suite in ("spatial", "object", "goal", "10", "90")]
 _CHUNK, _MAX_STEPS, _SIZE = 8, 160, 256
 _CAMERAS = ("agentview", "wrist")
 _CASES = {
@@ -70,6 +71,22 @@ def bench(out: Path, tasks: Sequence[str], renderer: str, repeats: int, scaling:
         report.table(["", "Median and range"], rows)
     report.write(out)
     return write_result(out, "bench", result)
+
+
+def bench_policy(
+    out: Path, policy: Any, make_env: Callable[..., LiberoEnv], repeats: int, microbatch_size: int | None
+) -> dict[str, Any]:
+    from vla_rl._bench_iteration import time_iteration  # brings torch
+
+    check_count("repeats", repeats, 1, 50)
+    iteration = {name: _range(row) for name, row in time_iteration(policy, make_env, repeats, microbatch_size).items()}
+    rows = [[name.replace("_", " "), _spread(figures, "{:.3g}")] for name, figures in iteration.items()]
+    say("\n".join(f"{name:30} {text}" for name, text in rows))
+    report = Report("One iteration")
+    report.paragraph("Wall-clock time for eight decisions in every row, and four epochs of GRPO on them.")
+    report.table(["", f"Median and range of {repeats} runs"], rows)
+    report.write(out)
+    return write_result(out, "bench", {"iteration": iteration, "repeats": repeats, "family": policy.family})
 
 
 def _time_task(task: Task, renderer: str, repeats: int, advance: Callable) -> tuple[list[Times], str]:

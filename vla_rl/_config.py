@@ -21,8 +21,9 @@ from omegaconf.errors import OmegaConfBaseException
 from vla_rl._errors import UserError, check_choice, unknown
 
 _LITERAL = ["out", "policy", "compare", "data", "curation", "examples", "instruction", "model", "encoder", "vlm"]
-_LITERAL += ["mini.text_encoder", "env.tasks", "steering", "demos", "reward.model", "reward.examples"]
+_LITERAL += ["env.tasks", "steering", "demos", "reward.model", "reward.examples"]
 _LITERAL_IN_MODEL = ("_target_", "vlm", "encoder", "endpoint", "api_key_env", "template", "goal")
+_LITERAL_IN_POLICY = ("base", "text_encoder", "tokenizer", "backbone", "statistics", "api_key_env")
 _GROUPS = ("algorithm", "reward", "curriculum", "recipe")
 _BUILT = ("env", "algorithm", "reward", "curriculum")  # these name a _target_, and +SECTION.key adds an argument for it
 _SHIFT = "env.shift"  # env.shift.OBJECT takes any name
@@ -41,6 +42,8 @@ def parse(command: str, words: list[str]) -> dict[str, Any]:
     known = dict(flatten(_compose(command, groups)))
     model = next((key for key in ("model", "reward.model") if key in known), None)
     settings = {key: pairs.pop(key) for key in list(pairs) if model and key.lstrip("+").startswith(f"{model}.")}
+    takes_policy = "policy" in known
+    own = {key.lstrip("+"): pairs.pop(key) for key in list(pairs) if takes_policy and key.lstrip("+")[:7] == "policy."}
     for key in pairs:
         if (
             key not in known
@@ -59,6 +62,15 @@ def parse(command: str, words: list[str]) -> dict[str, Any]:
     for key, value in literal.items():
         is_list = key == "env.tasks" or (command, key) == ("critic", "data")
         assign(config, key, task_list(value) if is_list else _unquote(value))
+    if takes_policy:
+        config["policy_settings"] = config.get("policy_settings", {}) | {
+            key[7:]: _unquote(text) if key[7:] in _LITERAL_IN_POLICY else _value(key, text) for key, text in own.items()
+        }
+        if (
+            re.match(r"(?i)wss?://.*[@?]", config["policy"] or "")
+            or not (config["policy_settings"].get("api_key_env") or "KEY").isidentifier()
+        ):
+            raise UserError("Put the key in an environment variable, and give only its name, as policy.api_key_env.")
     if model:
         named = task_list(literal.get(model, "")) if command == "progress bench" else [dict(flatten(config))[model]]
         sections = _models(named or [None], {key.partition("model.")[2]: text for key, text in settings.items()}, model)

@@ -7,12 +7,15 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from vla_rl._ranks import leads
+
 console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 _LOG_SECONDS = 15
 
 
 def say(message: str) -> None:
-    console.print(message)
+    if leads():
+        console.print(message)
 
 
 @contextmanager
@@ -25,7 +28,7 @@ def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[
         TimeRemainingColumn(),
         TextColumn("{task.fields[note]}", markup=False),
     )
-    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    bar = Progress(*columns, console=console, transient=True, disable=not (console.is_terminal and leads()))
     task = bar.add_task(label, total=total, completed=done, note="")
     logged = time.monotonic()
 

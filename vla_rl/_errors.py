@@ -2,8 +2,11 @@
 
 import difflib
 import importlib.util
+import inspect
 import math
-from collections.abc import Iterable
+import os
+import re
+from collections.abc import Callable, Iterable
 from numbers import Integral, Real
 
 
@@ -44,6 +47,27 @@ def check_number(name: str, value: object, low: float = 0, high: float = math.in
     real = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
     if not (real and low <= float(value) <= high):  # type: ignore[arg-type]
         raise UserError(f"{name} must be a number {_span(low, high)}, not {value!r}.")
+
+
+def check_settings(constructor: Callable, settings: Iterable[str], shared: Iterable[str] = ()) -> None:
+    parameters = inspect.signature(constructor).parameters.values()
+    known = [entry.name for entry in parameters if entry.kind is entry.KEYWORD_ONLY and entry.name[0] != "_"]
+    for key in settings:
+        check_choice("key", f"policy.{key}", [f"policy.{name}" for name in (*known, *shared)])
+
+
+def read_key(variable: str | None, option: str) -> str:
+    """The secret in an environment variable; empty, if none is named."""
+    if variable is None:
+        return ""
+    key = os.environ.get(str(variable), "").strip()
+    if not key and re.fullmatch(r"[A-Z]+[0-9]?(_[A-Z0-9]+)*", str(variable)):
+        raise UserError(f"{variable} is not set. Export the key under that name.")
+    if not key:  # not quoted, since it may be the key itself
+        raise UserError(f"{option} must be the name of an environment variable that is set, not the key.")
+    if not re.fullmatch(r"[!-~]+", key):
+        raise UserError(f"{variable} holds spaces or characters that no key has. Export it again.")
+    return key
 
 
 def require(module: str, extra: str) -> None:

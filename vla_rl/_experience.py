@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl._console import progress, say
+from vla_rl._console import say
 from vla_rl._errors import UserError
+from vla_rl._spread import everyones, merged, play_share
 from vla_rl.algorithms._update import Scored
 from vla_rl.curriculum import Curriculum
 from vla_rl.protocols import Policy, Reward
-from vla_rl.rollout import collect
 from vla_rl.sim.env import LiberoEnv
 from vla_rl.types import RESERVED_PLACEMENTS, Episode, EpisodeSpec
 
@@ -51,10 +51,13 @@ class Experience:
             for _ in range(repeats)
         ]
         watches = getattr(self._reward, "model", None) is not None
-        with progress(self._label, len(specs)) as advance:
-            played = collect(self._env, self._policy, specs, keep_images=watches, on_episode=lambda episode: advance())
-        self.episodes += played
-        scored = self._score(played)
+        own = play_share(self._env, self._policy, specs, self._label, repeats, keep_images=watches)
+        judged, rewards = self._score(own)
+        played = everyones(own)
+        judged, rewards = everyones(judged), merged(rewards)
+        _check_scored(len(judged), sum(bool(len(episode.steps)) for episode in played.values()))
+        self.episodes += played.values()
+        scored = [(judged[index], rewards[index]) if index in judged else None for index in played]
         for index, entry in enumerate(scored):
             if entry and self._curriculum:
                 self._curriculum._record(self._history, choices[index // repeats], entry[0].success)
@@ -74,8 +77,11 @@ class Experience:
             (choice // (pool or 1), placement) for choice, placement in zip(choices, placements, strict=True)
         ]
 
-    def _score(self, played: list[Episode]) -> list[Scored | None]:
-        ran = {index: episode for index, episode in enumerate(played) if len(episode.steps)}
+    def _score(self, played: dict[int, Episode]) -> tuple[dict[int, Episode], dict[int, np.ndarray]]:
+        """The episodes that could be scored, as the reward's model saw them, and their rewards."""
+        ran = {index: episode for index, episode in played.items() if len(episode.steps)}
+        if not ran:
+            return {}, {}
         try:
             judged = getattr(self._reward, "judge", list)(list(ran.values()))
             kept = {index: episode for index, episode in zip(ran, judged, strict=True) if episode}
@@ -86,13 +92,15 @@ class Experience:
         shapes = [(len(episode.steps),) for episode in kept.values()]
         if [earned.shape for earned in rewards] != shapes or not all(np.isfinite(earned).all() for earned in rewards):
             raise UserError(f"The reward must give one finite number for each decision of each episode. {_RESUME}")
-        if missing := len(ran) - len(kept):
-            cause = f"reward's model could not score {missing} of {len(ran)} episodes"
-            if missing > len(kept):
-                raise UserError(f"The {cause}. `vla-rl progress audit` shows why. {_RESUME}")
-            say(f"Warning: the {cause}. They are left out.")
-        scored = dict(zip(kept, zip(kept.values(), rewards, strict=True), strict=True))
-        return [scored.get(index) for index in range(len(played))]
+        return kept, dict(zip(kept, rewards, strict=True))
+
+
+def _check_scored(scored: int, ran: int) -> None:
+    if missing := ran - scored:
+        cause = f"reward's model could not score {missing} of {ran} episodes"
+        if missing > scored:
+            raise UserError(f"The {cause}. `vla-rl progress audit` shows why. {_RESUME}")
+        say(f"Warning: the {cause}. They are left out.")
 
 
 def exploitation(rows: Sequence[dict[str, Any]]) -> str | None:

@@ -3,6 +3,7 @@
 A stopped experiment goes on from its last finished stage when it is started again with the same folder.
 """
 
+import json
 import shlex
 import shutil
 import subprocess
@@ -16,8 +17,7 @@ import numpy as np
 
 from vla_rl._console import say
 from vla_rl._files import read_json
-from vla_rl._report import Report
-from vla_rl._stats import paired, tally
+from vla_rl._stats import outcomes, paired, tally
 
 STANDARD_SUITES = ["libero_spatial", "libero_object", "libero_goal", "libero_10"]
 _TASK = "libero_object/0"
@@ -102,34 +102,38 @@ def _curation(out: Path, seed: int) -> dict[str, Any]:
 
 
 def _process_rewards(out: Path, seed: int) -> dict[str, Any]:
-    """Recover from a moved basket under each reward. The critic has seen only the usual scene."""
+    """Both the can and the basket are moved, so two stages must be learned. The critic saw only the usual scene."""
     task, seeded = f"env.tasks={_TASK}", f"seed={seed}"
     _stage(out / "demos", "demos", task, "episodes=30", seeded)
     _stage(out / "cloned", "sft", f"data={out / 'demos'}", "steps=1000", seeded)
     _stage(out / "videos", "demos", task, "episodes=10", "mistakes=12", seeded)
     _stage(out / "critic", "progress fit", f"data={out / 'videos'}", seeded)
-    common = [f"policy={out / 'cloned'}", "env.shift={basket_1:[0.09,0]}", "env.max_steps=160", seeded]
-    common += ["iterations=12", "validate_every=2", "validation_episodes=16"]
-    grpo = ["algorithm.groups=4", "algorithm.sampling_rounds=1", "algorithm.temperature=0.7"]
-    learned = ["reward=milestones", f"reward.model={out / 'critic'}"]
+    common = [f"policy={out / 'cloned'}", "env.shift={alphabet_soup_1:[-0.035,0],basket_1:[0.085,0]}", seeded]
+    common += ["env.max_steps=128", "iterations=28", "patience=null", "algorithm.minibatch_size=128"]
+    common += ["validate_every=4", "validation_episodes=8", "episodes=20"]
+    grpo = ["algorithm.groups=2", "algorithm.sampling_rounds=1", "algorithm.temperature=0.7"]
+    grpo, ppo = [*grpo, "algorithm.reward_to_go=true"], [*_PPO, "algorithm.episodes=16"]
+    halfway = ["reward=milestones", "reward.milestones=2", "reward.weight=0.5"]
+    learned = [*halfway, f"reward.model={out / 'critic'}"]
     arms = {
-        "grpo-sparse": grpo,
         "grpo-progress": grpo + learned,
-        "ppo-sparse": _PPO,
-        "ppo-progress": _PPO + learned,
+        "grpo-sparse": grpo,
+        "ppo-sparse": ppo,
+        "ppo-progress": ppo + learned,
         "grpo-srpo": [*grpo, "reward=srpo", "reward.model=srpo:microsoft/resnet-18", "reward.model.image_size=64"],
-        "truth": [*grpo, "reward=stage"],
+        "truth": [*grpo, *halfway, "reward.model=truth"],
     }
+    arms["cost-limited"] = [*arms["truth"], "algorithm.cost_limit=2", "algorithm.multiplier_rate=0.01"]
     runs = {name: _stage(out / name, "train", *common, *words) for name, words in arms.items()}
-    report = Report("Process rewards")
-    rows = [{"episodes": count, name: success} for name, run in runs.items() for count, success in run["curve"]]
-    report.curves(rows, {"Success on reserved placements": list(runs)}, x="episodes")
-    report.write(out)
     scores = {name: run["after"] | {key: run[key] for key in ("mean_success", "curve")} for name, run in runs.items()}
+    for name, score in scores.items():
+        rows = map(json.loads, (out / name / "metrics.jsonl").read_text().splitlines())
+        score["training_cost"] = float(np.mean([row["cost"] for row in rows if "cost" in row]))
     return {
         "arms": scores,
         "before": runs["truth"]["before"],
-        "note": "The basket is moved, so these are not LIBERO scores.",
+        "validation_episodes": 8,
+        "note": "Objects are moved, so these are not LIBERO scores.",
     }
 
 
@@ -149,24 +153,43 @@ def _steering(out: Path, seed: int) -> dict[str, Any]:
     _stage(out / "deas-critic", "critic", policy, data, "method=deas", seeded)
     arms = {"greedy": [], "base": ["greedy=false", warm], "random": ["steering=random", warm]}
     arms |= {name: [f"steering={out / f'{name}-critic'}", warm] for name in ("vgps", "deas")}
-    arms |= {f"vgps-{count}": [*arms["vgps"], f"candidates={count}"] for count in (4, 64)}
+    arms |= {f"vgps-{count}": [*arms["vgps"], f"candidates={count}"] for count in (4, 64) if seed == 0}
     scores = {name: _stage(out / name, "eval", policy, *words, seeded) for name, words in arms.items()}
-    outcomes = {name: [flag for task in s["tasks"].values() for flag in task["outcomes"]] for name, s in scores.items()}
-    for name, score in scores.items():
-        score["gain"] = {other: paired(outcomes[name], outcomes[other]) for other in ("base", "random", "greedy")}
+    for score in scores.values():
+        score["gain"] = {
+            other: paired(outcomes(score), outcomes(scores[other])) for other in ("base", "random", "greedy")
+        }
     from vla_rl._steering_cost import steering_cost  # brings torch
 
     return {"arms": scores, "cost": steering_cost(out / "cloned", out / "vgps-critic")}
 
 
 def _several_tasks(out: Path, seed: int) -> dict[str, Any]:
-    """The papers' setting: few demonstrations, RL, and the official starts as they are. Then with a cost limit."""
+    """The papers' setting: few demonstrations, RL, and the official starts as they are."""
     words = [_few_demos(out, seed), *_PPO, "reward=stage", f"seed={seed}"]
-    words += ["iterations=12", "validate_every=4", "validation_episodes=8"]
-    free = _stage(out / "rl", "train", *words)
-    limited = _stage(out / "limited", "train", *words, "algorithm.cost_limit=2", "algorithm.multiplier_rate=0.01")
-    arms = {"before": free["before"], "after": free["after"], "cost-limited": limited["after"]}
-    return {"arms": arms, "gain": free["gain"]}
+    run = _stage(out / "rl", "train", *words, "iterations=12", "validate_every=4", "validation_episodes=8")
+    return {"arms": {name: run[name] for name in ("before", "after")}, "gain": run["gain"]}
+
+
+def _flow(out: Path, seed: int) -> dict[str, Any]:
+    """The quickstart's task, with a flow head that PPO trains through flow-SDE."""
+    _stage(out / "demos", "demos", f"env.tasks={_TASK}", "episodes=30", f"seed={seed}")
+    _stage(out / "cloned", "sft", f"data={out / 'demos'}", "policy.head=flow_sde", "steps=2000", f"seed={seed}")
+    run = _stage(out / "rl", "train", "recipe=quickstart_flow", f"policy={out / 'cloned'}", f"seed={seed}")
+    arms = {name: run[name] for name in ("before", "after")}
+    return {"arms": arms, "gain": run["gain"], "note": "The basket is moved, so these are not LIBERO scores."}
+
+
+def _vlm(out: Path, seed: int) -> dict[str, Any]:
+    """Real pretrained weights through every command. It is far too short to learn the task."""
+    seeded, backbone = f"seed={seed}", "policy=HuggingFaceTB/SmolVLM-256M-Instruct"
+    _stage(out / "demos", "demos", f"env.tasks={_TASK}", "episodes=3", "env.image_size=128", seeded)
+    head = ["policy.head=gaussian", "policy.freeze_backbone=true"]
+    _stage(out / "cloned", "sft", f"data={out / 'demos'}", backbone, *head, "steps=1500", seeded)
+    words = [f"policy={out / 'cloned'}", "policy.freeze_backbone=false", "policy.lora=8", "reward=stage", seeded]
+    words += ["algorithm.groups=1", "algorithm.group_size=3", "algorithm.epochs=1", "algorithm.microbatch_size=4"]
+    _stage(out / "rl", "train", *words, "env.max_steps=32", "iterations=1", "episodes=1", "validation_episodes=1")
+    return {"arms": {"after": _stage(out / "scores", "eval", f"policy={out / 'rl' / 'latest'}", "episodes=3")}}
 
 
 EXPERIMENTS: dict[str, Callable[[Path, int], dict[str, Any]]] = {
@@ -179,4 +202,6 @@ EXPERIMENTS: dict[str, Callable[[Path, int], dict[str, Any]]] = {
     "process-rewards": _process_rewards,
     "steering": _steering,
     "several-tasks": _several_tasks,
+    "flow": _flow,
+    "vlm": _vlm,
 }

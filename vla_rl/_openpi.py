@@ -2,16 +2,12 @@
 
 import asyncio
 import logging
-import os
-import re
 import threading
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
-
-from vla_rl._errors import UserError
 
 STATE, PROMPT = "observation/state", "prompt"
 _LIBERO_CAMERAS = {"agentview": "observation/image", "wrist": "observation/wrist_image"}
@@ -55,18 +51,6 @@ def resize_with_pad(frame: np.ndarray, size: int, method: Image.Resampling) -> n
     resized = np.asarray(Image.fromarray(frame).resize((width, height), method))
     padded[top : top + height, left : left + width] = resized
     return padded
-
-
-def read_key(variable: str | None, option: str) -> str:
-    """Empty, if no variable is named."""
-    if variable is None:
-        return ""
-    key = os.environ.get(str(variable), "").strip()
-    if not key:  # not quoted, since it may be the key itself
-        raise UserError(f"{option} names no environment variable that is set. Export the key, and give that name.")
-    if not re.fullmatch(r"[!-~]+", key):
-        raise UserError(f"{variable} holds spaces or characters that no key has. Export it again.")
-    return key
 
 
 class NetworkThread:

@@ -15,6 +15,7 @@ import numpy as np
 from PIL import Image
 
 from vla_rl._files import write_text
+from vla_rl._ranks import leads
 from vla_rl.data._video import VideoWriter
 
 _CLIP_HEIGHT = 160
@@ -60,6 +61,11 @@ class Report:
             figure.savefig(buffer := io.BytesIO(), format="svg")
             self._parts.append(f'<figure><img alt="{escape(title)}" src="{_inline("image/svg+xml", buffer)}"></figure>')
 
+    def image(self, path: Path, caption: str) -> None:
+        source = _inline("image/png", io.BytesIO(path.read_bytes()))
+        self._parts.append(f'<img alt="{escape(caption)}" src="{source}" style="max-width:100%">')
+        self.paragraph(caption)
+
     def video(self, frames: np.ndarray, fps: int, caption: str) -> None:
         self._parts.append(f"<figure>{_video(frames, fps)}<figcaption>{escape(caption)}</figcaption></figure>")
 
@@ -80,6 +86,8 @@ class Report:
         self._parts.append(f"<details><summary>{escape(title)}</summary><pre>{text}</pre></details>")
 
     def write(self, out: Path) -> None:
+        if not leads():
+            return
         template = Template(files("vla_rl.assets").joinpath("report.html").read_text())
         write_text(out / "report.html", template.substitute(title=escape(self._title), body="\n".join(self._parts)))
 

@@ -11,6 +11,7 @@ from vla_rl._errors import UserError, check_choice
 from vla_rl._experiments import EXPERIMENTS, STANDARD_SUITES
 from vla_rl._files import explain, write_text
 from vla_rl._runs import CONFIG, check_unused, write_result
+from vla_rl._seeds import pool, write_report
 from vla_rl._stats import describe
 
 _DETAILS = (
@@ -29,11 +30,14 @@ def _run(name: str, words: list[str]) -> int:
     settings = {key: value for key, _, value in (word.partition("=") for word in words)}
     for key in settings:
         check_choice("key", key, ["seed", "out", *["tasks"] * (name == "parity")])
-    if not (seed := settings.get("seed", "0")).isdecimal() or int(seed) >= 2**32:
-        raise UserError(f"seed must be a whole number from 0 to {2**32 - 1}, not {seed!r}.")
+    given = settings.get("seed", "0").strip("[]").split(",")
+    if not all(seed.isdecimal() and int(seed) < 2**32 for seed in given) or (name == "parity" and len(given) > 1):
+        raise UserError(f"seed must be a whole number from 0 to {2**32 - 1}, or several as in 0,1,2 (not for parity).")
+    seeds = list(dict.fromkeys(map(int, given)))
+    seed = seeds if len(seeds) > 1 else seeds[0]
     out = Path(settings.get("out") or f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}").expanduser()
     tasks = _config.task_list(settings.get("tasks", "")) or [*STANDARD_SUITES, "libero_90"]
-    config = _config.dump({"experiment": name, "seed": int(seed)} | ({"tasks": tasks} if name == "parity" else {}))
+    config = _config.dump({"experiment": name, "seed": seed} | ({"tasks": tasks} if name == "parity" else {}))
     if (out / "result.json").exists() or not (out / CONFIG).is_file() or (out / CONFIG).read_text() != config:
         check_unused(out)
     write_text(out / CONFIG, config)
@@ -42,13 +46,17 @@ def _run(name: str, words: list[str]) -> int:
     if name == "parity":
         from vla_rl._parity import parity
 
-        return 0 if parity(out, tasks, int(seed))["holds"] else 1
-    result = EXPERIMENTS[name](out, int(seed))
-    result["arms"] = {
-        arm: {key: value for key, value in score.items() if key not in _DETAILS}
-        for arm, score in result["arms"].items()
-    }
-    write_result(out, name, result | {"seed": int(seed)})
+        return 0 if parity(out, tasks, seeds[0])["holds"] else 1
+    folders = [out / f"seed-{each}" for each in seeds] if len(seeds) > 1 else [out]
+    results = [EXPERIMENTS[name](folder, each) for folder, each in zip(folders, seeds, strict=True)]
+    result = pool(results)
+    if not (out / "report.html").exists():  # the quickstart has its training run's own
+        write_report(out, name, result["arms"])
+    for folder, each, own in zip(folders, seeds, results, strict=True):
+        arms = {arm: {key: score[key] for key in score if key not in _DETAILS} for arm, score in own["arms"].items()}
+        write_result(folder, name, own | {"arms": arms, "seed": each})
+    if len(seeds) > 1:
+        write_result(out, name, result | {"seed": seeds})
     say("\n" + "\n".join(f"{arm:18} {describe(score)}" for arm, score in result["arms"].items()))
     if "note" in result:
         say(result["note"])
@@ -60,7 +68,7 @@ def _run(name: str, words: list[str]) -> int:
 def main(argv: list[str]) -> int:
     if not argv or {"--help", "-h"} & set(argv):
         print("Usage: scripts/quickstart [seed=N] [out=DIR]")
-        print(f"       scripts/reproduce {'|'.join([*EXPERIMENTS][1:])}|parity [seed=N] [out=DIR]")
+        print(f"       scripts/reproduce {'|'.join([*EXPERIMENTS][1:])}|parity [seed=N,...] [out=DIR]")
         print("Example: scripts/reproduce parity tasks=libero_goal out=runs/parity")
         return 0 if argv else 2
     try:

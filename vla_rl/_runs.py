@@ -11,6 +11,7 @@ import numpy as np
 
 from vla_rl._errors import UserError
 from vla_rl._files import write_json
+from vla_rl._ranks import leads
 from vla_rl._report import Report
 from vla_rl.rollout import collect
 from vla_rl.sim.env import LiberoEnv
@@ -18,10 +19,23 @@ from vla_rl.types import LIBERO_ACTIONS, Episode, EpisodeSpec, Observation, Samp
 
 RESULT_FORMAT = 1
 CONFIG = "config.yaml"
-_PACKAGES = ("vla-rl", "mujoco", "robosuite", "hf-libero", "numba", "numpy", "torch", "gymnasium")
+_PACKAGES = (
+    "vla-rl",
+    "mujoco",
+    "robosuite",
+    "hf-libero",
+    "numba",
+    "numpy",
+    "torch",
+    "gymnasium",
+    "transformers",
+    "lerobot",
+)
 
 
 def check_unused(out: Path, *allowed: str) -> None:
+    if not leads():  # by now the first rank may have written here
+        return
     if out.is_file():
         raise UserError(f"{out} is a file. Give a new folder as out=.")
     if out.is_dir() and any(entry.name not in allowed and not entry.name.startswith(".") for entry in out.iterdir()):
@@ -51,16 +65,17 @@ def hardware() -> str:
 def write_result(out: Path, command: str, result: dict[str, Any]) -> dict[str, Any]:
     """result.json is written last, so it marks a finished run."""
     result = {"format": RESULT_FORMAT, "command": command} | result | {"versions": versions(), "hardware": hardware()}
-    write_json(out / "result.json", result)
+    if leads():
+        write_json(out / "result.json", result)
     return result
 
 
 def add_video(report: Report, env: LiberoEnv, spec: EpisodeSpec, actions: np.ndarray, label: str) -> None:
     """Replay an episode's actions in the fast engine, to film every step at 256 px whatever the policy saw."""
-    if not len(actions):
+    if not len(actions) or not leads():
         return
     with closing(LiberoEnv(**env.scene, max_steps=len(actions))) as studio:
-        (episode,) = collect(studio, _Replay(actions), [spec], keep_images=True)
+        (episode,) = collect(studio, Replay({spec.seed: actions}), [spec], keep_images=True)
     frames = np.concatenate([episode.images[camera] for camera in studio.cameras], axis=2)
     report.video(frames, round(env.action_spec.rate_hz), f"{label}: {episode.instruction}")
 
@@ -69,12 +84,15 @@ def outcome(episode: Episode) -> str:
     return "succeeds" if episode.success else "diverges" if episode.diverged else "fails"
 
 
-class _Replay:
+class Replay:
+    """Plays recorded actions [steps, A] again, by each episode's seed."""
+
     action_spec = LIBERO_ACTIONS
     cameras: tuple[str, ...] = ()
 
-    def __init__(self, actions: np.ndarray) -> None:
-        self._actions = actions
+    def __init__(self, actions: dict[int, np.ndarray], horizon: int = 1) -> None:
+        self._actions, self._ahead = actions, np.arange(horizon)
 
     def sample(self, obs: Observation, greedy: bool) -> Sample:
-        return Sample(self._actions[obs.keys[:, 1], None])
+        chunks = [self._actions[seed].take(step + self._ahead, 0, mode="clip") for seed, step in obs.keys.tolist()]
+        return Sample(np.array(chunks))

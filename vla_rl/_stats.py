@@ -23,6 +23,11 @@ def tally(outcomes: Sequence[bool] | np.ndarray) -> dict[str, Any]:
     }
 
 
+def outcomes(*scores: dict[str, Any]) -> list[bool]:
+    """Start by start, task after task."""
+    return [flag for score in scores for task in score["tasks"].values() for flag in task["outcomes"]]
+
+
 def paired(first: Sequence[bool], second: Sequence[bool]) -> dict[str, Any]:
     """How much better `first` did than `second` on the same starts.
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from vla_rl._errors import check_choice, require
 from vla_rl._files import write_text
+from vla_rl._ranks import leads
 
 TRACKERS = ("tensorboard", "wandb")
 
@@ -26,9 +27,11 @@ class Tracker:
 
     def __init__(self, out: Path, trackers: Sequence[str] = (), rows: Sequence[dict[str, Any]] = ()) -> None:
         names, self.rows, self._path = check_trackers(trackers), list(rows), out / "metrics.jsonl"
-        write_text(self._path, "".join(json.dumps(row) + "\n" for row in rows))
         self._board: Any = None
         self._wandb: Any = None
+        if not leads():
+            return
+        write_text(self._path, "".join(json.dumps(row) + "\n" for row in rows))
         if "tensorboard" in names:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -44,6 +47,8 @@ class Tracker:
     def log(self, metrics: dict[str, float], step: int) -> None:
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
         self.rows.append({"step": step} | finite)
+        if not leads():
+            return
         with self._path.open("a") as file:
             file.write(json.dumps(self.rows[-1]) + "\n")
         for name, value in finite.items() if self._board else ():

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from vla_rl import _ranks
 from vla_rl._errors import UserError
 from vla_rl._files import atomic
 
@@ -25,12 +26,17 @@ def write(path: Path, header: dict[str, Any], tensors: dict[str, Tensor]) -> Non
         scratch.write_bytes(save(tensors, {"vla_rl": text, "sha256": _digest(text, tensors)}))
 
 
-def read(path: Path, kind: str, newest: int, makers: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The header must have the key `kind`. `makers` names the commands that write such a file."""
+def read(
+    path: Path, kind: str, newest: int, makers: str, mapped: bool = False
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The header must have the key `kind`. `makers` names the commands that write such a file.
+
+    `mapped` tensors stay in the file, and take no memory until they are copied.
+    """
     damaged = f"The checkpoint {path} is damaged or incomplete ({{}}). Copy it again, or use another."
     try:
         with safe_open(path, "pt") as file:
-            metadata, tensors = file.metadata() or {}, {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            metadata, tensors = file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (SafetensorError, OSError) as error:
         raise UserError(damaged.replace("{}", str(error))) from None
     if "vla_rl" not in metadata:
@@ -42,7 +48,7 @@ def read(path: Path, kind: str, newest: int, makers: str) -> tuple[dict[str, Any
         raise UserError(f"{path} holds no {kind} model. Give a checkpoint from {makers}.")
     if header["format"] > newest:
         raise UserError(f"{path} has format {header['format']}, and this vla-rl reads up to {newest}. Upgrade vla-rl.")
-    return header, tensors
+    return header, tensors if mapped else {name: tensor.clone() for name, tensor in tensors.items()}
 
 
 def locate(source: str, file: str, makers: str) -> Path:
@@ -66,6 +72,8 @@ def locate(source: str, file: str, makers: str) -> Path:
 def resolve_device(name: str | torch.device) -> torch.device:
     try:
         device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+        if device == torch.device("cuda") and _ranks.size() > 1:
+            torch.cuda.set_device(device := torch.device("cuda", _ranks.local_rank()))
         torch.zeros(1, device=device)
     except (RuntimeError, AssertionError, TypeError, ImportError):
         raise UserError(f"The device {name!r} is not available. Use device=cpu, or see `vla-rl doctor`.") from None
@@ -76,5 +84,5 @@ def _digest(header: str, tensors: dict[str, Tensor]) -> str:
     digest = hashlib.sha256(header.encode())
     for name in sorted(tensors):
         digest.update(f"{name}{tensors[name].dtype}{list(tensors[name].shape)}".encode())
-        digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().tobytes())
+        digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()

@@ -6,20 +6,32 @@ import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from vla_rl import __version__, _config
-from vla_rl._console import say
-from vla_rl._errors import UserError, check_choice, check_flag, check_number, unknown
+from vla_rl import __version__, _collective, _config, _ranks
+from vla_rl._console import console, say
+from vla_rl._errors import UserError, check_choice, check_flag, check_number, check_settings, unknown
 from vla_rl._files import explain, write_text
 
 __all__ = ["main"]
 
 Config = dict[str, Any]
 _CONFIG = "config.yaml"
-_FREE_ON_RESUME = ("iterations", "audit", "device", "trackers", "env.threads", "env.num_envs")
+_opened = ExitStack()  # connections to policy servers, for the length of a command
+_FREE_ON_RESUME: tuple[str, ...] = (
+    "iterations",
+    "patience",
+    "audit",
+    "device",
+    "trackers",
+    "env.threads",
+    "env.num_envs",
+    "env.overlap",
+)
+_FREE_ON_RESUME += ("shard", "algorithm.microbatch_size", "policy.checkpointing", "policy.base")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -45,14 +57,17 @@ def main(argv: list[str] | None = None) -> int:
         if {"--help", "-h"} & set(words):
             print(_help(command))
             return 0
+        if _ranks.size() > 1 and command not in ("train", "eval"):
+            raise UserError("Only train and eval use several ranks. Run this command without torchrun.")
         config = _config.parse(command, words)
         check_flag("resume", config.get("resume", False))
         if config.get("resume"):
             config = _resumed(config, words)
         out = _claim(config, command)
-        return _COMMANDS[command](config, out) or 0
+        with _opened:
+            return _COMMANDS[command](config, out) or 0
     except (UserError, OSError) as error:
-        say(f"Error: {explain(error) if isinstance(error, OSError) else error}")
+        console.print(f"Error: {explain(error) if isinstance(error, OSError) else error}")  # on any rank
         return 2
     except KeyboardInterrupt:
         say(
@@ -60,7 +75,7 @@ def main(argv: list[str] | None = None) -> int:
         )
         return 130
     finally:
-        if out:
+        if out and _ranks.leads():
             _release(out)
 
 
@@ -83,16 +98,16 @@ def _help(command: str) -> str:
 
 def _claim(config: Config, command: str) -> Path | None:
     """Make sure that the output folder is new and writable before any long work."""
-    if command == "doctor" and not config["out"]:
+    if command in ("doctor", "inspect", "serve") and not config.get("out"):
         return None
     from vla_rl._runs import check_unused
 
     config["out"] = config["out"] or f"runs/{command.replace(' ', '-')}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-    out = Path(config["out"]).expanduser()
-    if not config.get("resume"):
-        check_unused(out)
-        write_text(out / _CONFIG, _config.dump(config))
-    return out
+    if not config.get("resume") and _ranks.leads():
+        check_unused(Path(config["out"]).expanduser())
+        write_text(Path(config["out"]).expanduser() / _CONFIG, _config.dump(config))
+    config["out"] = _collective.gather(config["out"])[0]
+    return Path(config["out"]).expanduser()
 
 
 def _resumable(out: Path | None) -> bool:
@@ -118,17 +133,27 @@ def _resumed(given: Config, words: list[str]) -> Config:
     stored, named = dict(_config.flatten(config)), {word.partition("=")[0].lstrip("+") for word in words}
     for key, value in _config.flatten(given):
         named |= {key} if key.startswith("reward.model.") and "reward.model" in named else set()
-        if key in named & {*_FREE_ON_RESUME, "out", "resume"}:
+        typed = key.replace("policy_settings.", "policy.")
+        if typed in named & {*_FREE_ON_RESUME, "out", "resume"}:
             _config.assign(config, key, value)
-        elif key.removesuffix("._target_") in named and key != "policy" and value != stored.get(key):
-            raise UserError(f"This run has {key}={stored.get(key)}, which cannot change on resuming. Start a new run.")
+        elif typed.removesuffix("._target_") in named and key != "policy" and value != stored.get(key):
+            raise UserError(
+                f"This run has {typed}={stored.get(key)}, which cannot change on resuming. Start a new run."
+            )
     return config
 
 
-def _actor(source: str | None, device: str) -> Any:
+def _actor(source: str | None, device: str, settings: Config) -> Any:
     if not source:
         raise UserError("Give policy=PATH, the folder that `vla-rl sft` or `vla-rl train` wrote.")
+    if source.lower().startswith(("ws://", "wss://")):
+        from vla_rl.remote import RemotePolicy
+
+        check_settings(RemotePolicy, settings)
+        return _opened.enter_context(closing(RemotePolicy(source, **settings)))
     if source.lower() == "scripted":
+        if settings:
+            raise UserError(f"The scripted expert takes no settings. Leave out policy.{min(settings)}.")
         from vla_rl.sim.expert import ScriptedExpert
 
         return ScriptedExpert()
@@ -138,13 +163,13 @@ def _actor(source: str | None, device: str) -> Any:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     from vla_rl.checkpoint import load_policy
 
-    return load_policy(source, device)
+    return load_policy(source, device, **settings)
 
 
 def _sampler(config: Config, samples: bool, remedy: str) -> Any:
     """The policy, at the temperature asked for."""
-    actor, temperature = _actor(config["policy"], config.get("device", "cpu")), config["temperature"]
-    check_number("temperature", temperature, 1e-6)
+    check_number("temperature", temperature := config["temperature"], 1e-6)
+    actor = _actor(config["policy"], config.get("device", "cpu"), config["policy_settings"])
     if temperature != 1:
         if not (samples and hasattr(actor, "temperature")):
             raise UserError(f"temperature applies to a checkpoint that samples. {remedy}")
@@ -162,12 +187,14 @@ def _env_maker(config: Config, out: Path, actors: list[Any], inherit: tuple[str,
     env.update({key: value for key, value in defaults.items() if env[key] is None})
     if env["tasks"] is None:
         raise UserError("Name the tasks, as in env.tasks=[libero_object/0].")
-    write_text(out / _CONFIG, _config.dump(config | ({"resume": False} if "resume" in config else {})))
+    if _ranks.leads():
+        write_text(out / _CONFIG, _config.dump(config | ({"resume": False} if "resume" in config else {})))
     return _config.build(env, "env")
 
 
 def _rest(config: Config, *used: str) -> Config:
-    return {key: value for key, value in config.items() if key not in ("out", "env", "policy", "temperature", *used)}
+    handled = ("out", "env", "policy", "policy_settings", "temperature", *used)
+    return {key: value for key, value in config.items() if key not in handled}
 
 
 def _data(config: Config) -> str:
@@ -187,19 +214,26 @@ def _demos(config: Config, out: Path) -> None:
 
 
 def _sft(config: Config, out: Path) -> None:
-    check_choice("policy to clone into", config["policy"], ["mini"])
     data = _data(config)
     from vla_rl.sft import sft
 
-    sft(data, out, **_rest(config, "data"))
+    sft(
+        data, out, policy=config["policy"] or "mini", policy_settings=config["policy_settings"], **_rest(config, "data")
+    )
+
+
+def _trainable(source: str | None, config: Config) -> Any:
+    policy = _actor(source, config["device"], config["policy_settings"])
+    if not hasattr(policy, "score"):
+        raise UserError(
+            "The scripted expert and remote policies cannot learn. Give a checkpoint, or clone one with `vla-rl demos` "
+            "and `vla-rl sft`."
+        )
+    return policy
 
 
 def _train(config: Config, out: Path) -> None:
-    policy = _actor(str(out / "latest") if _resumable(out) else config["policy"], config["device"])
-    if not hasattr(policy, "score"):
-        raise UserError(
-            "The scripted expert cannot learn. Clone it with `vla-rl demos` and `vla-rl sft`, and train that."
-        )
+    policy = _trainable(str(out / "latest") if _resumable(out) else config["policy"], config)
     from vla_rl.train import train
 
     parts = {
@@ -212,26 +246,54 @@ def _train(config: Config, out: Path) -> None:
 
 def _critic(config: Config, out: Path) -> None:
     data, policy = _data(config), _sampler(config, config["method"] == "calql", "Only method=calql does.")
-    if not hasattr(policy, "score"):
-        raise UserError("A critic reads the scene through a policy's backbone. Give a checkpoint as policy=.")
     from vla_rl.critic import train_critic
 
     train_critic(policy, data, out, **_rest(config, "data", "device"))
 
 
+def _steered(config: Config) -> Any:
+    """The policy, steered if that is asked for."""
+    if not config["steering"] and (config["candidates"], config["beta"]) != (16, 0):
+        raise UserError("candidates and beta apply to steering. Give steering=PATH, a run of `vla-rl critic`.")
+    actor = _sampler(config, bool(config["steering"]) or not config["greedy"], "Add greedy=false, or steering=.")
+    if not config["steering"]:
+        return actor
+    from vla_rl.critics import QCritic
+    from vla_rl.steering import Steered
+
+    critic = None if config["steering"].lower() == "random" else QCritic.load(config["steering"], config["device"])
+    return Steered(actor, critic, config["candidates"], config["beta"])
+
+
+def _serve(config: Config, out: None) -> None:
+    actor = _steered(config)
+    from vla_rl.serve import serve
+
+    serve(actor, **_rest(config, "steering", "candidates", "beta", "device"))
+
+
+def _inspect(config: Config, out: Path | None) -> None:
+    if not config["policy"]:
+        raise UserError("Give policy=PATH: a checkpoint's folder, or a hub id.")
+    from vla_rl._inspect import inspect
+
+    inspect(config["policy"], config["policy_settings"], out, config["gpus"])
+
+
+def _export(config: Config, out: Path) -> None:
+    policy = _actor(config["policy"], "cpu", config["policy_settings"])
+    from vla_rl._runs import write_result
+    from vla_rl.checkpoint import export_policy
+
+    export_policy(policy, out / "checkpoint")
+    write_result(out, "export", {"policy": config["policy"], "base": policy._config["base"]})
+    say(f"Exported to {out / 'checkpoint'}, in the layout of {policy._config['base']}.")
+
+
 def _eval(config: Config, out: Path) -> None:
     if config["setting"] not in ("official", "trained"):
         raise unknown("setting", config["setting"], ("official", "trained"))
-    actors = [_sampler(config, bool(config["steering"]) or not config["greedy"], "Add greedy=false, or steering=.")]
-    actors += [_actor(config["compare"], config["device"])] if config["compare"] else []
-    if config["steering"]:
-        from vla_rl.critics import QCritic
-        from vla_rl.steering import Steered
-
-        critic = None if config["steering"].lower() == "random" else QCritic.load(config["steering"], config["device"])
-        actors[0] = Steered(actors[0], critic, config["candidates"], config["beta"])
-    elif (config["candidates"], config["beta"]) != (16, 0):
-        raise UserError("candidates and beta apply to steering. Give steering=PATH, a run of `vla-rl critic`.")
+    actors = [_steered(config)] + ([_actor(config["compare"], config["device"], {})] if config["compare"] else [])
     from vla_rl.evaluate import evaluate
 
     make_env = _env_maker(config, out, actors, ("shift", "perturb") if config["setting"] == "trained" else ())
@@ -241,7 +303,7 @@ def _eval(config: Config, out: Path) -> None:
         make_env,
         out,
         compare=actors[1] if actors[1:] else None,
-        labels=labels,
+        labels=labels | {"policy_settings": getattr(actors[0], "_settings", config["policy_settings"])},
         **_rest(config, "device", "candidates", "beta", *labels),
     )
 
@@ -287,9 +349,17 @@ def _progress(name: str, config: Config, out: Path) -> None:
 
 
 def _bench(config: Config, out: Path) -> None:
-    from vla_rl._bench import bench
+    from vla_rl._bench import SUITES_FIRST_TASKS, bench, bench_policy
 
-    bench(out, tasks=config["env"]["tasks"], renderer=config["env"]["renderer"], **_rest(config))
+    if config["policy"]:
+        policy = _trainable(config["policy"], config)
+        make_env = _env_maker(config, out, [policy], ())
+        bench_policy(out, policy, make_env, config["repeats"], config["microbatch_size"])
+        return
+    env, usual = config["env"], _config.parse("bench", [])["env"]
+    if changed := [key for key in env if key not in ("tasks", "renderer") and env[key] != usual.get(key)]:
+        raise UserError(f"env.{changed[0]} applies when a policy is timed. Give policy=, or leave it out.")
+    bench(out, env["tasks"] or SUITES_FIRST_TASKS, env["renderer"], config["repeats"], config["scaling"])
 
 
 def _doctor(config: Config, out: Path | None) -> int:
@@ -304,6 +374,9 @@ _COMMANDS: dict[str, Callable[..., int | None]] = {
     "train": _train,
     "eval": _eval,
     "critic": _critic,
+    "serve": _serve,
+    "inspect": _inspect,
+    "export": _export,
     **{f"progress {name}": functools.partial(_progress, name) for name in ("score", "fit", "bench", "audit", "curate")},
     "bench": _bench,
     "doctor": _doctor,

@@ -47,6 +47,11 @@ def train_critic(
     """Write the critic to `out`/checkpoint. `policy` lends its frozen backbone. `discount` is for each chunk."""
     out = Path(out)
     check_unused(out, CONFIG)
+    if not isinstance(policy, Mini):
+        raise UserError(
+            "A critic reads the scene through the backbone of a mini policy, and can then steer any other. "
+            "Clone one on the same data and with the same horizon, and give that as policy=."
+        )
     check_choice("method", method, BINS)
     check_count("steps", steps)
     check_count("seed", seed, 0, 2**32 - 1)

@@ -1,21 +1,24 @@
 """Score an actor under a published protocol."""
 
+import json
 import os
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vla_rl._console import progress, say
+from vla_rl._console import say
 from vla_rl._errors import UserError, check_choice, check_count, check_flag
 from vla_rl._report import Report
 from vla_rl._runs import CONFIG, add_video, check_unused, outcome, write_result
+from vla_rl._spread import everyones, play_share
 from vla_rl._stats import describe, describe_difference, paired, tally
 from vla_rl._tracking import Tracker
 from vla_rl.protocols import Actor
-from vla_rl.rollout import check_fit, collect
+from vla_rl.rollout import check_fit
 from vla_rl.sim._starts import PERTURBATIONS
 from vla_rl.sim.env import LiberoEnv
 from vla_rl.sim.tasks import OFFICIAL_STARTS, get_protocol
@@ -66,6 +69,9 @@ def evaluate(
         say(line)
         report.paragraph(line)
         rows = [[*row, describe(rival["tasks"][row[0]])] for row in rows]
+    if verdict := _against_published(policy, result):
+        say(verdict)
+        report.paragraph(verdict)
     report.table(["Task", "Instruction", "Success", *["The other policy"] * bool(other)], rows)
     if robustness:
         result["robustness"] = _robustness(policy, make_env, env.scene["perturb"], specs, own, greedy, report)
@@ -115,8 +121,7 @@ def evaluation_specs(env: LiberoEnv, starts: str, episodes: int | None, seed: in
 
 
 def play(env: LiberoEnv, actor: Actor, specs: Sequence[EpisodeSpec], label: str, greedy: bool = True) -> list[Episode]:
-    with progress(label, len(specs)) as advance:
-        episodes = collect(env, actor, specs, greedy=greedy, on_episode=lambda episode: advance())
+    episodes = list(everyones(play_share(env, actor, specs, label, greedy=greedy)).values())
     if diverged := sum(episode.diverged for episode in episodes):
         say(f"Warning: the simulation diverged in {diverged} of {len(episodes)} episodes. They count as failures.")
     return episodes
@@ -171,6 +176,23 @@ def protocol_record(
         **env.simulator,
         **env.scene,
     }
+
+
+def _against_published(policy: Actor, result: dict[str, Any]) -> str | None:
+    """Add the authors' score to the result, if this is one of their checkpoints, untouched, on a whole suite."""
+    suites = {name.partition("/")[0] for name in result["tasks"]}
+    name, protocol = getattr(policy, "_released_as", None), result["protocol"]
+    if not name or len(suites) > 1 or len(result["tasks"]) != 10 or not protocol["libero_score"]:
+        return None
+    table = json.loads(files("vla_rl.assets").joinpath("published_scores.json").read_text())
+    entries = [entry for key, entry in table.items() if key.lower().endswith(f"/{name.lower()}")]
+    if not entries or (percent := entries[0]["percent"].get(suites.pop())) is None:
+        return None
+    source, theirs, (low, high) = entries[0]["source"], entries[0]["protocol"], result["interval"]
+    result["published"] = {"rate": percent / 100, "source": source, "protocol": theirs}
+    verdict = "inside" if low <= percent / 100 <= high else "outside"
+    hint = "" if theirs == protocol["protocol"] else f" It was measured under env.protocol={theirs}."
+    return f"Published: {percent}% ({source}), which is {verdict} this interval.{hint}"
 
 
 def _robustness(

@@ -16,7 +16,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
 from vla_rl import _openpi
-from vla_rl._errors import UserError, check_count, check_number
+from vla_rl._errors import UserError, check_count, check_number, read_key
 from vla_rl._wire import pack, unpack
 from vla_rl.types import LIBERO_ACTIONS, ActionSpec, Observation, Sample
 
@@ -45,7 +45,7 @@ class RemotePolicy:
         check_count("policy.horizon", 1 if horizon is None else horizon)
         check_number("policy.timeout", timeout, 0.01, 86400)
         check_count("policy.connections", connections, 1, 64)
-        self._client = _Client(_checked(url), _openpi.read_key(api_key_env, "policy.api_key_env"), timeout, connections)
+        self._client = _Client(_checked(url), read_key(api_key_env, "policy.api_key_env"), timeout, connections)
         self._network: _openpi.NetworkThread | None = None
         self.action_spec, self.horizon = LIBERO_ACTIONS, horizon
         self.cameras: tuple[str, ...] = ("agentview", "wrist")

@@ -1,7 +1,9 @@
 """The one loop in which an actor meets an environment."""
 
+import functools
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -23,46 +25,97 @@ def collect(
     keep_images: bool = False,
     on_episode: Callable[[Episode], None] | None = None,
 ) -> list[Episode]:
-    """Run one episode for each spec, and return them in that order. A row that finishes takes the next spec."""
+    """Run one episode for each spec, and return them in that order. A row that finishes takes the next spec.
+
+    If the environment has `overlap`, its rows form two lanes, and the actor decides for one while the other moves.
+    """
     check_fit(env, actor)
-    queue = deque(enumerate(specs))
-    running: dict[int, _Recording] = {}
-    finished: dict[int, Episode] = {}
-    first = True
-    while queue or running:
-        idle = [row for row in range(env.num_envs) if row not in running]
-        fresh = {row: _Recording(*queue.popleft(), keep_images) for row in idle[: len(queue)]}
-        if fresh:
-            spare = dict.fromkeys(idle[len(fresh) :], specs[0]) if first else {}  # a first reset must cover all rows
-            obs, info = _reset(env, spare | {row: recording.spec for row, recording in fresh.items()}, first)
-            for row, recording in fresh.items():
-                recording.see(obs, info, row)
-            running |= fresh
-            _halt(env, list(spare))
-            first, over = False, np.flatnonzero(info["diverged"])  # a scene can blow up while it settles
-        if not fresh or not running.keys() & set(over):
-            rows = sorted(running)
-            sample = actor.sample(_select(obs, info, rows, [running[row].key for row in rows]), greedy)
-            actions = np.zeros((env.num_envs, *sample.actions.shape[1:]), sample.actions.dtype)
-            actions[rows] = sample.actions
-            obs, _, terminated, truncated, info = env.step(actions)
-            for index, row in enumerate(rows):
-                running[row].act(sample, index, info, row)
-                running[row].see(obs, info, row)
-            ended = [] if sample.done is None else np.compress(sample.done, rows).tolist()
-            _halt(env, ended)
-            over = np.r_[np.flatnonzero(terminated | truncated), np.array(ended, int)]
-        for row in running.keys() & set(over):
-            recording = running.pop(row)
-            finished[recording.index] = recording.finish(info, row, actor.action_spec.size)
-            if on_episode:
-                on_episode(finished[recording.index])
-    return [finished[index] for index in range(len(specs))]
+    if not specs:
+        return []
+    rows = _Rows(env, specs, keep_images, actor.action_spec.size, on_episode)
+    overlap = getattr(env.unwrapped, "overlap", False)
+    lanes = deque(lane.tolist() for lane in np.array_split(np.arange(env.num_envs), 1 + overlap))
+    asked: deque[tuple[list[int], Callable[[], Sample]]] = deque()
+    with ThreadPoolExecutor(1) as thinker:
+        while rows.queue or rows.running:
+            while len(asked) < len(lanes):
+                lanes.rotate(-1)
+                active = rows.fill(lanes[-1])
+                decide = functools.partial(actor.sample, rows.observe(active), greedy)
+                asked.append((active, thinker.submit(decide).result if active and overlap else decide))
+            active, answer = asked.popleft()
+            if active:
+                rows.step(active, answer(), overlap)
+    return [rows.finished[index] for index in range(len(specs))]
+
+
+class _Rows:
+    """Which episode each row of the environment is playing, and what it last saw."""
+
+    _obs: dict[str, Any]
+    _info: dict[str, Any]
+
+    def __init__(
+        self,
+        env: VectorEnv,
+        specs: Sequence[EpisodeSpec],
+        keep_images: bool,
+        action_size: int,
+        on_episode: Callable[[Episode], None] | None,
+    ) -> None:
+        self._env, self._keep_images, self._action_size, self._on_episode = env, keep_images, action_size, on_episode
+        self.queue = deque(enumerate(specs))
+        self.running: dict[int, _Recording] = {}
+        self.finished: dict[int, Episode] = {}
+        spare = list(range(len(specs), env.num_envs))
+        self._begin(list(range(env.num_envs)), dict.fromkeys(spare, specs[0]))  # a first reset must cover all rows
+        _halt(env, spare)
+
+    def fill(self, lane: list[int]) -> list[int]:
+        """Give its idle rows the next specs, and return those that need a decision."""
+        while self.queue and (idle := [row for row in lane if row not in self.running]):
+            self._begin(idle, None)
+        return [row for row in lane if row in self.running]
+
+    def observe(self, rows: list[int]) -> Observation:
+        return _select(self._obs, self._info, rows, [self.running[row].key for row in rows])
+
+    def step(self, rows: list[int], sample: Sample, alone: bool) -> None:
+        actions = np.zeros((self._env.num_envs, *sample.actions.shape[1:]), sample.actions.dtype)
+        actions[rows] = sample.actions
+        inner: Any = self._env.unwrapped
+        self._obs, _, terminated, truncated, self._info = (
+            inner._step(actions, rows) if alone else self._env.step(actions)
+        )
+        for index, row in enumerate(rows):
+            self.running[row].act(sample, index, self._info, row)
+            self.running[row].see(self._obs, self._info, row)
+        ended = [] if sample.done is None else np.compress(sample.done, rows).tolist()
+        _halt(self._env, ended)
+        self._finish([row for row in rows if terminated[row] or truncated[row] or row in ended])
+
+    def _begin(self, idle: list[int], spare: dict[int, EpisodeSpec] | None) -> None:
+        fresh = {row: _Recording(*self.queue.popleft(), self._keep_images) for row in idle[: len(self.queue)]}
+        specs = (spare or {}) | {row: recording.spec for row, recording in fresh.items()}
+        self._obs, self._info = _reset(self._env, specs, first=spare is not None)
+        for row, recording in fresh.items():
+            recording.see(self._obs, self._info, row)
+        self.running |= fresh
+        self._finish([row for row in fresh if self._info["diverged"][row]])  # a scene can blow up while it settles
+
+    def _finish(self, rows: list[int]) -> None:
+        for row in rows:
+            recording = self.running.pop(row)
+            self.finished[recording.index] = recording.finish(self._info, row, self._action_size)
+            if self._on_episode:
+                self._on_episode(self.finished[recording.index])
 
 
 def check_fit(env: VectorEnv, actor: Actor) -> None:
     """Compare the actor's conventions with the environment's, before anything moves."""
     inner: Any = env.unwrapped
+    if hasattr(actor, "_check_tasks"):
+        actor._check_tasks([task.name for task in inner.tasks])
     actor.action_spec.check(inner.action_spec)
     offered: Any = env.single_observation_space
     for camera in actor.cameras:

@@ -25,7 +25,7 @@ from websockets.protocol import State
 
 from vla_rl import _openpi
 from vla_rl._console import say
-from vla_rl._errors import UserError, check_count, check_flag
+from vla_rl._errors import UserError, check_count, check_flag, read_key
 from vla_rl._wire import pack, unpack
 from vla_rl.protocols import Actor
 from vla_rl.sim.expert import ScriptedExpert
@@ -58,7 +58,7 @@ def serve(
         raise UserError("host must be an address of this machine, such as 127.0.0.1, or 0.0.0.0 for all of them.")
     if isinstance(getattr(policy, "_actor", policy), ScriptedExpert):
         raise UserError("The scripted expert reads the simulator's state, which no client sends. Serve a checkpoint.")
-    key = _openpi.read_key(api_key_env, "api_key_env")
+    key = read_key(api_key_env, "api_key_env")
     batcher = _Batcher(policy, batch_size)
     server = _Server(policy, batcher, greedy, max_clients, key)
     with closing(_openpi.NetworkThread()) as network:

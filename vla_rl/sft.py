@@ -1,8 +1,9 @@
-"""Clone demonstrations into a new `mini` policy."""
+"""Clone demonstrations: into a new `mini`, into a VLM with a new head, or into a policy that exists."""
 
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +12,26 @@ import torch
 
 from vla_rl import checkpoint
 from vla_rl._console import progress, say
-from vla_rl._errors import UserError, check_count, check_number
+from vla_rl._errors import UserError, check_choice, check_count, check_number
 from vla_rl._report import Report
 from vla_rl._runs import CONFIG, check_unused, write_result
 from vla_rl._tracking import Tracker, check_trackers
 from vla_rl.algorithms._sft import clone
-from vla_rl.data import read_episodes
+from vla_rl.data import Recording, read_episodes
 from vla_rl.data._curation import read_curation
-from vla_rl.data._frames import Frames, decoded
+from vla_rl.data._frames import decoded
 from vla_rl.data._layout import Layout, find_layout
 from vla_rl.policies import Mini
+from vla_rl.policies._base import BasePolicy
+from vla_rl.policies._families import open_pretrained
+from vla_rl.policies._headed import Headed
+from vla_rl.policies._noise import seeded
+from vla_rl.policies._vlm import VlmPolicy
 
 __all__ = ["sft"]
 
 _LOG_EVERY = 50
+_MINI_SETTINGS = ("head", "horizon", "width", "text_encoder")
 
 
 def sft(
@@ -36,15 +43,17 @@ def sft(
     image_size: int | None = None,
     actions: str | Mapping[str, Any] | None = None,
     orientation: str | None = None,
-    mini: dict[str, Any] | None = None,
+    policy: str | os.PathLike = "mini",
+    policy_settings: Mapping[str, Any] | None = None,
     steps: int = 3000,
     batch_size: int = 64,
-    learning_rate: float = 1e-3,
+    microbatch_size: int | None = None,
+    learning_rate: float | None = None,
     seed: int = 0,
     device: str = "auto",
     trackers: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Write the policy to `out`/checkpoint. `mini` holds arguments of `Mini`.
+    """Write the policy to `out`/checkpoint. `policy` is mini, or the folder or hub id of a VLM or a policy.
 
     `curation` filters the episodes and weights their steps. `cameras` and `image_size` default to the data's.
     `actions` and `orientation` declare the conventions of data that do not record them: see docs/data.md.
@@ -54,34 +63,42 @@ def sft(
     check_count("steps", steps)
     check_count("batch_size", batch_size, 1, 65_536)
     check_count("seed", seed, 0, 2**32 - 1)
-    check_number("learning_rate", learning_rate)
+    check_count("microbatch_size", batch_size if microbatch_size is None else microbatch_size)
+    check_number("learning_rate", learning_rate or 0)
     check_trackers(trackers)
     if not isinstance(curation, str | os.PathLike | None):
         raise UserError(f"curation must be the path of a curation.json, not {curation!r}.")
     episodes = read_episodes(data)
     weights = {} if curation is None else read_curation(Path(curation).expanduser(), episodes)
     kept = [episode for episode in episodes if curation is None or episode.name in weights]
-    layout = find_layout(kept, cameras, image_size, actions, orientation)
+    model, layout, new = _model(
+        str(policy), dict(policy_settings or {}), kept, (cameras, image_size, actions, orientation), seed, target
+    )
 
     losses: list[float] = []
     with decoded(kept, layout, weights, out) as frames:
         if failures := sum(episode.success is False for episode in frames.used):
             hint = " `vla-rl progress curate` and curation= can leave them out." * (curation is None)
             say(f"{failures} of the {len(frames.used)} episodes to clone are marked as failures.{hint}")
-        policy = _new_policy(frames, layout, mini or {}, seed, target)
-        with closing(Tracker(out, trackers)) as tracker, progress("Cloning", steps) as advance:
+        if new and isinstance(model, Headed):
+            model._fit_scaling(frames.state, frames.actions)
+        model.trained_on = layout.scene or model.trained_on
+        model._prepare()
+        learning_rate = _usual_rate(model) if learning_rate is None else learning_rate
+        with closing(Tracker(out, trackers)) as tracker, progress("Cloning", steps) as advance, seeded(seed):
             try:
-                for loss in clone(policy, frames, steps, batch_size, learning_rate, seed):
+                for loss in clone(model, frames, steps, batch_size, microbatch_size, learning_rate, seed):
                     losses.append(loss)
                     advance(f"loss {loss:.3f}")
                     if len(losses) % _LOG_EVERY == 0 or len(losses) == steps:
                         tracker.log({"loss": float(np.mean(losses[-_LOG_EVERY:]))}, len(losses))
             finally:
                 if losses:  # after Ctrl-C too
-                    checkpoint.save_policy(policy, out / "checkpoint")
+                    checkpoint.save_policy(model, out / "checkpoint")
     result = {"loss": tracker.rows[-1]["loss"], "steps": steps, "frames": len(frames.state)}
     result |= {"episodes": len(frames.used), "failures": failures, "dropped": len(episodes) - len(kept)}
-    result["parameters"] = sum(parameter.numel() for parameter in policy.parameters())
+    result["parameters"] = sum(parameter.numel() for parameter in model.parameters())
+    result["learning_rate"] = learning_rate
     _write_report(out, result, tracker.rows, frames.unusable)
     if frames.unusable:
         say(f"Warning: {len(frames.unusable)} of {len(kept)} episodes were unusable. result.json lists them.")
@@ -90,20 +107,40 @@ def sft(
     return write_result(out, "sft", result | {"unusable": unusable})
 
 
-def _new_policy(frames: Frames, layout: Layout, mini: dict[str, Any], seed: int, device: torch.device) -> Mini:
+def _model(
+    name: str, settings: dict[str, Any], episodes: list[Recording], asked: tuple, seed: int, device: torch.device
+) -> tuple[BasePolicy, Layout, bool]:
+    """The policy, how it will see the data, and whether it is new. `asked` holds the arguments of `find_layout`."""
+    vlm = None if name == "mini" else checkpoint.find_vlm(name)
+    if name != "mini" and vlm is None:
+        policy = checkpoint.load_policy(name, str(device), **settings)
+        layout = find_layout(episodes, asked[0] or policy.cameras, asked[1] or policy.image_size, *asked[2:])
+        policy.action_spec.check(layout.action_spec, theirs="data's", remedy="Give data of the same robot.")
+        if (set(layout.cameras), layout.image_size) != (set(policy.cameras), policy.image_size):
+            raise UserError(
+                f"The policy needs {policy.image_size} px frames named {', '.join(policy.cameras)}. Leave out "
+                "image_size, and map the data's cameras to those names with cameras=."
+            )
+        return policy, layout, False
+    layout = find_layout(episodes, *asked)
+    seen: dict[str, Any] = {"cameras": list(layout.cameras), "image_size": layout.image_size}
+    seen["state_size"] = layout.state_size
+    if vlm:
+        settings["_layout"] = seen | {"action_spec": asdict(layout.action_spec)}
+        return open_pretrained(VlmPolicy, vlm, device, settings, seed), layout, True
+    for key in settings:
+        check_choice("key", f"policy.{key}", [f"policy.{name}" for name in _MINI_SETTINGS])
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
-        policy = Mini(
-            list(dict.fromkeys(episode.instruction for episode in frames.used)),
-            cameras=list(layout.cameras),
-            image_size=layout.image_size,
-            state_size=layout.state_size,
-            action_spec=layout.action_spec,
-            **mini,
-        )
-    policy.to(device)._fit_scaling(frames.state, frames.actions)
-    policy.trained_on = layout.scene
-    return policy
+        instructions = list(dict.fromkeys(episode.instruction for episode in episodes))
+        return Mini(instructions, action_spec=layout.action_spec, **seen, **settings).to(device), layout, True
+
+
+def _usual_rate(policy: BasePolicy) -> float:
+    """Pretrained weights bear far smaller steps than new ones."""
+    if policy.family == "mini" or (policy.family == "vlm" and policy._encodes_once):
+        return 1e-3
+    return 2e-4 if policy._config["settings"]["lora"] else 2e-5
 
 
 def _write_report(out: Path, result: dict[str, Any], rows: list[dict[str, Any]], unusable: dict[str, str]) -> None:

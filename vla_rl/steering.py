@@ -31,12 +31,10 @@ class Steered:
         self.action_spec, self.trained_on = actor.action_spec, getattr(actor, "trained_on", {})
         self.cameras = tuple(dict.fromkeys((*actor.cameras, *(critic.cameras if critic else ()))))
         self.decoding = f"{'a random one' if critic is None else 'softmax pick' if beta else 'best'} of {candidates}"
-        sizes = {part.image_size for part in (actor, critic) if hasattr(part, "image_size")}  # type: ignore[union-attr]
-        if len(sizes) > 1:
-            raise UserError(f"The policy and the critic need frames of different sizes, {sizes}. {_REFIT}")
-        if sizes:
-            self.image_size = sizes.pop()
+        if size := getattr(actor, "image_size", getattr(critic, "image_size", None)):
+            self.image_size = size
         if critic:
+            self.horizon = critic.horizon
             critic.action_spec.check(actor.action_spec, "critic's", "policy's", _REFIT)
             self._check_horizon(getattr(actor, "horizon", critic.horizon))
         self._shared = isinstance(actor, Mini) and isinstance(critic, QCritic) and _same_backbone(actor, critic.policy)
@@ -47,7 +45,7 @@ class Steered:
         if self._shared:
             assert isinstance(self._actor, Mini) and isinstance(self._critic, QCritic)
             features = self._actor._features(self._actor._inputs(obs))
-            chunks = self._actor._draw(features, obs.keys, self._count)
+            chunks = self._actor._draw({"features": features}, obs.keys, self._count, False).actions  # type: ignore[dict-item]
             values = self._critic._q(features, chunks)
         else:
             chunks = self._candidates(obs)
@@ -66,6 +64,10 @@ class Steered:
             picks = np.array([np.random.default_rng([*key, 1]).choice(self._count, p=shares) for key, shares in rows])
         return Sample(chunks[np.arange(len(chunks)), picks])
 
+    def _check_tasks(self, tasks: list[str]) -> None:
+        if hasattr(self._actor, "_check_tasks"):
+            self._actor._check_tasks(tasks)
+
     def _candidates(self, obs: Observation) -> np.ndarray:
         """[B, K, H, A]. An actor that cannot draw several at once is asked again, with other seeds."""
         if hasattr(self._actor, "candidates"):
@@ -82,7 +84,9 @@ class Steered:
 
 def _same_backbone(first: Mini, second: Mini) -> bool:
     ours, theirs = ({k: v for k, v in p.state_dict().items() if not k.startswith("head.")} for p in (first, second))
-    alike = all(first._config[key] == second._config[key] for key in ("cameras", "instructions", "text_encoder"))
+    alike = all(
+        first._config[key] == second._config[key] for key in ("cameras", "image_size", "instructions", "text_encoder")
+    )
     return (
         alike
         and ours.keys() == theirs.keys()

@@ -11,23 +11,24 @@ from typing import Any
 import numpy as np
 import torch
 
-from vla_rl import assess, checkpoint
+from vla_rl import _ranks, _sharding, assess, checkpoint
 from vla_rl._console import say
-from vla_rl._errors import UserError, check_choice, check_count
+from vla_rl._errors import UserError, check_choice, check_count, check_flag
 from vla_rl._experience import Experience, exploitation
 from vla_rl._files import exclusive, read_json
 from vla_rl._report import Report
 from vla_rl._runs import CONFIG, add_video, check_unused, write_result
-from vla_rl._stats import describe, describe_difference, paired
+from vla_rl._stats import describe, describe_difference, outcomes, paired
 from vla_rl._tracking import Tracker, check_trackers
-from vla_rl.algorithms._sft import demonstration_loss
+from vla_rl.algorithms._sft import demonstration_losses, reader
 from vla_rl.algorithms._update import OnPolicy
 from vla_rl.curriculum import Curriculum
 from vla_rl.data import read_episodes
 from vla_rl.data._frames import decoded
 from vla_rl.data._layout import find_layout
 from vla_rl.evaluate import MakeEnv, evaluation_specs, play, protocol_record, summarise
-from vla_rl.policies import Mini
+from vla_rl.policies._base import BasePolicy
+from vla_rl.policies._noise import seeded
 from vla_rl.protocols import Reward
 from vla_rl.rollout import check_fit
 from vla_rl.sim.env import LiberoEnv
@@ -37,7 +38,6 @@ __all__ = ["train"]
 
 _AUDITS = ("require", "warn", "skip")
 _DEMONSTRATION_BATCH = 64
-_PATIENCE = 3  # iterations that may pass, from the start, with nothing to learn from
 _PANELS: dict[str, Sequence[str]] = {
     "Success": ("validation_success", "sampled_success"),
     "Best progress in an episode": ("validation_progress", "sampled_progress"),
@@ -49,7 +49,7 @@ _PANELS: dict[str, Sequence[str]] = {
 
 
 def train(
-    policy: Mini,
+    policy: BasePolicy,
     make_env: MakeEnv,
     out: str | os.PathLike,
     *,
@@ -59,10 +59,12 @@ def train(
     demos: str | os.PathLike | None = None,
     audit: str = "require",
     iterations: int = 50,
+    patience: int | None = 3,
     validate_every: int = 5,
     validation_episodes: int = 32,
     episodes: int | None = None,
     seed: int = 0,
+    shard: bool = False,
     resume: bool = False,
     trackers: Sequence[str] = (),
 ) -> dict[str, Any]:
@@ -72,12 +74,13 @@ def train(
     """
     out = Path(out)
     counts = {"iterations": iterations, "validate_every": validate_every, "validation_episodes": validation_episodes}
-    for name, value in counts.items():
+    for name, value in (counts | {"patience": 1 if patience is None else patience}).items():
         check_count(name, value)
     check_count("seed", seed, 0, 2**32 - 1)
+    check_flag("shard", shard)
     check_trackers(trackers)
     check_choice("audit", audit, _AUDITS)
-    if not hasattr(policy, "score"):
+    if not isinstance(policy, BasePolicy):
         raise UserError(
             "Only a policy that can score its own draws can be trained, and no steered one. Give a checkpoint."
         )
@@ -86,16 +89,23 @@ def train(
     getattr(reward, "bind", lambda algorithm: None)(algorithm)
     if not resume:
         check_unused(out, CONFIG)
-    with exclusive(out / "latest", wait=False), closing(make_env()) as env, ExitStack() as stack:
+    with ExitStack() as stack:
+        if _ranks.leads():
+            stack.enter_context(exclusive(out / "latest", wait=False))
+        env = stack.enter_context(closing(make_env()))
         check_fit(env, policy)
+        policy._prepare()
+        if shard:
+            _sharding.shard(policy)
         if demos:
-            algorithm._demonstration_loss = stack.enter_context(_demonstrations(demos, policy, out))
+            losses = _demonstrations(demos, policy, algorithm.microbatch_size, out)
+            algorithm._demonstration_losses = stack.enter_context(losses)
         run = _Run(policy, env, out, algorithm, reward, curriculum, seed)
         official, reserved = (
             evaluation_specs(env, "official", episodes),
             evaluation_specs(env, "reserved", validation_episodes),
         )
-        if audit != "skip":
+        if audit != "skip" and _ranks.leads():
             _audit(reward, make_env, env, out / "audit", audit == "require")
         run.begin(resume, official)
         with closing(Tracker(out, trackers, run.state["metrics"])) as tracker:
@@ -117,7 +127,8 @@ def train(
                     if name in metrics
                 ]
                 say(f"Iteration {iteration}/{iterations}, {run.state['episodes']} episodes: {', '.join(shown)}")
-                _check_signal(tracker.rows[1:], iterations)
+                if patience and iteration >= min(patience, iterations):
+                    _check_signal(tracker.rows[1:])
         return run.finish(official)
 
 
@@ -126,7 +137,7 @@ class _Run:
 
     def __init__(
         self,
-        policy: Mini,
+        policy: BasePolicy,
         env: LiberoEnv,
         out: Path,
         algorithm: OnPolicy,
@@ -147,10 +158,10 @@ class _Run:
         self._policy.trained_on = self._env.scene
         latest = self._out / "latest" / checkpoint.FILE
         if resume and latest.exists():
-            stored, tensors, state = checkpoint.read(latest)
-            self._policy.load_state_dict(stored.state_dict())
-            self._algorithm._restore(tensors)
-            self.state = state or self.state
+            header, tensors = checkpoint.read(latest)
+            checkpoint.restore(self._policy, tensors)
+            self._algorithm._restore(tensors.under(checkpoint.TRAINER))
+            self.state = header["trainer"] or self.state
         else:
             self.save([])
         if self.state["before"] is None:
@@ -169,7 +180,8 @@ class _Run:
     def learn(self, iteration: int) -> dict[str, float]:
         parts = (self._env, self._policy, self._reward, self._curriculum, self.state["outcomes"])
         experience = Experience(*parts, self._seed, iteration)
-        metrics, sampled = self._algorithm._iterate(experience, iteration, experience.rng), experience.episodes
+        with seeded(self._seed, iteration, _ranks.rank()):  # a flow's imitation loss draws noise
+            metrics, sampled = self._algorithm._iterate(experience, iteration, experience.rng), experience.episodes
         if experience.returns:
             metrics |= {
                 "return": float(np.mean(experience.returns)),
@@ -193,10 +205,10 @@ class _Run:
         return {f"validation_{name}": score[key] for name, key in keys.items()}
 
     def finish(self, official: list[EpisodeSpec]) -> dict[str, Any]:
-        self._policy.load_state_dict(checkpoint.load_policy(self._out / "checkpoint").state_dict())
+        checkpoint.restore(self._policy, checkpoint.read(self._out / "checkpoint" / checkpoint.FILE)[1])
         played = play(self._env, self._policy, official, "Scoring after RL")
         before, after = self.state["before"], summarise(played)
-        earlier = [flag for task in before["tasks"].values() for flag in task["outcomes"]]
+        earlier = outcomes(before)
         rows = [row for row in self.state["metrics"] if "validation_success" in row]
         curve = [[row["episodes"], row["validation_success"]] for row in rows]
         result = {
@@ -209,6 +221,7 @@ class _Run:
             "mean_success": float(np.mean([success for _, success in curve])),
             "warning": self.state["warning"],
             "seed": self._seed,
+            "ranks": _ranks.size(),
             "protocol": protocol_record(self._env, official, played, "official", greedy=True),
         }
         lines = {
@@ -227,7 +240,7 @@ class _Run:
         lines: dict[str, str],
         official: list[EpisodeSpec],
         played: list[Episode],
-        earlier: list[int],
+        earlier: list[bool],
     ) -> None:
         tasks = self._env.scene["tasks"]
         report = Report(f"{type(self._algorithm).__name__} on {tasks[0] if len(tasks) == 1 else f'{len(tasks)} tasks'}")
@@ -276,8 +289,8 @@ def _audit(reward: Reward, make_env: MakeEnv, env: LiberoEnv, out: Path, require
 
 @contextmanager
 def _demonstrations(
-    source: str | os.PathLike, policy: Mini, scratch: Path
-) -> Iterator[Callable[[np.random.Generator], torch.Tensor]]:
+    source: str | os.PathLike, policy: BasePolicy, microbatch: int | None, scratch: Path
+) -> Iterator[Callable[[np.random.Generator], Iterator[torch.Tensor]]]:
     episodes = [episode for episode in read_episodes(source) if episode.success is not False]
     if not episodes:
         raise UserError(f"{source} holds only failures. Give demonstrations that succeed.")
@@ -285,19 +298,18 @@ def _demonstrations(
     policy.action_spec.check(layout.action_spec, theirs="data's", remedy="Give data of the same robot.")
     with decoded(episodes, layout, {}, scratch) as data:
 
-        def loss(rng: np.random.Generator) -> torch.Tensor:
+        def losses(rng: np.random.Generator) -> Iterator[torch.Tensor]:
             rows = rng.integers(len(data.episode), size=_DEMONSTRATION_BATCH)
-            images = {camera: frames[rows] for camera, frames in data.images.items()}
-            return demonstration_loss(policy, data, rows, images, during_rl=True)
+            return demonstration_losses(policy, data, reader(policy, data), rows, microbatch, during_rl=True)
 
-        yield loss
+        yield losses
 
 
-def _check_signal(rows: list[dict[str, Any]], iterations: int) -> None:
-    if len(rows) < min(_PATIENCE, iterations) or any(row["signal"] for row in rows):
+def _check_signal(rows: list[dict[str, Any]]) -> None:
+    if any(row["signal"] for row in rows):
         return
     if all(row["sampled_success"] == 1 for row in rows):
         remedy = "every episode succeeded. Choose a harder setting, such as env.shift or env.perturb"
     else:
-        remedy = "the policy may never succeed. Check that it was cloned for these tasks, or try reward=stage"
+        remedy = "it may never succeed. Check that it was cloned for these tasks, try reward=stage, or raise patience"
     raise UserError(f"No reward variance in {len(rows)} iterations, so there is nothing to learn from: {remedy}.")

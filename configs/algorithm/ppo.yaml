@@ -8,9 +8,10 @@ value_clip: null
 value_bins: null
 critic_learning_rate: 1.0e-3
 critic_warmup: 2
-learning_rate: 3.0e-4
+learning_rate: null  # null: 3e-4 for a new head alone or mini, 2e-5 with LoRA, 5e-6 for pretrained weights
 epochs: 4
 minibatch_size: 256
+microbatch_size: null  # decisions in one pass, on one rank; null: all of a minibatch
 clip_low: 0.2
 clip_high: 0.2
 dual_clip: 3.0

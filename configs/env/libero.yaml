@@ -9,4 +9,5 @@ perturb: null     # any of layout, camera, lighting, arm, textures, noise, instr
 cameras: null     # agentview, wrist; null: the policy's
 image_size: null  # null: the policy's
 num_envs: null    # null: 16, or one for each core (at most 4) with the official engine
-threads: null     # null: one for each core
+threads: null     # null: one for each core, shared among a machine's ranks
+overlap: false    # move half of the rows while the policy decides for the others; for a GPU or a server

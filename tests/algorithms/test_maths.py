@@ -4,7 +4,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vla_rl.algorithms._maths import clipped_loss, gae, group_advantages, loss_weights, pool_log_ratios
+from vla_rl.algorithms._maths import (
+    advantages_to_go,
+    clipped_loss,
+    gae,
+    group_advantages,
+    loss_weights,
+    pool_log_ratios,
+)
 from vla_rl.algorithms._sft import chunk_targets
 
 numbers = st.floats(-5, 5)
@@ -71,3 +78,11 @@ def test_length_normalisation(normalised, mean):
 def test_a_cloned_chunk_ends_with_its_episode_or_at_a_push():
     _, counts = chunk_targets(np.array([0, 0, 0, 0, 1, 1]), np.array([0, 1, 0, 0, 0, 0], bool), horizon=3)
     assert counts.sum(1).tolist() == [2, 1, 2, 1, 2, 1]
+
+
+def test_reward_to_go_credits_only_the_decisions_before_a_reward():
+    early, none = advantages_to_go([np.array([0, 1.0, 0]), np.zeros(4)])
+    assert early == pytest.approx([0.707106, 0.707106, 0], abs=1e-5)
+    assert none == pytest.approx([-0.707106, -0.707106, 0, 0], abs=1e-5)
+    outcomes = advantages_to_go([np.array([0, 1.0]), np.zeros(3), np.zeros(4), np.zeros(1)])
+    assert np.concatenate(outcomes) == pytest.approx([1.499997] * 2 + [-0.499999] * 8, abs=1e-5)

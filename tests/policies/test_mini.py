@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from contract import Contract
 from scipy.stats import norm
 
 from vla_rl import UserError, checkpoint
@@ -10,7 +11,7 @@ from vla_rl.policies import Mini
 from vla_rl.policies._text import DEFAULT_ENCODER, embed
 from vla_rl.types import Observation
 
-HEADS = ["token", "gaussian", "residual"]
+HEADS = ["token", "gaussian", "residual", "flow_sde", "flow_noise"]
 TEXTS = ["open the drawer", "pick up the milk"]
 
 
@@ -105,3 +106,10 @@ def test_a_later_format_is_refused(tmp_path, monkeypatch):
         checkpoint.save_policy(new_policy(), tmp_path)
     with pytest.raises(UserError, match="Upgrade vla-rl"):
         checkpoint.load_policy(tmp_path)
+
+
+@pytest.mark.parametrize("head", HEADS)
+class TestContract(Contract):
+    @pytest.fixture
+    def make(self, head):
+        return lambda: new_policy(head)

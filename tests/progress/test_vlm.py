@@ -15,9 +15,9 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from vla_rl._errors import UserError
+from vla_rl._vlms.loading import encode
 from vla_rl.progress._dopamine import Dopamine
 from vla_rl.progress._gvl import GVL
-from vla_rl.progress._local_vlm import encode
 from vla_rl.progress._prompts import Query, Settings
 from vla_rl.progress._topreward import TOPReward
 from vla_rl.progress._vlac import VLAC
@@ -145,7 +145,7 @@ def test_a_checkpoint_that_lacks_a_tensor_is_refused(qwen, tmp_path):
     tensors = load_file(f"{qwen}/model.safetensors")
     del tensors[next(key for key in tensors if "q_proj" in key)]
     save_file(tensors, tmp_path / "model.safetensors")
-    with pytest.raises(UserError, match=r"lacks 1 tensors.*q_proj"):
+    with pytest.raises(UserError, match=r"1 tensors.*missing.*q_proj"):
         GVL(vlm=str(tmp_path))
 
 

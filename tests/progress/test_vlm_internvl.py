@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from safetensors.torch import load_file, save_file
 
 from vla_rl._errors import Unusable, UserError
-from vla_rl.progress._local_vlm import encode, load_vlm
+from vla_rl._vlms.loading import encode, load_vlm
 from vla_rl.progress._prompts import Query, Settings
 from vla_rl.progress._vlac import VLAC
 

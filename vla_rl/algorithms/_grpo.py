@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vla_rl._errors import check_count, check_flag
-from vla_rl.algorithms._maths import group_advantages
+from vla_rl.algorithms._maths import advantages_to_go, group_advantages
 from vla_rl.algorithms._update import OnPolicy, Run
 from vla_rl.types import Episode
 
@@ -18,6 +18,7 @@ class GRPO(OnPolicy):
     group_size: int = 8
     sampling_rounds: int = 3
     mixed_groups_only: bool = False
+    reward_to_go: bool = False
     clip_high: float = 0.28  # "clip-higher": an unlikely action may gain more than a likely one may lose
     length_normalised: bool = True
 
@@ -25,7 +26,8 @@ class GRPO(OnPolicy):
         super().__post_init__()
         self._check(check_count, 1, "groups", "sampling_rounds")
         self._check(check_count, 2, "group_size")
-        check_flag("algorithm.mixed_groups_only", self.mixed_groups_only)
+        for name in ("mixed_groups_only", "reward_to_go"):
+            check_flag(f"algorithm.{name}", getattr(self, name))
 
     def _iterate(self, run: Run, iteration: int, rng: np.random.Generator) -> dict[str, float]:
         seen: list[Episode] = []
@@ -44,10 +46,8 @@ class GRPO(OnPolicy):
                 if len(group) > 1 and mixed and max(np.ptp(returns), np.ptp(spent)) > _SAME_RETURN:
                     useful += 1
                     episodes += members
-                    for advantages, totals in ((gains, returns), (costs, spent)):
-                        advantages += map(
-                            np.full, [len(episode.steps) for episode in members], group_advantages(totals)
-                        )
+                    gains += self._advantages([earned for _, earned in group])
+                    costs += self._advantages([episode.costs for episode in members])
             if useful == self.groups:
                 break
         metrics = {"signal": useful / tried}
@@ -55,3 +55,10 @@ class GRPO(OnPolicy):
             metrics |= self._adjust_multiplier(seen)
             gains = self._constrained(gains, costs)
         return metrics | (self._update(episodes, gains, rng) if useful else {})
+
+    def _advantages(self, rewards: list[np.ndarray]) -> list[np.ndarray]:
+        if np.ptp(returns := np.array([earned.sum() for earned in rewards])) <= _SAME_RETURN:
+            return [np.zeros(len(earned)) for earned in rewards]
+        if self.reward_to_go:
+            return advantages_to_go(rewards)
+        return list(map(np.full, map(len, rewards), group_advantages(returns)))

@@ -1,5 +1,7 @@
 """Advantages and losses, as pure functions."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -32,6 +34,18 @@ def value_loss(values: Tensor, targets: Tensor, old: Tensor, clip: float | None)
 def group_advantages(returns: np.ndarray) -> np.ndarray:
     """Standardised within one group, by the sample deviation as in SimpleVLA-RL."""
     return (returns - returns.mean()) / (returns.std(ddof=1) + 1e-6)
+
+
+def advantages_to_go(rewards: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """[T] for each episode of a group: a decision gets no credit for what was earned before it.
+
+    An episode's last reward is never behind any decision, so with outcomes alone these are `group_advantages`.
+    """
+    returns, longest = np.array([earned.sum() for earned in rewards]), max(map(len, rewards))
+    behind = np.array([np.pad(earned[:-1], (1, longest - len(earned))).cumsum() for earned in rewards])
+    ahead = returns[:, None] - behind
+    advantages = (ahead - ahead.mean(0)) / (returns.std(ddof=1) + 1e-6)
+    return [row[: len(earned)] for row, earned in zip(advantages, rewards, strict=True)]
 
 
 def pool_log_ratios(log_ratios: Tensor, ran: Tensor, level: str) -> tuple[Tensor, Tensor]:

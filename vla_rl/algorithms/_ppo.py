@@ -59,7 +59,8 @@ class PPO(OnPolicy):
             costs = self._advantages("cost_critic", episodes, [episode.costs for episode in episodes], rng)[0]
             metrics |= self._adjust_multiplier(episodes)
             advantages = self._constrained(advantages, costs)
-        if iteration <= self.critic_warmup:  # an unfitted critic's advantages would only damage the policy
+        # An unfitted critic's advantages would only damage the policy, and so would those of a batch with no reward.
+        if iteration <= self.critic_warmup or not (metrics["signal"] or self.cost_limit is not None):
             return metrics
         return metrics | self._update(episodes, advantages, rng)
 
@@ -95,6 +96,7 @@ class PPO(OnPolicy):
     def _fit_critic(self, name: str, critic: ValueNetwork, data: tuple[Tensor, ...], rng: np.random.Generator) -> float:
         for _ in range(_CRITIC_EPOCHS):
             for rows in torch.from_numpy(rng.permutation(len(data[0]))).split(_CRITIC_BATCH):
-                self._step(name, critic.loss(*(column[rows] for column in data)))
+                critic.loss(*(column[rows] for column in data)).backward()
+                self._step(name)
         with torch.no_grad():
             return float((critic(data[0]) - data[1]).square().mean())

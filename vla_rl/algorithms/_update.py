@@ -1,15 +1,17 @@
 """The clipped policy update that PPO and GRPO share. They differ in what they collect, and in their advantages."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from vla_rl import _collective, _sharding
 from vla_rl._errors import UserError, check_choice, check_count, check_flag, check_number
-from vla_rl.algorithms._maths import RATIO_LEVELS, clipped_loss, loss_weights, pool_log_ratios
+from vla_rl.algorithms._batch import Batch, microbatches
+from vla_rl.algorithms._maths import RATIO_LEVELS, clipped_loss, pool_log_ratios
 from vla_rl.protocols import Policy
 from vla_rl.types import Episode
 
@@ -23,9 +25,10 @@ Run = Callable[[int, int], list[Scored | None]]
 class OnPolicy(abc.ABC):
     """docs/training.md describes each setting."""
 
-    learning_rate: float = 3e-4
+    learning_rate: float | None = None
     epochs: int = 4
     minibatch_size: int = 256
+    microbatch_size: int | None = None
     clip_low: float = 0.2
     clip_high: float = 0.2
     dual_clip: float | None = 3.0
@@ -44,13 +47,15 @@ class OnPolicy(abc.ABC):
         check_choice("ratio level", self.ratio, RATIO_LEVELS)
         check_flag("length_normalised", self.length_normalised)
         self._check(check_count, 1, "epochs", "minibatch_size")
-        self._check(check_number, 0, "learning_rate", "clip_low", "clip_high", "entropy_bonus")
+        self._check_if_set(check_count, 1, "microbatch_size")
+        self._check_if_set(check_number, 0, "learning_rate")
+        self._check(check_number, 0, "clip_low", "clip_high", "entropy_bonus")
         self._check(check_number, 0, "imitation", "self_imitation", "multiplier_rate")
         self._check(check_number, 1e-6, "temperature", "max_grad_norm")
         for low, name in ((1e-6, "max_kl"), (1, "dual_clip"), (0, "cost_limit")):
             self._check_if_set(check_number, low, name)
-        # The loss on a batch of demonstrations. Whoever sets `imitation` supplies it.
-        self._demonstration_loss: Callable[[np.random.Generator], Tensor] | None = None
+        # The parts of the loss on a batch of demonstrations. Whoever sets `imitation` supplies it.
+        self._demonstration_losses: Callable[[np.random.Generator], Iterator[Tensor]] | None = None
 
     def _check(self, check: Callable, low: float, *names: str) -> None:
         for name in names:
@@ -63,7 +68,8 @@ class OnPolicy(abc.ABC):
         """Begin training `policy`. `truth_size` counts the numbers in the arm's state and the privileged one."""
         policy.temperature = self.temperature
         self._policy = policy
-        self._optimizers = {"actor": torch.optim.Adam(policy.rl_parameters(), self.learning_rate)}
+        rate = getattr(policy, "_rl_rate", 3e-4) if self.learning_rate is None else self.learning_rate
+        self._optimizers = {"actor": torch.optim.Adam(policy.rl_parameters(), rate)}
         self._multiplier = torch.tensor(0.001, dtype=torch.float64)  # Lagrange's, on the safety cost
         self._modules: dict[str, torch.nn.Module] = {"constraint": torch.nn.Module()}
         self._modules["constraint"].register_buffer("multiplier", self._multiplier)
@@ -84,58 +90,75 @@ class OnPolicy(abc.ABC):
     def _update(
         self, episodes: Sequence[Episode], advantages: Sequence[np.ndarray], rng: np.random.Generator
     ) -> dict[str, float]:
-        """`advantages` has one [T] array for each episode."""
-        if any(episode.log_prob is None for episode in episodes):
-            raise UserError(
-                "These actions were not drawn by the policy itself, so they have no ratio. Train it unsteered."
-            )
-        trace = {name: np.concatenate([episode.trace[name] for episode in episodes]) for name in episodes[0].trace}
-        old = torch.from_numpy(np.concatenate([np.asarray(episode.log_prob) for episode in episodes]))
-        advantage = torch.from_numpy(np.concatenate(advantages)).float()[:, None]
-        ran = (
-            torch.arange(old.shape[1])
-            < torch.from_numpy(np.concatenate([episode.steps for episode in episodes]))[:, None]
-        )
-        owner = torch.repeat_interleave(torch.tensor([len(episode.steps) for episode in episodes]))
-        succeeded = torch.tensor([episode.success for episode in episodes])[owner, None] & ran
-        weights = loss_weights(pool_log_ratios(old, ran, self.ratio)[1], owner, self.length_normalised)
-
-        parts = max(round(len(old) / self.minibatch_size), 1)
-        batches = [rows for _ in range(self.epochs) for rows in np.array_split(rng.permutation(len(old)), parts)]
+        """`advantages` has one [T] array for each episode. Any number of ranks take the same steps."""
+        batch, policy = Batch(episodes, advantages, self.ratio, self.length_normalised), self._policy
+        spare = batch.spare_trace() if _sharding.is_sharded(policy) else None
+        gap = None if getattr(policy, "_exact", True) else self._rescore(batch)
+        parts = max(round(len(batch) / self.minibatch_size), 1)
+        minibatches = [rows for _ in range(self.epochs) for rows in np.array_split(rng.permutation(len(batch)), parts)]
         history: list[dict[str, float]] = []
-        for rows in batches:
-            score = self._policy.score({name: values[rows] for name, values in trace.items()})
-            log_ratio, mask = pool_log_ratios(score.log_prob.float().cpu() - old[rows], ran[rows], self.ratio)
-            ratio, entropy = log_ratio.clamp(max=20).exp(), score.entropy.cpu()[ran[rows]].mean()
-            seen = ratio.detach()[mask]
-            kl = float((seen - 1 - log_ratio.detach()[mask]).mean())
-            if not history:
-                gap = float((seen - 1).abs().max())  # before any step, sampling and scoring must agree
-            elif self.max_kl is not None and kl > self.max_kl:
+        for rows in minibatches:
+            self._optimizers["actor"].zero_grad()
+            shares = np.zeros((1, 4))
+            for own in microbatches(rows[batch.held[rows]], self.microbatch_size, spare is not None):
+                if len(own):
+                    loss, share = self._loss(batch, own, rows)
+                    shares = np.r_[shares, [share]]
+                else:
+                    loss = 0 * policy.score(spare or {}).log_prob.sum()
+                _sharding.backward(policy, loss)
+            shares = np.concatenate(_collective.gather(shares))
+            kl, clipped, entropy = shares[:, :3].sum(0).tolist()
+            gap = float(shares[:, 3].max()) if gap is None else gap  # before any step, sampling and scoring must agree
+            if history and self.max_kl is not None and kl > self.max_kl:
                 break
-            losses = clipped_loss(ratio, advantage[rows], self.clip_low, self.clip_high, self.dual_clip)
-            loss = (losses * weights[rows]).sum() * (len(old) / len(rows)) - self.entropy_bonus * entropy
-            if self.self_imitation and succeeded[rows].any():
-                loss = loss - self.self_imitation * score.log_prob.cpu()[succeeded[rows]].mean()
-            if self._demonstration_loss:
-                loss = loss + self.imitation * self._demonstration_loss(rng).cpu()
-            norm = self._step("actor", loss)
-            clipped = float(((seen < 1 - self.clip_low) | (seen > 1 + self.clip_high)).float().mean())
-            history.append({"kl": kl, "clipped": clipped, "entropy": entropy.item(), "grad_norm": norm})
+            for loss in self._demonstration_losses(rng) if self._demonstration_losses else ():
+                _sharding.backward(policy, self.imitation * loss)
+            _sharding.sum_gradients(policy, self._optimizers["actor"].param_groups[0]["params"])
+            history.append({"kl": kl, "clipped": clipped, "entropy": entropy, "grad_norm": self._step("actor")})
         means = {name: float(np.mean([entry[name] for entry in history])) for name in history[0]}
-        return means | {"ratio_gap": gap, "updates": len(history)}
+        return means | {"ratio_gap": gap or 0.0, "updates": len(history)}
 
-    def _step(self, name: str, loss: Tensor) -> float:
+    def _loss(self, batch: Batch, rows: np.ndarray, minibatch: np.ndarray) -> tuple[Tensor, list[float]]:
+        """These rows' share of the minibatch's loss, KL, clipped part and entropy, and the farthest ratio from 1."""
+        score, size = self._policy.score(batch.trace(rows)), batch.old.shape[2]
+        log_prob = score.log_prob.float().cpu()
+        log_ratio, mask = pool_log_ratios(log_prob - batch.old[rows], batch.ran[rows], self.ratio)
+        ratio = log_ratio.clamp(max=20).exp()
+        entropy = score.entropy.cpu()[batch.ran[rows]].sum() / (batch.ran[minibatch].sum() * size)
+        losses = clipped_loss(ratio, batch.advantage[rows], self.clip_low, self.clip_high, self.dual_clip)
+        loss = (losses * batch.weights[rows]).sum() * (len(batch) / len(minibatch)) - self.entropy_bonus * entropy
+        if self.self_imitation and (successes := batch.succeeded[minibatch].sum() * size):
+            loss = loss - self.self_imitation * log_prob[batch.succeeded[rows]].sum() / successes
+        seen, units = ratio.detach()[mask], batch.units[minibatch].sum()
+        kl = (seen - 1 - log_ratio.detach()[mask]).sum() / units
+        clipped = ((seen < 1 - self.clip_low) | (seen > 1 + self.clip_high)).sum() / units
+        return loss, [float(value) for value in (kl, clipped, entropy.detach(), (seen - 1).abs().max())]
+
+    @torch.no_grad()
+    def _rescore(self, batch: Batch) -> float:
+        """In bfloat16, a cached draw and a full pass round differently, enough to clip ratios that should be 1.
+
+        So the old log-probabilities come from the scoring pass. Returns how far the draws' own were from them.
+        """
+        gap = 0.0
+        with _sharding.whole(self._policy):
+            for rows in microbatches(np.flatnonzero(batch.held), self.microbatch_size or self.minibatch_size):
+                log_prob = self._policy.score(batch.trace(rows)).log_prob.float().cpu()
+                log_ratio = pool_log_ratios(log_prob - batch.old[rows], batch.ran[rows], self.ratio)[0]
+                gap, batch.old[rows] = max(gap, float(log_ratio.clamp(max=20).expm1().abs().max())), log_prob
+        return max(_collective.gather(gap))
+
+    def _step(self, name: str) -> float:
         optimizer = self._optimizers[name]
-        optimizer.zero_grad()
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], self.max_grad_norm)
-        if not norm.isfinite():
+        norm = float(torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], self.max_grad_norm))
+        if not np.isfinite(norm):
             raise UserError(
                 f"The {name}'s gradient is not finite. Lower its learning rate; the checkpoints are intact."
             )
         optimizer.step()
-        return float(norm)
+        optimizer.zero_grad()
+        return norm
 
     def _state(self) -> dict[str, Tensor]:
         state = {
@@ -148,13 +171,16 @@ class OnPolicy(abc.ABC):
                 state |= {f"{name}_adam.{index}.{key}": value for key, value in moments.items()}
         return state
 
-    def _restore(self, state: dict[str, Tensor]) -> None:
-        def under(prefix: str) -> dict[str, Tensor]:
-            return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+    def _restore(self, state: Mapping[str, Tensor]) -> None:
+        def under(prefix: str) -> Iterator[tuple[str, Tensor]]:
+            return ((key.removeprefix(prefix), state[key]) for key in state if key.startswith(prefix))
 
         for name, module in self._modules.items():
-            module.load_state_dict(under(f"{name}."))
+            module.load_state_dict(dict(under(f"{name}.")))
         for name, optimizer in self._optimizers.items():
-            stored = optimizer.state_dict()
-            moments = {index: under(f"{name}_adam.{index}.") for index in stored["param_groups"][0]["params"]}
-            optimizer.load_state_dict(stored | {"state": {index: entry for index, entry in moments.items() if entry}})
+            moments = {
+                index: {key: _sharding.place(value, parameter) for key, value in under(f"{name}_adam.{index}.")}
+                for index, parameter in enumerate(optimizer.param_groups[0]["params"])
+            }
+            kept = {index: entry for index, entry in moments.items() if entry}
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": kept})

@@ -1,10 +1,12 @@
 """The critic that `vla-rl critic` trains: two Q networks on a frozen policy's backbone."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from vla_rl import _weights, checkpoint
@@ -64,7 +66,8 @@ class QCritic(nn.Module):
     @torch.no_grad()
     def q(self, obs: Observation, actions: np.ndarray) -> np.ndarray:
         """[B, N]: from -1, for a chunk that will never lead to success, to 0."""
-        return self._q(self.policy._features(self.policy._inputs(obs)), actions)
+        images = {camera: _shrunk(obs.images[camera], self.image_size) for camera in self.cameras}
+        return self._q(self.policy._features(self.policy._inputs(replace(obs, images=images))), actions)
 
     def _q(self, features: Tensor, actions: np.ndarray) -> np.ndarray:
         return decode(self.twins(features, self._scaled(actions))).amin(0).cpu().numpy()
@@ -77,3 +80,10 @@ class QCritic(nn.Module):
     def _save(self, folder: Path, method: str) -> None:
         header = {"format": FORMAT, "critic": method, "config": self.policy._config, "bins": self._bins}
         _weights.write(folder / FILE, header, self.state_dict())
+
+
+def _shrunk(frames: np.ndarray, size: int) -> np.ndarray:
+    """A large policy's frames, at the size of the critic's own backbone."""
+    if frames.shape[1:3] == (size, size):
+        return frames
+    return np.array([Image.fromarray(frame).resize((size, size), Image.Resampling.BOX) for frame in frames])

@@ -1,59 +1,67 @@
 """Distributions over an action chunk, given features [B, F]. Actions are scaled to -1..1 here."""
 
-import numpy as np
+import abc
+from collections.abc import Callable, Iterator
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical, Normal
 from torch.nn import functional as F
 
+from vla_rl._errors import check_choice, check_count
+from vla_rl.policies._flow import Flow
+from vla_rl.policies._noise import Keys, noise
 from vla_rl.types import Score
 
 _BINS = 64
-Keys = np.ndarray | np.random.Generator | None  # a key for each row, one source for all, or no noise
+_FLOW_STEPS, _FLOW_NOISE = 4, 0.5  # piRL's
+_SMOOTHNESS = 0.9  # the correlation of the flow's noise between neighbouring steps of a chunk
 
 
-def _noise(keys: Keys, kind: str, like: Tensor, count: int) -> Tensor:
-    """Standard noise [B, count, ...] for `like` [B, ...]."""
-    if keys is None:
-        return torch.zeros_like(like[:, None])
-    shape = (count, *like.shape[1:])
-    if isinstance(keys, np.random.Generator):
-        rows = getattr(keys, kind)(size=(len(like), *shape))
-    else:
-        rows = [getattr(np.random.default_rng(key), kind)(size=shape) for key in keys.tolist()]
-    return torch.as_tensor(np.array(rows), dtype=like.dtype, device=like.device)
+class Head(nn.Module, abc.ABC):
+    freezes_backbone = False  # under RL
+
+    @abc.abstractmethod
+    def draw(self, features: Tensor, keys: Keys, temperature: float, count: int = 1) -> tuple[Tensor, Tensor]:
+        """Actions [B, count, H, A], and their choices [B, count, ...] for `score`. Without keys, the likeliest."""
+
+    @abc.abstractmethod
+    def score(self, features: Tensor, choice: Tensor, temperature: float) -> Score: ...
+
+    @abc.abstractmethod
+    def imitation_loss(self, features: Tensor, actions: Tensor, during_rl: bool) -> Tensor:
+        """[B, H, A]."""
+
+    def rl_parameters(self) -> Iterator[nn.Parameter]:
+        return self.parameters()
 
 
-class TokenHead(nn.Module):
+class TokenHead(Head):
     """One token for each number of the chunk, all drawn at once."""
-
-    freezes_backbone = False
 
     def __init__(self, width: int, horizon: int, size: int) -> None:
         super().__init__()
         self.logits = nn.Sequential(nn.Linear(width, horizon * size * _BINS), nn.Unflatten(1, (horizon, size, _BINS)))
 
     def draw(self, features: Tensor, keys: Keys, temperature: float, count: int = 1) -> tuple[Tensor, Tensor]:
-        """Actions [B, count, H, A], and their choices [B, count, K, A] for `score`. Without keys, the likeliest."""
         logits = self.logits(features) / temperature
-        tokens = (logits[:, None] + _noise(keys, "gumbel", logits, count)).argmax(-1)
+        tokens = (logits[:, None] + noise(keys, "gumbel", logits, count)).argmax(-1)
         return tokens * (2 / (_BINS - 1)) - 1, tokens
 
     def score(self, features: Tensor, choice: Tensor, temperature: float) -> Score:
         tokens = Categorical(logits=self.logits(features) / temperature, validate_args=False)
         return Score(tokens.log_prob(choice), tokens.entropy())
 
-    def imitation_loss(self, features: Tensor, actions: Tensor) -> Tensor:
-        """[B, H, A]. The target spills into neighbouring bins, which tells a small model that bins are ordered."""
+    def imitation_loss(self, features: Tensor, actions: Tensor, during_rl: bool) -> Tensor:
+        """The target spills into neighbouring bins, which tells a small model that bins are ordered."""
         bins = torch.arange(_BINS, device=actions.device)
         target = (-0.5 * ((actions[..., None] + 1) / 2 * (_BINS - 1) - bins) ** 2).softmax(-1)
         return -(target * self.logits(features).log_softmax(-1)).sum(-1)
 
 
-class GaussianHead(nn.Module):
+class GaussianHead(Head):
     """Independent Gaussian noise on each number of the chunk."""
-
-    freezes_backbone = False
 
     def __init__(self, width: int, horizon: int, size: int, deviation: float = 0.2) -> None:
         super().__init__()
@@ -62,14 +70,14 @@ class GaussianHead(nn.Module):
 
     def draw(self, features: Tensor, keys: Keys, temperature: float, count: int = 1) -> tuple[Tensor, Tensor]:
         normal = self._normal(features, temperature)
-        choice = normal.loc[:, None] + normal.scale[:, None] * _noise(keys, "normal", normal.loc, count)
+        choice = normal.loc[:, None] + normal.scale[:, None] * noise(keys, "normal", normal.loc, count)
         return self._actions(features, choice), choice
 
     def score(self, features: Tensor, choice: Tensor, temperature: float) -> Score:
         normal = self._normal(features, temperature)
         return Score(normal.log_prob(choice), normal.entropy())
 
-    def imitation_loss(self, features: Tensor, actions: Tensor) -> Tensor:
+    def imitation_loss(self, features: Tensor, actions: Tensor, during_rl: bool) -> Tensor:
         return F.smooth_l1_loss(self.chunk(features), actions, reduction="none", beta=0.1)
 
     def _normal(self, features: Tensor, temperature: float) -> Normal:
@@ -98,10 +106,12 @@ class ResidualHead(GaussianHead):
         nn.init.zeros_(output.bias)
         self.offset = nn.Sequential(nn.Linear(width, width), nn.Tanh(), output, nn.Unflatten(1, (1, size)))
 
-    def offset_loss(self, features: Tensor, actions: Tensor) -> Tensor:
-        """The imitation loss once the cloned chunk is fixed."""
-        mean = self.chunk(features).detach() + self.offset(features)
+    def imitation_loss(self, features: Tensor, actions: Tensor, during_rl: bool) -> Tensor:
+        mean = self.chunk(features).detach() + self.offset(features) if during_rl else self.chunk(features)
         return F.smooth_l1_loss(mean, actions, reduction="none", beta=0.1)
+
+    def rl_parameters(self) -> Iterator[nn.Parameter]:
+        return iter([self.log_deviation, *self.offset.parameters()])
 
     def _mean(self, features: Tensor) -> Tensor:
         return self.offset(features)
@@ -110,8 +120,62 @@ class ResidualHead(GaussianHead):
         return self.chunk(features)[:, None] + choice
 
 
-HEADS: dict[str, type[TokenHead] | type[GaussianHead]] = {
+class FlowHead(Head):
+    """Flow matching, as in pi0 and SmolVLA. RL trains the velocity, and the backbone stays frozen.
+
+    The flow runs on a chunk's first action and on what is new in each later one. Its noise is then smooth in time, and
+    moves the arm, where independent noise would average out.
+    """
+
+    freezes_backbone = True
+    smoothing: Tensor  # [H, H], lower triangular
+
+    def __init__(self, width: int, horizon: int, size: int, method: str) -> None:
+        super().__init__()
+        self._shape = (horizon, size)
+        self.flow = Flow(method, _FLOW_STEPS, _FLOW_NOISE, horizon, size)
+        lags = (torch.arange(horizon)[:, None] - torch.arange(horizon)).abs()
+        self.register_buffer("smoothing", torch.linalg.cholesky(_SMOOTHNESS**lags), persistent=False)
+        self.scene, self.point = nn.Linear(width, width), nn.Linear(horizon * size + 1, width)
+        self.end = nn.Sequential(nn.GELU(), nn.Linear(width, width), nn.GELU(), nn.Linear(width, horizon * size))
+
+    def draw(self, features: Tensor, keys: Keys, temperature: float, count: int = 1) -> tuple[Tensor, Tensor]:
+        scene, like = self.scene(features).repeat_interleave(count, 0), features.new_empty(len(features), *self._shape)
+        end, choice, _ = self.flow.draw(partial(self._velocity, scene), like, keys, temperature, count, keys is None)
+        return self.smoothing @ end, choice
+
+    def score(self, features: Tensor, choice: Tensor, temperature: float) -> Score:
+        return self.flow.score(partial(self._velocity, self.scene(features)), choice, temperature)
+
+    def imitation_loss(self, features: Tensor, actions: Tensor, during_rl: bool) -> Tensor:
+        end = torch.linalg.solve_triangular(self.smoothing, actions, upper=False)
+        t = 1 - torch.randint(_FLOW_STEPS, (len(end),)).to(end) / _FLOW_STEPS
+        x = torch.lerp(end, torch.randn_like(end), t[:, None, None])
+        return (self.smoothing @ self._end(self.scene(features), x, t) - actions).square()
+
+    def _end(self, scene: Tensor, x: Tensor, t: Tensor) -> Tensor:
+        """A small network finds the path's end more easily than its velocity, which holds all of the noise."""
+        signal = (1 - t[:, None]) * x.flatten(1)
+        return self.end(scene + self.point(torch.cat([signal, t[:, None]], 1))).view_as(x)
+
+    def _velocity(self, scene: Tensor, x: Tensor, t: Tensor) -> Tensor:
+        return (x - self._end(scene, x, t)) / t[:, None, None]
+
+
+_HEADS: dict[str, Callable[[int, int, int], Head]] = {
     "token": TokenHead,
     "gaussian": GaussianHead,
     "residual": ResidualHead,
+    "flow_sde": partial(FlowHead, method="sde"),
+    "flow_noise": partial(FlowHead, method="noise"),
 }
+
+
+def check_head(name: str, width: int, horizon: int) -> None:
+    check_choice("head", name, _HEADS)
+    check_count("horizon", horizon, 1, 64)
+    check_count("width", width, 8, 4096)
+
+
+def make_head(name: str, width: int, horizon: int, size: int) -> Head:
+    return _HEADS[name](width, horizon, size)

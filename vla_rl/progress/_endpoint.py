@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 import numpy as np
 from PIL import Image
 
-from vla_rl._errors import UserError, require
+from vla_rl._errors import UserError, read_key, require
 from vla_rl.progress._prompts import Answer, Query, shorten
 
 # Servers give status 400 both for one bad request and for a set-up under which every request fails.
@@ -31,7 +31,7 @@ class Endpoint:
     def __init__(
         self, url: str, name: str, api_key_env: str | None, concurrency: int, timeout: float, retries: int
     ) -> None:
-        self._url, self._name, self._key = _checked(url), name, _read_key(api_key_env)
+        self._url, self._name, self._key = _checked(url), name, read_key(api_key_env, "model.api_key_env")
         self.identity = [self._url, name]
         require("openai", "vlm")
         import openai
@@ -178,16 +178,3 @@ def _checked(url: object) -> str:
             "Put the key in an environment variable, and name that in model.api_key_env."
         )
     return str(url).rstrip("/").removesuffix("/chat/completions")
-
-
-def _read_key(variable: str | None) -> str:
-    if variable is None:
-        return ""
-    key = os.environ.get(str(variable), "").strip()
-    if not key and re.fullmatch(r"[A-Z]+[0-9]?(_[A-Z0-9]+)*", str(variable)):
-        raise UserError(f"{variable} is not set. Export the key under that name.")
-    if not key:  # not quoted, since it may be the key itself
-        raise UserError("model.api_key_env must be the name of an environment variable that is set, not the key.")
-    if not re.fullmatch(r"[!-~]+", key):
-        raise UserError(f"{variable} holds spaces or characters that no key has. Export it again.")
-    return key

@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from vla_rl._errors import UserError
-
-Prompt = Sequence[str | np.ndarray]  # text and uint8 [h, w, 3] images, in reading order
+from vla_rl._vlms import Prompt
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from vla_rl._errors import UserError, require
 from vla_rl._files import read_json
-from vla_rl.progress._prompts import Prompt
+from vla_rl._vlms import Prompt
 
 MEAN, STD = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
 CONTROL = ("<|im_start|>", "<|im_end|>", "<img>", "</img>", "<IMG_CONTEXT>")

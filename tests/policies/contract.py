@@ -1,0 +1,98 @@
+"""What every family of policies must do. A family's test class inherits from `Contract`, and supplies `make`."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from vla_rl.algorithms import GRPO
+from vla_rl.checkpoint import load_policy, save_policy
+from vla_rl.types import Episode, EpisodeSpec, Observation
+
+TEXTS = ["open the drawer", "pick up the black bowl between the plate and the ramekin and place it on the plate"]
+
+
+def observe(policy, rows):
+    """Odd rows have the longer instruction, so a batch of both is padded."""
+    rngs, side = [np.random.default_rng(row) for row in rows], policy.image_size
+    images = {
+        name: np.array([rng.integers(256, size=(side, side, 3), dtype=np.uint8) for rng in rngs])
+        for name in policy.cameras
+    }
+    state = np.array([0.1 * rng.normal(size=8) for rng in rngs], np.float32)
+    return Observation(images, state, [TEXTS[row % 2] for row in rows], np.array([[row, 0] for row in rows]))
+
+
+def episodes(policy, rows):
+    """One decision each, drawn in batches of their own."""
+    result = []
+    for row in rows:
+        sample = policy.sample(observe(policy, [row]), False)
+        truth = {"state": np.zeros((2, 8)), "progress": np.zeros(2), "privileged": np.zeros((2, 8)), "images": {}}
+        drawn = {"actions": sample.actions, "trace": sample.trace, "log_prob": sample.log_prob}
+        steps = np.array([policy.horizon])
+        result.append(Episode(EpisodeSpec(0, row), "", "", False, False, np.zeros(1), steps=steps, **truth, **drawn))
+    return result
+
+
+def update(policy, advantages=(1.0, -1.0), **settings):
+    """Returns the metrics, and how each episode's log-probability changed."""
+    algorithm = GRPO(**{"epochs": 1, "learning_rate": 1e-5, "temperature": 1.3} | settings)
+    policy._prepare()
+    algorithm._bind(policy, 16)
+    drawn = episodes(policy, range(len(advantages)))
+    metrics = algorithm._update(drawn, [np.array([value]) for value in advantages], np.random.default_rng(0))
+    with torch.no_grad():
+        return metrics, [float(policy.score(each.trace).log_prob.sum() - each.log_prob.sum()) for each in drawn]
+
+
+class Contract:
+    @pytest.fixture
+    def policy(self, make):
+        return make()
+
+    def test_at_learning_rate_zero_the_ratio_is_one(self, policy):
+        metrics, changes = update(policy, learning_rate=0)
+        assert metrics["ratio_gap"] < 2e-3 and metrics["clipped"] == 0 and np.abs(changes).max() < 2e-3
+
+    def test_a_row_does_not_depend_on_its_neighbours_or_padding(self, policy):
+        alone, crowded = (policy.sample(observe(policy, rows), False) for rows in ([2], [1, 2, 3]))
+        assert crowded.actions.shape == (3, policy.horizon, policy.action_spec.size)
+        np.testing.assert_allclose(alone.actions[0], crowded.actions[1], atol=1e-4)
+        np.testing.assert_allclose(alone.log_prob[0], crowded.log_prob[1], atol=1e-3)
+        np.testing.assert_allclose(policy.score(crowded.trace).log_prob.detach(), crowded.log_prob, atol=1e-3)
+
+    def test_an_advantaged_action_becomes_likelier_and_the_result_is_stored(self, policy, tmp_path):
+        obs = observe(policy, [0])
+        assert update(policy, [1.0])[1][0] > 1e-4
+        save_policy(policy, tmp_path)
+        loaded, policy.temperature = load_policy(tmp_path), 1.0
+        for field in ("actions", "log_prob"):
+            np.testing.assert_array_equal(*(getattr(each.sample(obs, False), field) for each in (policy, loaded)))
+
+    def test_candidates_differ_and_begin_with_the_sample(self, policy):
+        obs = observe(policy, [0, 1])
+        chunks = policy.candidates(obs, 3)
+        np.testing.assert_allclose(chunks[:, 0], policy.sample(obs, False).actions, atol=1e-4)
+        assert np.ptp(chunks, axis=1).any((1, 2)).all()
+
+    def test_the_frames_and_the_instruction_matter(self, policy):
+        obs, other = observe(policy, [0]), observe(policy, [1])
+        choice = policy.sample(obs, False).trace["choice"]
+
+        @torch.no_grad()
+        def score(**fields):
+            sample = policy.sample(replace(obs, **fields), False)
+            return policy.score(sample.trace | {"choice": choice}).log_prob.sum(1) + torch.tensor(sample.actions).sum(1)
+
+        plain = score()
+        assert not plain.equal(score(images=other.images)) and not plain.equal(score(instruction=other.instruction))
+
+    def test_imitation_has_a_gradient(self, policy):
+        policy._prepare()
+        wanted = np.full((2, policy.horizon, policy.action_spec.size), 0.1, np.float32)
+        loss = policy._imitation(policy._inputs(observe(policy, [0, 1])), wanted, during_rl=True)
+        loss.mean().backward()
+        assert loss.shape == wanted.shape
+        assert any(parameter.grad is not None and parameter.grad.any() for parameter in policy.rl_parameters())

@@ -1,0 +1,128 @@
+"""Real torchrun jobs of two CPU ranks, against the same commands in one process."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import openvla_tiny
+import psutil
+import pytest
+import torch
+
+from vla_rl import checkpoint
+from vla_rl.cli import main
+
+SHORT = ["env.num_envs=2", "episodes=1", "validation_episodes=1", "reward=stage", "algorithm.epochs=2"]
+SEVERAL = "import json, sys; from vla_rl.cli import main; sys.exit(any(map(main, json.loads(sys.argv[1]))))"
+
+
+def torchrun(*commands):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = [
+        sys.executable,
+        "-P",
+        *launcher,
+        "--no-python",
+        sys.executable,
+        "-P",
+        "-c",
+        SEVERAL,
+        json.dumps(commands),
+    ]
+    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+
+
+def same_run(first, second):
+    """Adam's first moments hold the gradients themselves. Its steps would look alike for any multiple of them."""
+    (ours, tensors), (theirs, wanted) = (checkpoint.read(out / "latest" / checkpoint.FILE) for out in (first, second))
+    moments = [name for name in wanted if name.startswith("trainer.actor") and name.endswith("exp_avg")]
+    found, expected = (torch.cat([each[name].flatten() for name in moments]) for each in (tensors, wanted))
+    assert (found - expected).norm() < 0.02 * expected.norm()
+    for name in wanted.shapes():
+        assert (tensors[name] - wanted[name]).abs().mean() < 1e-6
+    for row, other in zip(ours["trainer"]["metrics"][1:], theirs["trainer"]["metrics"][1:], strict=True):
+        for key in ("episodes", "updates", "return", "grad_norm", "entropy"):
+            assert row[key] == pytest.approx(other[key], rel=0.01)
+
+
+@pytest.fixture(scope="module")
+def jobs(cloned, demos, tmp_path_factory):
+    """Every case in one job, since starting the ranks is what takes time."""
+    root = tmp_path_factory.mktemp("ranks")
+    openvla_tiny.write(root / "base", "simplevla_rl")
+    mini = ["train", f"policy={cloned}", "env.max_steps=16", "iterations=2", *SHORT]
+    large = ["train", f"policy={root / 'base'}", "env.tasks=libero_object/0", "env.max_steps=8", *SHORT]
+    large += ["algorithm.group_size=2", "algorithm.ratio=token"]
+    ppo = ["algorithm=ppo", "algorithm.episodes=3", "algorithm.critic_warmup=0", "algorithm.minibatch_size=3"]
+    ppo += [f"demos={demos}", "algorithm.imitation=0.5", "algorithm.entropy_bonus=0.01"]
+    cases = {
+        "uneven": [*mini, *ppo],
+        "one group, LoRA": [*large, "iterations=1", "algorithm.groups=1", "policy.lora=2"],
+        "one group, sharded": [*mini, "algorithm.groups=1", "algorithm.group_size=2", f"demos={demos}", ppo[-2]],
+        "uneven, sharded": [*large, "iterations=2", "algorithm.groups=3"],
+        "eval": ["eval", f"policy={cloned}", "episodes=3", "env.max_steps=16", "env.num_envs=2"],
+    }
+    for name, words in cases.items():
+        assert main([*words, f"out={root / name / 'one'}"]) == 0
+    # One rank begins this run, and two sharded ones go on with it.
+    assert main([*cases["uneven, sharded"], "iterations=1", f"out={root / 'uneven, sharded' / 'two'}"]) == 0
+    cases["uneven, sharded"] = ["train", "resume=true", "iterations=2", "shard=true", "policy.checkpointing=true"]
+    cases["uneven, sharded"].append("algorithm.microbatch_size=1")
+    cases["one group, sharded"].append("shard=true")
+    job = torchrun(*([*words, f"out={root / name / 'two'}"] for name, words in cases.items()))
+    log = job.communicate(timeout=600)[1]
+    assert job.returncode == 0, log
+    return root
+
+
+@pytest.mark.parametrize("case", ["uneven", "one group, LoRA", "one group, sharded", "uneven, sharded"])
+def test_two_ranks_make_the_update_of_one(jobs, case):
+    same_run(jobs / case / "two", jobs / case / "one")
+    assert len(list((jobs / case / "two" / "latest").glob("shards-*/*"))) == 2 * ("sharded" in case)
+    assert json.loads((jobs / case / "two" / "result.json").read_text())["ranks"] == 2
+
+
+def test_two_ranks_share_an_evaluation(jobs):
+    one, two = (json.loads((jobs / "eval" / name / "result.json").read_text()) for name in ("one", "two"))
+    assert two["episodes"] == 3 and two["mean_progress"] == pytest.approx(one["mean_progress"], abs=1e-5)
+
+
+def test_a_sharded_checkpoint_opens_whole_or_not_at_all(jobs, refusal, tmp_path):
+    run = jobs / "uneven, sharded" / "two"
+    assert main(["export", f"policy={run / 'latest'}", f"out={tmp_path / 'export'}"]) == 0
+    trained, exported, base = (
+        checkpoint.load_policy(path).state_dict() for path in (run / "latest", tmp_path / "export", jobs / "base")
+    )
+    torch.testing.assert_close(exported, trained)
+    assert not all(base[name].equal(tensor) for name, tensor in trained.items())
+    shard = next((run / "latest").glob("shards-*/1.safetensors"))
+    shard.rename(tmp_path / "aside")
+    try:
+        assert "1.safetensors is damaged or incomplete" in refusal("inspect", f"policy={run / 'latest'}")
+    finally:
+        (tmp_path / "aside").rename(shard)
+
+
+def test_a_killed_rank_ends_the_job_which_resumes_on_one(cloned, tmp_path):
+    words = ["train", f"policy={cloned}", "env.max_steps=16", *SHORT, "algorithm.groups=2", "algorithm.group_size=2"]
+    with torchrun([*words, "iterations=1000", "shard=true", f"out={tmp_path / 'broken'}"]) as job:
+        next(line for line in job.stderr if line.startswith("Iteration 1/"))
+        next(rank for rank in psutil.Process(job.pid).children() if rank.environ()["RANK"] == "1").kill()
+        job.communicate(timeout=120)
+    assert job.returncode != 0 and not (tmp_path / "broken" / "result.json").exists()
+    done = len(checkpoint.read(tmp_path / "broken" / "latest" / checkpoint.FILE)[0]["trainer"]["metrics"])
+    assert main(["train", "resume=true", "shard=false", f"iterations={done}", f"out={tmp_path / 'broken'}"]) == 0
+    assert main([*words, f"iterations={done}", f"out={tmp_path / 'whole'}"]) == 0
+    same_run(tmp_path / "broken", tmp_path / "whole")
+
+
+def test_what_ranks_cannot_do_is_refused(cloned, tmp_path, refusal, monkeypatch):
+    assert "torchrun" in refusal("train", f"policy={cloned}", "shard=true", f"out={tmp_path}")
+    for name, value in {"WORLD_SIZE": "2", "RANK": "1", "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, value)
+    assert "without torchrun" in refusal("sft", "data=anything")

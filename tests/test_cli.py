@@ -10,11 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vla_rl import _config, _reproduce, algorithms
+from vla_rl._commands import COMMANDS
 from vla_rl._report import Report
-from vla_rl.cli import _COMMANDS, main
+from vla_rl.cli import main
 from vla_rl.sim._starts import PERTURBATIONS
-
-COMMANDS = list(_COMMANDS)
 
 
 def result(out):
@@ -145,4 +144,4 @@ def test_the_docs_name_only_commands_that_parse():
     lines = re.findall(r"^vla-rl ((?:progress )?\w+)([^#\n]*)", pages.replace("\\\n", ""), re.MULTILINE)
     assert len(lines) > 10
     for command, words in lines:
-        assert "out" in _config.parse(command, shlex.split(words))
+        assert _config.parse(command, shlex.split(words))

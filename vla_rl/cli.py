@@ -1,37 +1,23 @@
-"""`vla-rl COMMAND key=value ...`. Heavy modules are imported only by the commands that need them."""
+"""`vla-rl COMMAND key=value ...`. Here the words are read, and the output folder is claimed or resumed."""
 
-import functools
 import os
 import shlex
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 from vla_rl import __version__, _collective, _config, _ranks
+from vla_rl._commands import COMMANDS, CONFIG, Config, opened, resumable
 from vla_rl._console import console, say
-from vla_rl._errors import UserError, check_choice, check_flag, check_number, check_settings, unknown
+from vla_rl._errors import UserError, check_choice, check_flag
 from vla_rl._files import explain, write_text
 
 __all__ = ["main"]
 
-Config = dict[str, Any]
-_CONFIG = "config.yaml"
-_opened = ExitStack()  # connections to policy servers, for the length of a command
-_FREE_ON_RESUME: tuple[str, ...] = (
-    "iterations",
-    "patience",
-    "audit",
-    "device",
-    "trackers",
-    "env.threads",
-    "env.num_envs",
-    "env.overlap",
-)
-_FREE_ON_RESUME += ("shard", "algorithm.microbatch_size", "policy.checkpointing", "policy.base")
+_FREE_ON_RESUME = {"iterations", "patience", "audit", "trackers", "policy.base"}
+_FREE_ON_RESUME |= {"device", "shard", "policy.checkpointing", "algorithm.microbatch_size"}
+_FREE_ON_RESUME |= {"env.threads", "env.num_envs", "env.overlap"}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -42,7 +28,7 @@ def main(argv: list[str] | None = None) -> int:
     if command == "progress" and words and words[0] not in ("--help", "-h"):
         command = f"progress {words.pop(0)}"
     if command in ("--help", "-h", "help", "progress"):
-        names = [name for name in _COMMANDS if command != "progress" or name.startswith(command)]
+        names = [name for name in COMMANDS if command != "progress" or name.startswith(command)]
         lines = [f"  {name:17}{_help(name).splitlines()[0]}" for name in names]
         print(
             "Usage: vla-rl COMMAND key=value ...\n",
@@ -53,7 +39,7 @@ def main(argv: list[str] | None = None) -> int:
         return 0
     out = None
     try:
-        check_choice("command", command, _COMMANDS)
+        check_choice("command", command, COMMANDS)
         if {"--help", "-h"} & set(words):
             print(_help(command))
             return 0
@@ -64,15 +50,13 @@ def main(argv: list[str] | None = None) -> int:
         if config.get("resume"):
             config = _resumed(config, words)
         out = _claim(config, command)
-        with _opened:
-            return _COMMANDS[command](config, out) or 0
+        with opened:
+            return COMMANDS[command](config, out) or 0
     except (UserError, OSError) as error:
         console.print(f"Error: {explain(error) if isinstance(error, OSError) else error}")  # on any rank
         return 2
     except KeyboardInterrupt:
-        say(
-            "Stopped." + (f" To go on: vla-rl train resume=true {shlex.quote(f'out={out}')}" if _resumable(out) else "")
-        )
+        say("Stopped." + (f" To go on: vla-rl train resume=true {shlex.quote(f'out={out}')}" if resumable(out) else ""))
         return 130
     finally:
         if out and _ranks.leads():
@@ -105,19 +89,15 @@ def _claim(config: Config, command: str) -> Path | None:
     config["out"] = config["out"] or f"runs/{command.replace(' ', '-')}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     if not config.get("resume") and _ranks.leads():
         check_unused(Path(config["out"]).expanduser())
-        write_text(Path(config["out"]).expanduser() / _CONFIG, _config.dump(config))
+        write_text(Path(config["out"]).expanduser() / CONFIG, _config.dump(config))
     config["out"] = _collective.gather(config["out"])[0]
     return Path(config["out"]).expanduser()
-
-
-def _resumable(out: Path | None) -> bool:
-    return out is not None and any(out.glob("latest/[!.]*"))  # a hidden file is a save that did not finish
 
 
 def _release(out: Path) -> None:
     """A refused run leaves nothing behind, so that the mended command can use the same folder."""
     left = [entry for entry in out.iterdir() if not entry.name.startswith(".")] if out.is_dir() else []
-    if [entry.name for entry in left] == [_CONFIG]:
+    if [entry.name for entry in left] == [CONFIG]:
         left[0].unlink()
         if not any(out.iterdir()):
             out.rmdir()
@@ -129,7 +109,7 @@ def _resumed(given: Config, words: list[str]) -> Config:
     """The stored config of the run. Settings that would make it another run may be repeated, but not changed."""
     if not given["out"]:
         raise UserError("resume=true needs out=, the folder of the run.")
-    config = _config.load(Path(given["out"]).expanduser() / _CONFIG)
+    config = _config.load(Path(given["out"]).expanduser() / CONFIG)
     stored, named = dict(_config.flatten(config)), {word.partition("=")[0].lstrip("+") for word in words}
     for key, value in _config.flatten(given):
         named |= {key} if key.startswith("reward.model.") and "reward.model" in named else set()
@@ -141,243 +121,3 @@ def _resumed(given: Config, words: list[str]) -> Config:
                 f"This run has {typed}={stored.get(key)}, which cannot change on resuming. Start a new run."
             )
     return config
-
-
-def _actor(source: str | None, device: str, settings: Config) -> Any:
-    if not source:
-        raise UserError("Give policy=PATH, the folder that `vla-rl sft` or `vla-rl train` wrote.")
-    if source.lower().startswith(("ws://", "wss://")):
-        from vla_rl.remote import RemotePolicy
-
-        check_settings(RemotePolicy, settings)
-        return _opened.enter_context(closing(RemotePolicy(source, **settings)))
-    if source.lower() == "scripted":
-        if settings:
-            raise UserError(f"The scripted expert takes no settings. Leave out policy.{min(settings)}.")
-        from vla_rl.sim.expert import ScriptedExpert
-
-        return ScriptedExpert()
-    if source == "mini":
-        raise UserError("A new mini policy knows nothing. Clone one with `vla-rl sft`, and give its folder as policy=.")
-    # Torch's threads would spin between calls, and take the cores from the simulator's.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    from vla_rl.checkpoint import load_policy
-
-    return load_policy(source, device, **settings)
-
-
-def _sampler(config: Config, samples: bool, remedy: str) -> Any:
-    """The policy, at the temperature asked for."""
-    check_number("temperature", temperature := config["temperature"], 1e-6)
-    actor = _actor(config["policy"], config.get("device", "cpu"), config["policy_settings"])
-    if temperature != 1:
-        if not (samples and hasattr(actor, "temperature")):
-            raise UserError(f"temperature applies to a checkpoint that samples. {remedy}")
-        actor.temperature = temperature
-    return actor
-
-
-def _env_maker(config: Config, out: Path, actors: list[Any], inherit: tuple[str, ...]) -> Callable[..., Any]:
-    """Fill the environment's open settings from the policy, and record them."""
-    env, trained_on = config["env"], getattr(actors[0], "trained_on", {})
-    defaults = {key: trained_on.get(key) for key in ("tasks", *inherit)}
-    defaults["cameras"] = list(dict.fromkeys(camera for actor in actors for camera in actor.cameras))
-    defaults["image_size"] = next((actor.image_size for actor in actors if hasattr(actor, "image_size")), 256)
-    defaults["num_envs"] = min(os.cpu_count() or 1, 4) if env["engine"] == "official" else 16
-    env.update({key: value for key, value in defaults.items() if env[key] is None})
-    if env["tasks"] is None:
-        raise UserError("Name the tasks, as in env.tasks=[libero_object/0].")
-    if _ranks.leads():
-        write_text(out / _CONFIG, _config.dump(config | ({"resume": False} if "resume" in config else {})))
-    return _config.build(env, "env")
-
-
-def _rest(config: Config, *used: str) -> Config:
-    handled = ("out", "env", "policy", "policy_settings", "temperature", *used)
-    return {key: value for key, value in config.items() if key not in handled}
-
-
-def _data(config: Config) -> str:
-    if not config["data"]:
-        raise UserError("Give data=PATH: the folder that `vla-rl demos` wrote, another data set, or videos.")
-    return config["data"]
-
-
-def _demos(config: Config, out: Path) -> None:
-    from vla_rl.demos import record_demos
-
-    expert = _sampler(config, config["rollouts"], "Add rollouts=true.")
-    if not expert.cameras:
-        filming = {"cameras": ["agentview", "wrist"], "image_size": 64}
-        config["env"] |= {key: value for key, value in filming.items() if config["env"][key] is None}
-    record_demos(expert, _env_maker(config, out, [expert], ("shift", "perturb")), out, **_rest(config))
-
-
-def _sft(config: Config, out: Path) -> None:
-    data = _data(config)
-    from vla_rl.sft import sft
-
-    sft(
-        data, out, policy=config["policy"] or "mini", policy_settings=config["policy_settings"], **_rest(config, "data")
-    )
-
-
-def _trainable(source: str | None, config: Config) -> Any:
-    policy = _actor(source, config["device"], config["policy_settings"])
-    if not hasattr(policy, "score"):
-        raise UserError(
-            "The scripted expert and remote policies cannot learn. Give a checkpoint, or clone one with `vla-rl demos` "
-            "and `vla-rl sft`."
-        )
-    return policy
-
-
-def _train(config: Config, out: Path) -> None:
-    policy = _trainable(str(out / "latest") if _resumable(out) else config["policy"], config)
-    from vla_rl.train import train
-
-    parts = {
-        name: _config.build(config[name], name)() for name in ("algorithm", "curriculum", "reward") if name in config
-    }
-    train(
-        policy, _env_maker(config, out, [policy], ("shift", "perturb")), out, **parts, **_rest(config, "device", *parts)
-    )
-
-
-def _critic(config: Config, out: Path) -> None:
-    data, policy = _data(config), _sampler(config, config["method"] == "calql", "Only method=calql does.")
-    from vla_rl.critic import train_critic
-
-    train_critic(policy, data, out, **_rest(config, "data", "device"))
-
-
-def _steered(config: Config) -> Any:
-    """The policy, steered if that is asked for."""
-    if not config["steering"] and (config["candidates"], config["beta"]) != (16, 0):
-        raise UserError("candidates and beta apply to steering. Give steering=PATH, a run of `vla-rl critic`.")
-    actor = _sampler(config, bool(config["steering"]) or not config["greedy"], "Add greedy=false, or steering=.")
-    if not config["steering"]:
-        return actor
-    from vla_rl.critics import QCritic
-    from vla_rl.steering import Steered
-
-    critic = None if config["steering"].lower() == "random" else QCritic.load(config["steering"], config["device"])
-    return Steered(actor, critic, config["candidates"], config["beta"])
-
-
-def _serve(config: Config, out: None) -> None:
-    actor = _steered(config)
-    from vla_rl.serve import serve
-
-    serve(actor, **_rest(config, "steering", "candidates", "beta", "device"))
-
-
-def _inspect(config: Config, out: Path | None) -> None:
-    if not config["policy"]:
-        raise UserError("Give policy=PATH: a checkpoint's folder, or a hub id.")
-    from vla_rl._inspect import inspect
-
-    inspect(config["policy"], config["policy_settings"], out, config["gpus"])
-
-
-def _export(config: Config, out: Path) -> None:
-    policy = _actor(config["policy"], "cpu", config["policy_settings"])
-    from vla_rl._runs import write_result
-    from vla_rl.checkpoint import export_policy
-
-    export_policy(policy, out / "checkpoint")
-    write_result(out, "export", {"policy": config["policy"], "base": policy._config["base"]})
-    say(f"Exported to {out / 'checkpoint'}, in the layout of {policy._config['base']}.")
-
-
-def _eval(config: Config, out: Path) -> None:
-    if config["setting"] not in ("official", "trained"):
-        raise unknown("setting", config["setting"], ("official", "trained"))
-    actors = [_steered(config)] + ([_actor(config["compare"], config["device"], {})] if config["compare"] else [])
-    from vla_rl.evaluate import evaluate
-
-    make_env = _env_maker(config, out, actors, ("shift", "perturb") if config["setting"] == "trained" else ())
-    labels = {key: config[key] for key in ("policy", "compare", "setting", "steering", "temperature")}
-    evaluate(
-        actors[0],
-        make_env,
-        out,
-        compare=actors[1] if actors[1:] else None,
-        labels=labels | {"policy_settings": getattr(actors[0], "_settings", config["policy_settings"])},
-        **_rest(config, "device", "candidates", "beta", *labels),
-    )
-
-
-class _Models(Mapping[str, Any]):
-    """Each is built when it is asked for, so that several VLMs need not fit in memory together."""
-
-    def __init__(self, sections: dict[str, Config]) -> None:
-        self._builders = {name: _config.build(section, "model") for name, section in sections.items()}
-
-    def __getitem__(self, name: str) -> Any:
-        return self._builders[name]()
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._builders)
-
-    def __len__(self) -> int:
-        return len(self._builders)
-
-
-def _progress(name: str, config: Config, out: Path) -> None:
-    arguments = _rest(config, "model")
-    if name != "audit" or config["data"]:
-        from vla_rl.data import read_episodes
-
-        read_episodes(_data(config))  # a wrong path is found before a model's gigabytes are loaded
-    from vla_rl import assess
-
-    if name == "bench":
-        arguments["models"] = _Models(config["model"])
-    elif name != "fit":
-        arguments["model"] = _config.build(config["model"], "model")()
-    if name == "audit" and (config["env"]["tasks"] or not config["data"]):
-        from vla_rl.sim.env import LiberoEnv
-
-        trained_on = getattr(arguments["model"], "trained_on", {})
-        scene: Config = {"tasks": ["libero_object/0"]} | ({} if config["env"]["tasks"] else trained_on)
-        scene |= {key: value for key, value in config["env"].items() if value is not None}
-        arguments["make_env"] = functools.partial(LiberoEnv, **scene)
-    elif name == "audit" and any(config["env"].values()):
-        raise UserError("env.shift and env.perturb apply to simulated episodes. Give env.tasks as well.")
-    getattr(assess, name)(out=out, **arguments)
-
-
-def _bench(config: Config, out: Path) -> None:
-    from vla_rl._bench import SUITES_FIRST_TASKS, bench, bench_policy
-
-    if config["policy"]:
-        policy = _trainable(config["policy"], config)
-        make_env = _env_maker(config, out, [policy], ())
-        bench_policy(out, policy, make_env, config["repeats"], config["microbatch_size"])
-        return
-    env, usual = config["env"], _config.parse("bench", [])["env"]
-    if changed := [key for key in env if key not in ("tasks", "renderer") and env[key] != usual.get(key)]:
-        raise UserError(f"env.{changed[0]} applies when a policy is timed. Give policy=, or leave it out.")
-    bench(out, env["tasks"] or SUITES_FIRST_TASKS, env["renderer"], config["repeats"], config["scaling"])
-
-
-def _doctor(config: Config, out: Path | None) -> int:
-    from vla_rl._doctor import doctor
-
-    return 0 if doctor(out) else 1
-
-
-_COMMANDS: dict[str, Callable[..., int | None]] = {
-    "demos": _demos,
-    "sft": _sft,
-    "train": _train,
-    "eval": _eval,
-    "critic": _critic,
-    "serve": _serve,
-    "inspect": _inspect,
-    "export": _export,
-    **{f"progress {name}": functools.partial(_progress, name) for name in ("score", "fit", "bench", "audit", "curate")},
-    "bench": _bench,
-    "doctor": _doctor,
-}

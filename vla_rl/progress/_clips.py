@@ -1,5 +1,6 @@
 """From recordings to the clips that a model asks for."""
 
+import functools
 import os
 from collections import defaultdict
 from collections.abc import Sequence
@@ -38,12 +39,16 @@ class Episodes:
         self.recordings, self.seed, self._main_only = read_episodes(data), seed, main_only
         self._instruction = " ".join((instruction or "").split())
         self._cameras = [str(name) for name in ([cameras] if isinstance(cameras, str) else cameras or ())]
-        offered = read_episodes(examples) if examples else self.recordings
-        self._pool = [recording for recording in offered if recording.success is not False]
-        self._by_task = defaultdict(list)
-        for recording in self._pool:
-            self._by_task[self.text(recording).casefold()].append(recording)
-        self._one_task_given = bool(examples) and len(self._by_task) == 1  # it need not be worded as the episodes are
+        self._examples = read_episodes(examples) if examples else None
+
+    @functools.cached_property
+    def _pools(self) -> tuple[list[Recording], dict[str, list[Recording]]]:
+        """All examples, and each task's. Found late, since an outcome may have to be fetched from the hub."""
+        pool = [recording for recording in self._examples or self.recordings if recording.success is not False]
+        by_task = defaultdict(list)
+        for recording in pool:
+            by_task[self.text(recording).casefold()].append(recording)
+        return pool, by_task
 
     def instruction(self, recording: Recording) -> str:
         """Raises `Unusable` if the episode cannot be scored at all."""
@@ -75,8 +80,10 @@ class Episodes:
     ) -> tuple[Example, ...]:
         if not model.shots:
             return ()
-        same = self._by_task.get(instruction.casefold(), [])
-        pool = self._pool if model.examples_of_any_task or self._one_task_given else same
+        pool, by_task = self._pools
+        one_task_given = self._examples and len(by_task) == 1  # it need not be worded as the episodes are
+        if not (model.examples_of_any_task or one_task_given):
+            pool = by_task.get(instruction.casefold(), [])
         found: list[Example] = []
         for other in (pool[index] for index in np.random.default_rng(seed).permutation(len(pool))):
             if other is scored:

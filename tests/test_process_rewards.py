@@ -110,5 +110,6 @@ def test_every_recipe_builds(recipe):
     model = ["reward.model=truth"] * (recipe in ("vla_rl", "srpo", "vlac", "robo_dopamine"))
     config = _config.parse("train", [f"recipe={recipe}", *model])
     algorithm, reward = (_config.build(config[name], name)() for name in ("algorithm", "reward"))
-    assert type(algorithm).__name__ == ("GRPO" if recipe in ("quickstart", "simplevla_rl", "srpo") else "PPO")
+    grouped = recipe in ("quickstart", "simplevla_rl", "srpo", "one_gpu", "eight_gpus")
+    assert type(algorithm).__name__ == ("GRPO" if grouped else "PPO")
     assert callable(reward) and ("curriculum" in config) == (recipe == "vla_rl")

@@ -16,7 +16,7 @@ from vla_rl.policies import _mini
 from vla_rl.sft import sft
 from vla_rl.types import LIBERO_ACTIONS, Observation
 
-SMALL = {"mini": {"width": 16, "horizon": 1}, "batch_size": 16, "device": "cpu"}
+SMALL = {"policy_settings": {"width": 16, "horizon": 1}, "batch_size": 16, "device": "cpu"}
 PICTURE = np.zeros((16, 16, 3), np.uint8)
 PICTURE[:8, :8] = 255
 

@@ -29,7 +29,7 @@ _PROGRESS_TASKS = [_TASK, "libero_spatial/2", "libero_goal/0", "libero_goal/1", 
 
 def _stage(out: Path, command: str, *words: str) -> dict[str, Any]:
     if not (out / "result.json").exists():
-        if any(out.glob("latest/[!.]*")):
+        if (out / "latest" / "policy.safetensors").exists():
             words = ("resume=true",)
         elif out.exists():
             out.rename(out.with_name(f"{out.name}-unfinished-{time.time_ns()}"))
@@ -108,9 +108,9 @@ def _process_rewards(out: Path, seed: int) -> dict[str, Any]:
     _stage(out / "cloned", "sft", f"data={out / 'demos'}", "steps=1000", seeded)
     _stage(out / "videos", "demos", task, "episodes=10", "mistakes=12", seeded)
     _stage(out / "critic", "progress fit", f"data={out / 'videos'}", seeded)
-    common = [f"policy={out / 'cloned'}", "env.shift={alphabet_soup_1:[-0.035,0],basket_1:[0.085,0]}", seeded]
-    common += ["env.max_steps=128", "iterations=28", "patience=null", "algorithm.minibatch_size=128"]
-    common += ["validate_every=4", "validation_episodes=8", "episodes=20"]
+    common = [f"policy={out / 'cloned'}", "env.shift={alphabet_soup_1:[-0.035,0],basket_1:[0.105,0]}", seeded]
+    common += ["env.max_steps=128", "iterations=36", "patience=null", "algorithm.minibatch_size=128"]
+    common += ["validate_every=6", "validation_episodes=8", "episodes=20"]
     grpo = ["algorithm.groups=2", "algorithm.sampling_rounds=1", "algorithm.temperature=0.7"]
     grpo, ppo = [*grpo, "algorithm.reward_to_go=true"], [*_PPO, "algorithm.episodes=16"]
     halfway = ["reward=milestones", "reward.milestones=2", "reward.weight=0.5"]

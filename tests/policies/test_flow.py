@@ -4,7 +4,7 @@ import torch
 
 from vla_rl.policies._flow import Flow
 
-KEYS, rng = np.arange(10).reshape(5, 2), np.random.default_rng
+KEYS = np.arange(10).reshape(5, 2)
 
 
 def constant(x, t):
@@ -30,13 +30,15 @@ def test_the_sde_keeps_the_models_distribution():
         t = t[:, None, None]
         return -2 + (t - (1 - t) * 0.25) / (t**2 + (1 - t) ** 2 * 0.25) * (x - 2 * (1 - t))
 
-    flow = Flow("sde", 8, 1.0, 1, 1)
-    plain, random = (
-        flow.draw(velocity, torch.zeros(4000, 1, 1), rng(0), 1.0, 1, greedy)[0] for greedy in (True, False)
-    )
-    assert (plain - random).std() > 0.1
-    assert float(random.mean()) == pytest.approx(2, abs=0.03)
-    assert float(random.std()) == pytest.approx(float(plain.std()), rel=0.06)
+    def deviation(t):
+        return (t**2 + (1 - t) ** 2 * 0.25) ** 0.5
+
+    torch.manual_seed(0)
+    x = 1 + deviation(0.5) * torch.randn(100_000, 1, 1)
+    normal = Flow("sde", 100, 2.0, 1, 1)._step(velocity, x, torch.full((len(x),), 0.5), 1.0)[1]
+    following = normal.sample()  # its noise alone would widen it by 6%
+    assert float(following.mean()) == pytest.approx(1.02, abs=0.005)
+    assert float(following.std()) == pytest.approx(deviation(0.49), rel=0.01)
 
 
 @pytest.mark.parametrize("method", ["sde", "noise"])

@@ -72,6 +72,8 @@ def test_in_bfloat16_small_steps_are_kept_and_no_ratio_starts_clipped(vlm):
     metrics, _ = update(policy, learning_rate=1e-6, clip_low=1e-4, clip_high=1e-4)
     assert before.dtype == torch.bfloat16 and metrics["clipped"] == 0 and metrics["ratio_gap"] > 0
     assert (weight != before.float()).float().mean() > 0.9
+    (cloning := new_policy(vlm, head="residual", dtype="bfloat16"))._prepare()
+    assert {parameter.dtype for parameter in cloning.parameters()} == {torch.float32}
 
 
 def test_cloning_reads_each_frame_once_and_stores_only_what_it_trained(vlm, demos, tmp_path, monkeypatch, refusal):

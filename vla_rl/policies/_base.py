@@ -51,7 +51,8 @@ class BasePolicy(nn.Module, abc.ABC):
 
     def score(self, trace: dict[str, np.ndarray]) -> Score:
         with self._precision():
-            return self._score(trace, self._tensor(trace["choice"]))
+            score = self._score(trace, self._tensor(trace["choice"]))
+        return Score(score.log_prob.clone(), score.entropy.clone())  # FSDP's hooks can be lost on a view
 
     def _imitation(self, inputs: Inputs, actions: np.ndarray, during_rl: bool = False) -> Tensor:
         with self._precision():

@@ -103,9 +103,10 @@ class Pretrained(BasePolicy):
     def _prepare(self) -> None:
         """A step of 1e-5 would vanish in bfloat16, so what is trained is kept in float32."""
         self._mixed = not self._exact
-        for parameter in self.rl_parameters():
-            parameter.data = parameter.data.float()
-        self._changed |= {_plain(name) for name, parameter in self.named_parameters() if parameter.requires_grad}
+        for name, parameter in self.named_parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.float()
+                self._changed.add(_plain(name))
 
     def _precision(self) -> AbstractContextManager:
         device = next(self.parameters()).device.type

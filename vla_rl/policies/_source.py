@@ -33,7 +33,9 @@ class Source:
         elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not folder.parent.exists():
             self.revision, self.files = _hub_files(name, revision)
         else:
-            raise UserError(f"There is no checkpoint at {name}. Give a folder or a hub id.")
+            raise UserError(
+                f"There is no checkpoint at {name}. Give a folder, or a hub id whose first part is no folder here."
+            )
 
     def path(self, file: str) -> Path:
         if file not in self.files:

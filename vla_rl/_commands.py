@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from vla_rl import _config, _ranks
 from vla_rl._console import say
-from vla_rl._errors import UserError, check_number, check_settings, unknown
+from vla_rl._errors import UserError, check_number, check_settings, require, unknown
 from vla_rl._files import write_text
 
 Config = dict[str, Any]
@@ -150,6 +151,51 @@ def _serve(config: Config, out: None) -> None:
     serve(actor, **_rest(config, "steering", "candidates", "beta", "device"))
 
 
+def _deploy(config: Config, out: Path) -> None:
+    for module in ("cyclonedds", "rosbags"):
+        require(module, "ros")
+    from vla_rl.real._profile import load_profile
+
+    for source in config["robot"] or ():  # before a policy's gigabytes are loaded
+        load_profile(source)
+    if (config["policy"] or "").lower() == "scripted":
+        raise UserError("The scripted expert needs the simulator's state. Try `vla-rl rehearse operator=scripted`.")
+    if "algorithm" in config and config["temperature"] != 1:
+        raise UserError("A policy that learns takes algorithm.temperature. Leave out temperature.")
+    actor = None if (config["policy"] or "").lower() == "operator" else _steered(config)
+    from vla_rl.deploy import deploy
+
+    parts = {name: _config.build(config[name], name)() for name in ("algorithm", "reward") if name in config}
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the arm is stopped, and the episode kept
+    rest = _rest(config, "robot", "steering", "candidates", "beta", "device", *parts)
+    deploy(actor, config["robot"] or (), out, **parts, **rest)
+
+
+def _guard(config: Config, out: Path) -> None:
+    if not config["robot"]:
+        raise UserError("Give robot=, the profile of an arm. docs/arm.md shows one.")
+    from vla_rl._runs import write_result
+    from vla_rl.real._guard_app import write_guard
+    from vla_rl.real._profile import load_profile
+
+    write_guard(profile := load_profile(config["robot"]), out / "guard.pyz")
+    write_result(out, "guard", {"profile": profile.values, "digest": profile.digest})
+    say(f"Copy {out / 'guard.pyz'} to the robot's computer, source ROS 2 there, and run: python3 guard.pyz")
+
+
+def _rehearse(config: Config, out: None) -> None:
+    for module in ("cyclonedds", "rosbags"):
+        require(module, "ros")
+    from vla_rl._rehearsal import rehearse
+    from vla_rl.real._profile import load_profile
+    from vla_rl.sim.env import LiberoEnv
+
+    profile = load_profile(config["robot"] or "simulated")
+    rehearse(
+        profile, functools.partial(LiberoEnv, **config["env"], image_size=profile.image_size), **_rest(config, "robot")
+    )
+
+
 def _inspect(config: Config, out: Path | None) -> None:
     if not config["policy"]:
         raise UserError("Give policy=PATH: a checkpoint's folder, or a hub id.")
@@ -253,6 +299,9 @@ COMMANDS: dict[str, Callable[..., int | None]] = {
     "eval": _eval,
     "critic": _critic,
     "serve": _serve,
+    "deploy": _deploy,
+    "guard": _guard,
+    "rehearse": _rehearse,
     "inspect": _inspect,
     "export": _export,
     **{f"progress {name}": functools.partial(_progress, name) for name in ("score", "fit", "bench", "audit", "curate")},

@@ -21,10 +21,11 @@ from omegaconf.errors import OmegaConfBaseException
 from vla_rl._errors import UserError, check_choice, unknown
 
 _LITERAL = ["out", "policy", "compare", "data", "curation", "examples", "instruction", "model", "encoder", "vlm"]
-_LITERAL += ["env.tasks", "steering", "demos", "reward.model", "reward.examples"]
+_LITERAL += ["env.tasks", "steering", "demos", "robot", "reward.model", "reward.examples"]
 _LITERAL_IN_MODEL = ("_target_", "vlm", "encoder", "endpoint", "api_key_env", "template", "goal")
 _LITERAL_IN_POLICY = ("base", "text_encoder", "tokenizer", "backbone", "statistics", "api_key_env")
-_GROUPS = ("algorithm", "reward", "curriculum", "recipe")
+_GROUPS = {"train": ("algorithm", "reward", "curriculum", "recipe"), "deploy": ("algorithm", "reward", "recipe")}
+_ARM_RECIPES = ("arm", "vlac")  # the others set keys of the simulator
 _BUILT = ("env", "algorithm", "reward", "curriculum")  # these name a _target_, and +SECTION.key adds an argument for it
 _SHIFT = "env.shift"  # env.shift.OBJECT takes any name
 
@@ -36,9 +37,10 @@ def parse(command: str, words: list[str]) -> dict[str, Any]:
         if not equals:
             raise UserError(f"Arguments have the form key=value, and {word!r} does not. See `vla-rl {command} --help`.")
         pairs[key] = value
-    groups = [f"{key}={pairs.pop(key)}" for key in _GROUPS if command == "train" and key in pairs]
+    groups = [f"{key}={pairs.pop(key)}" for key in _GROUPS.get(command, ()) if key in pairs]
     for group, _, choice in (word.partition("=") for word in groups):
-        check_choice(group, choice, choices(group))
+        usable = [name for name in choices(group) if group != "recipe" or command == "train" or name in _ARM_RECIPES]
+        check_choice(group, choice, usable)
     known = dict(flatten(_compose(command, groups)))
     model = next((key for key in ("model", "reward.model") if key in known), None)
     settings = {key: pairs.pop(key) for key in list(pairs) if model and key.lstrip("+").startswith(f"{model}.")}
@@ -50,7 +52,7 @@ def parse(command: str, words: list[str]) -> dict[str, Any]:
             and not (key.startswith("+") and key[1:].rpartition(".")[0] in _BUILT)
             and not (_SHIFT in known and key.startswith(f"{_SHIFT}."))
         ):
-            raise unknown("key", key, [*known, *(_GROUPS if command == "train" else ())])
+            raise unknown("key", key, [*known, *_GROUPS.get(command, ())])
     literal = {key: pairs.pop(key) for key in _LITERAL if key in pairs}
     shifts = {
         key: pairs.pop(key) for key in list(pairs) if key in known.keys() & {_SHIFT} or key.startswith(f"{_SHIFT}.")
@@ -60,7 +62,7 @@ def parse(command: str, words: list[str]) -> dict[str, Any]:
         parsed = {key.removeprefix(f"{_SHIFT}."): _value(key, value) for key, value in shifts.items()}
         assign(config, _SHIFT, parsed.get(_SHIFT, parsed))
     for key, value in literal.items():
-        is_list = key == "env.tasks" or (command, key) == ("critic", "data")
+        is_list = key == "env.tasks" or (command, key) in (("critic", "data"), ("deploy", "robot"))
         assign(config, key, task_list(value) if is_list else _unquote(value))
     if takes_policy:
         config["policy_settings"] = config.get("policy_settings", {}) | {

@@ -1,20 +1,31 @@
-"""What an algorithm learns from: episodes from training placements, with their rewards."""
+"""What an algorithm learns from: episodes with their rewards, and demonstrations."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from vla_rl._console import say
 from vla_rl._errors import UserError
 from vla_rl._spread import everyones, merged, play_share
+from vla_rl.algorithms._sft import demonstration_losses, reader
 from vla_rl.algorithms._update import Scored
 from vla_rl.curriculum import Curriculum
+from vla_rl.data import read_episodes
+from vla_rl.data._frames import Frames, decoded
+from vla_rl.data._layout import find_layout
+from vla_rl.policies._base import BasePolicy
 from vla_rl.protocols import Policy, Reward
 from vla_rl.sim.env import LiberoEnv
 from vla_rl.types import RESERVED_PLACEMENTS, Episode, EpisodeSpec
 
 _TREND = 4  # iterations on each side of the comparison that looks for a reward being exploited
+_DEMONSTRATION_BATCH = 64
+Losses = Callable[[np.random.Generator], Iterator[torch.Tensor]]  # the parts of the loss on a batch of demonstrations
 _RESUME = "Mend it, and go on with resume=true."
 
 
@@ -52,7 +63,7 @@ class Experience:
         ]
         watches = getattr(self._reward, "model", None) is not None
         own = play_share(self._env, self._policy, specs, self._label, repeats, keep_images=watches)
-        judged, rewards = self._score(own)
+        judged, rewards = score(self._reward, own, _RESUME)
         played = everyones(own)
         judged, rewards = everyones(judged), merged(rewards)
         _check_scored(len(judged), sum(bool(len(episode.steps)) for episode in played.values()))
@@ -77,22 +88,23 @@ class Experience:
             (choice // (pool or 1), placement) for choice, placement in zip(choices, placements, strict=True)
         ]
 
-    def _score(self, played: dict[int, Episode]) -> tuple[dict[int, Episode], dict[int, np.ndarray]]:
-        """The episodes that could be scored, as the reward's model saw them, and their rewards."""
-        ran = {index: episode for index, episode in played.items() if len(episode.steps)}
-        if not ran:
-            return {}, {}
-        try:
-            judged = getattr(self._reward, "judge", list)(list(ran.values()))
-            kept = {index: episode for index, episode in zip(ran, judged, strict=True) if episode}
-            rewards = [np.asarray(earned, np.float64) for earned in self._reward(list(kept.values()))]
-        except Exception as error:  # a user's model may raise anything
-            cause = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-            raise UserError(f"The reward failed: {str(cause).rstrip('.')}. {_RESUME}") from error
-        shapes = [(len(episode.steps),) for episode in kept.values()]
-        if [earned.shape for earned in rewards] != shapes or not all(np.isfinite(earned).all() for earned in rewards):
-            raise UserError(f"The reward must give one finite number for each decision of each episode. {_RESUME}")
-        return kept, dict(zip(kept, rewards, strict=True))
+
+def score(reward: Reward, played: dict[int, Episode], remedy: str) -> tuple[dict[int, Episode], dict[int, np.ndarray]]:
+    """The episodes that could be scored, as the reward's model saw them, and their rewards."""
+    ran = {index: episode for index, episode in played.items() if len(episode.steps)}
+    if not ran:
+        return {}, {}
+    try:
+        judged = getattr(reward, "judge", list)(list(ran.values()))
+        kept = {index: episode for index, episode in zip(ran, judged, strict=True) if episode}
+        rewards = [np.asarray(earned, np.float64) for earned in reward(list(kept.values()))]
+    except Exception as error:  # a user's model may raise anything
+        cause = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        raise UserError(f"The reward failed: {str(cause).rstrip('.')}. {remedy}") from error
+    shapes = [(len(episode.steps),) for episode in kept.values()]
+    if [earned.shape for earned in rewards] != shapes or not all(np.isfinite(earned).all() for earned in rewards):
+        raise UserError(f"The reward must give one finite number for each decision of each episode. {remedy}")
+    return kept, dict(zip(kept, rewards, strict=True))
 
 
 def _check_scored(scored: int, ran: int) -> None:
@@ -101,6 +113,27 @@ def _check_scored(scored: int, ran: int) -> None:
         if missing > scored:
             raise UserError(f"The {cause}. `vla-rl progress audit` shows why. {_RESUME}")
         say(f"Warning: the {cause}. They are left out.")
+
+
+@contextmanager
+def demonstrations(
+    source: str | os.PathLike, policy: BasePolicy, microbatch: int | None, scratch: Path
+) -> Iterator[Losses]:
+    episodes = [episode for episode in read_episodes(source) if episode.success is not False]
+    if not episodes:
+        raise UserError(f"{source} holds only failures. Give demonstrations that succeed.")
+    layout = find_layout(episodes, policy.cameras, policy.image_size)
+    policy.action_spec.check(layout.action_spec, theirs="data's", remedy="Give data of the same robot.")
+    with decoded(episodes, layout, {}, scratch) as data:
+        yield imitation_losses(policy, data, microbatch)
+
+
+def imitation_losses(policy: BasePolicy, data: Frames, microbatch: int | None) -> Losses:
+    def losses(rng: np.random.Generator) -> Iterator[torch.Tensor]:
+        rows = rng.integers(len(data.episode), size=_DEMONSTRATION_BATCH)
+        return demonstration_losses(policy, data, reader(policy, data), rows, microbatch, during_rl=True)
+
+    return losses
 
 
 def exploitation(rows: Sequence[dict[str, Any]]) -> str | None:

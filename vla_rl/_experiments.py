@@ -3,13 +3,13 @@
 A stopped experiment goes on from its last finished stage when it is started again with the same folder.
 """
 
-import json
 import shlex
 import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from vla_rl._files import read_json
 from vla_rl._stats import outcomes, paired, tally
 
 STANDARD_SUITES = ["libero_spatial", "libero_object", "libero_goal", "libero_10"]
+_SCRIPTS = Path(__file__).parents[1] / "scripts"
 _TASK = "libero_object/0"
 _THREE_TASKS = [_TASK, "libero_object/1", "libero_object/2"]
 _PPO = ["algorithm=ppo", "algorithm.episodes=32", "algorithm.critic_warmup=0", "algorithm.temperature=0.7"]
@@ -28,14 +29,19 @@ _PROGRESS_TASKS = [_TASK, "libero_spatial/2", "libero_goal/0", "libero_goal/1", 
 
 
 def _stage(out: Path, command: str, *words: str) -> dict[str, Any]:
-    if not (out / "result.json").exists():
+    """The command "rehearse" is the script of that name: a deployment on the simulated arm."""
+    if not (
+        (out / "result.json").exists() and read_json(out / "result.json", "Delete its folder.").get("finished", True)
+    ):
         if (out / "latest" / "policy.safetensors").exists():
             words = ("resume=true",)
         elif out.exists():
             out.rename(out.with_name(f"{out.name}-unfinished-{time.time_ns()}"))
-        arguments = [*command.split(), *words, f"out={out}"]
-        say(f"\n$ vla-rl {shlex.join(arguments)}")
-        if code := subprocess.Popen([sys.executable, "-P", "-m", "vla_rl", *arguments]).wait():
+        arguments = [*words, f"out={out}"]
+        program = [sys.executable, "-P", "-m", "vla_rl", *command.split()]
+        program, shown = ([_SCRIPTS / command], "scripts/") if command == "rehearse" else (program, "vla-rl ")
+        say(f"\n$ {shown}{command} {shlex.join(arguments)}")
+        if code := subprocess.Popen([*program, *arguments]).wait():
             raise SystemExit(code)
     return read_json(out / "result.json", "Delete its folder.")
 
@@ -101,20 +107,29 @@ def _curation(out: Path, seed: int) -> dict[str, Any]:
     return {"arms": {"plain": score.pop("compared"), "curated": score}, "gain": gain}
 
 
+def _one_clone(out: Path) -> str:
+    """The same for every seed, as a paper's checkpoint is: clones differ widely in how far a scene may move."""
+    _stage(out / "demos", "demos", f"env.tasks={_TASK}", "episodes=30")
+    _stage(out / "cloned", "sft", f"data={out / 'demos'}", "steps=1000")
+    return f"policy={out / 'cloned'}"
+
+
+def _usual_critic(out: Path, seed: int) -> Path:
+    _stage(out / "videos", "demos", f"env.tasks={_TASK}", "episodes=10", "mistakes=12", f"seed={seed}")
+    _stage(out / "critic", "progress fit", f"data={out / 'videos'}", f"seed={seed}")
+    return out / "critic"
+
+
 def _process_rewards(out: Path, seed: int) -> dict[str, Any]:
     """Both the can and the basket are moved, so two stages must be learned. The critic saw only the usual scene."""
-    task, seeded = f"env.tasks={_TASK}", f"seed={seed}"
-    _stage(out / "demos", "demos", task, "episodes=30", seeded)
-    _stage(out / "cloned", "sft", f"data={out / 'demos'}", "steps=1000", seeded)
-    _stage(out / "videos", "demos", task, "episodes=10", "mistakes=12", seeded)
-    _stage(out / "critic", "progress fit", f"data={out / 'videos'}", seeded)
-    common = [f"policy={out / 'cloned'}", "env.shift={alphabet_soup_1:[-0.035,0],basket_1:[0.105,0]}", seeded]
-    common += ["env.max_steps=128", "iterations=36", "patience=null", "algorithm.minibatch_size=128"]
+    seeded, policy, critic = f"seed={seed}", _one_clone(out), _usual_critic(out, seed)
+    common = [policy, "env.shift={alphabet_soup_1:[-0.04,0],basket_1:[0.085,0]}", seeded]
+    common += ["env.max_steps=128", "iterations=48", "patience=null", "algorithm.minibatch_size=128"]
     common += ["validate_every=6", "validation_episodes=8", "episodes=20"]
     grpo = ["algorithm.groups=2", "algorithm.sampling_rounds=1", "algorithm.temperature=0.7"]
     grpo, ppo = [*grpo, "algorithm.reward_to_go=true"], [*_PPO, "algorithm.episodes=16"]
     halfway = ["reward=milestones", "reward.milestones=2", "reward.weight=0.5"]
-    learned = [*halfway, f"reward.model={out / 'critic'}"]
+    learned = [*halfway, f"reward.model={critic}"]
     arms = {
         "grpo-progress": grpo + learned,
         "grpo-sparse": grpo,
@@ -123,12 +138,8 @@ def _process_rewards(out: Path, seed: int) -> dict[str, Any]:
         "grpo-srpo": [*grpo, "reward=srpo", "reward.model=srpo:microsoft/resnet-18", "reward.model.image_size=64"],
         "truth": [*grpo, *halfway, "reward.model=truth"],
     }
-    arms["cost-limited"] = [*arms["truth"], "algorithm.cost_limit=2", "algorithm.multiplier_rate=0.01"]
     runs = {name: _stage(out / name, "train", *common, *words) for name, words in arms.items()}
     scores = {name: run["after"] | {key: run[key] for key in ("mean_success", "curve")} for name, run in runs.items()}
-    for name, score in scores.items():
-        rows = map(json.loads, (out / name / "metrics.jsonl").read_text().splitlines())
-        score["training_cost"] = float(np.mean([row["cost"] for row in rows if "cost" in row]))
     return {
         "arms": scores,
         "before": runs["truth"]["before"],
@@ -171,6 +182,16 @@ def _several_tasks(out: Path, seed: int) -> dict[str, Any]:
     return {"arms": {name: run[name] for name in ("before", "after")}, "gain": run["gain"]}
 
 
+def _cost_limit(out: Path, seed: int) -> dict[str, Any]:
+    """A policy from few demonstrations presses hard on things. GRPO trains it with and without a limit on that."""
+    words = [_few_demos(out, seed), f"seed={seed}", "env.max_steps=160", "algorithm.temperature=0.5", "iterations=12"]
+    words += ["algorithm.groups=3", "algorithm.sampling_rounds=1", "algorithm.minibatch_size=128", "patience=null"]
+    words += ["algorithm.reward_to_go=true", "validate_every=4", "validation_episodes=8", "episodes=20"]
+    arms = {"unlimited": [], "limited": ["algorithm.cost_limit=2", "algorithm.multiplier_rate=0.02"]}
+    runs = {name: _stage(out / name, "train", *words, *more) for name, more in arms.items()}
+    return {"arms": {"cloned": runs["limited"]["before"]} | {name: run["after"] for name, run in runs.items()}}
+
+
 def _flow(out: Path, seed: int) -> dict[str, Any]:
     """The quickstart's task, with a flow head that PPO trains through flow-SDE."""
     _stage(out / "demos", "demos", f"env.tasks={_TASK}", "episodes=30", f"seed={seed}")
@@ -181,7 +202,7 @@ def _flow(out: Path, seed: int) -> dict[str, Any]:
 
 
 def _vlm(out: Path, seed: int) -> dict[str, Any]:
-    """Real pretrained weights through every command. It is far too short to learn the task."""
+    """Real pretrained weights through every command. It is too short to show any gain from RL."""
     seeded, backbone = f"seed={seed}", "policy=HuggingFaceTB/SmolVLM-256M-Instruct"
     _stage(out / "demos", "demos", f"env.tasks={_TASK}", "episodes=3", "env.image_size=128", seeded)
     head = ["policy.head=gaussian", "policy.freeze_backbone=true"]
@@ -190,6 +211,28 @@ def _vlm(out: Path, seed: int) -> dict[str, Any]:
     words += ["algorithm.groups=1", "algorithm.group_size=3", "algorithm.epochs=1", "algorithm.microbatch_size=4"]
     _stage(out / "rl", "train", *words, "env.max_steps=32", "iterations=1", "episodes=1", "validation_episodes=1")
     return {"arms": {"after": _stage(out / "scores", "eval", f"policy={out / 'rl' / 'latest'}", "episodes=3")}}
+
+
+def _arm(out: Path, seed: int) -> dict[str, Any]:
+    """One policy in the simulator and over ROS; then RL over ROS, with and without guidance. It runs in real time."""
+    policy, critic, shift = _one_clone(out), _usual_critic(out, seed), "env.shift={basket_1:[0.07,0]}"
+    direct = _stage(out / "direct", "eval", policy, shift, "env.max_steps=128")
+
+    def score(name: str, policy: str) -> dict[str, Any]:
+        return _stage(out / name, "rehearse", policy, shift, "max_steps=128", "starts=official", "episodes=50")
+
+    def improve(name: str, guidance: float) -> dict[str, Any]:
+        words = [policy, shift, "max_steps=128", "recipe=arm", f"reward.model={critic}", "episodes=200", f"seed={seed}"]
+        _stage(out / f"{name}-training", "rehearse", *words, f"guidance={guidance}")
+        return score(name, f"policy={out / f'{name}-training'}")
+
+    with ThreadPoolExecutor(3) as pool:  # each has a network of its own, and mostly waits
+        runs = {"over-ros": pool.submit(score, "over-ros", policy)}
+        runs |= {
+            name: pool.submit(improve, name, share) for name, share in (("after-rl", 0), ("after-rl-guided", 0.25))
+        }
+    arms = {"direct": direct} | {name: run.result() for name, run in runs.items()}
+    return {"arms": arms, "note": "The basket is moved, so these are not LIBERO scores."}
 
 
 EXPERIMENTS: dict[str, Callable[[Path, int], dict[str, Any]]] = {
@@ -202,6 +245,8 @@ EXPERIMENTS: dict[str, Callable[[Path, int], dict[str, Any]]] = {
     "process-rewards": _process_rewards,
     "steering": _steering,
     "several-tasks": _several_tasks,
+    "cost-limit": _cost_limit,
     "flow": _flow,
     "vlm": _vlm,
+    "arm": _arm,
 }

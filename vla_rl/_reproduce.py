@@ -22,6 +22,8 @@ _DETAILS = (
     "protocol",
     "versions",
     "hardware",
+    "takes",
+    "checks",
 )  # in the stages' results
 
 

@@ -10,7 +10,7 @@ from vla_rl._report import Report
 from vla_rl._stats import describe, outcomes, paired, tally
 
 _DRAWS = 2000
-_MEANS = ("mean_success", "mean_cost", "training_cost")
+_MEANS = ("mean_success", "mean_cost")
 
 
 def pool(results: list[dict[str, Any]]) -> dict[str, Any]:

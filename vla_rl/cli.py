@@ -82,7 +82,7 @@ def _help(command: str) -> str:
 
 def _claim(config: Config, command: str) -> Path | None:
     """Make sure that the output folder is new and writable before any long work."""
-    if command in ("doctor", "inspect", "serve") and not config.get("out"):
+    if command in ("doctor", "inspect", "serve", "rehearse") and not config.get("out"):
         return None
     from vla_rl._runs import check_unused
 

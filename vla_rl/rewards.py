@@ -78,19 +78,19 @@ class _ProgressReward:
 
     def _judged(self, episode: Episode) -> Episode:
         assert self._judge
-        clip = self._clip(episode)
+        clip = self._clip(episode.images, episode.instruction, episode.spec.seed)
         frames = evenly(len(clip), self._judge.max_frames)
         curve = self._judge.progress(clip.take(frames), episode.instruction)
         if np.isnan(curve).any():
             raise Unusable("A frame has no value.")
         return replace(episode, progress=np.interp(np.arange(len(clip)), frames, curve))
 
-    def _clip(self, episode: Episode) -> Clip:
+    def _clip(self, images: dict[str, np.ndarray], instruction: str, seed: int) -> Clip:
         assert self._judge
-        if self._source and episode.instruction not in self._examples:
-            self._examples[episode.instruction] = self._source.examples(episode.instruction, self._judge, 0)
-        views = {camera: episode.images[camera] for camera in self._judge.choose_cameras(list(episode.images))}
-        return Clip(views, self._examples.get(episode.instruction, ()), episode.spec.seed % 2**32)
+        if self._source and instruction not in self._examples:
+            self._examples[instruction] = self._source.examples(instruction, self._judge, 0)
+        views = {camera: images[camera] for camera in self._judge.choose_cameras(list(images))}
+        return Clip(views, self._examples.get(instruction, ()), seed % 2**32)
 
 
 @dataclass(kw_only=True)
@@ -163,16 +163,28 @@ class PairReward(_ProgressReward):
 
     def _judged(self, episode: Episode) -> Episode:
         """The episode ends where the model first says done. If it never does, the end counts as a time limit."""
-        assert self._judge
-        episode, clip = super()._judged(episode), self._clip(episode)
-        for end in (np.flatnonzero(episode.progress[1:] >= _NEARLY_DONE) + 1).tolist():
-            frames = evenly(end + 1, self._judge.max_frames)
-            done = self._judge.success(clip.take(frames), episode.instruction, episode.progress[frames])
-            if np.isnan(done):
-                raise Unusable("The done signal has no value.")
-            if done >= self.done_threshold:
+        episode, clip = super()._judged(episode), self._clip(episode.images, episode.instruction, episode.spec.seed)
+        for end in range(1, len(clip)):
+            if self._is_done(clip, episode.instruction, episode.progress[: end + 1]):
                 return replace(episode.until(end), success=True)
         return replace(episode, success=False)
+
+    def _done_now(self, images: dict[str, np.ndarray], instruction: str) -> bool:
+        """For an episode that is under way, on an arm."""
+        assert self._judge
+        clip = self._clip(images, instruction, 0)
+        clip = clip.take(evenly(len(clip), self._judge.max_frames))
+        return self._is_done(clip, instruction, self._judge.progress(clip, instruction))
+
+    def _is_done(self, clip: Clip, instruction: str, progress: np.ndarray) -> bool:
+        """At the last frame that `progress` covers."""
+        assert self._judge
+        if not progress[-1] >= _NEARLY_DONE:
+            return False
+        frames = evenly(len(progress), self._judge.max_frames)
+        if np.isnan(done := self._judge.success(clip.take(frames), instruction, progress[frames])):
+            raise Unusable("The done signal has no value.")
+        return done >= self.done_threshold
 
 
 @dataclass(kw_only=True)
@@ -207,7 +219,7 @@ class SelfReferencedReward(_ProgressReward):
 
     def _vector(self, episode: Episode) -> np.ndarray:
         if embed := getattr(self.model, "embed", None):
-            return embed(self._clip(episode))
+            return embed(self._clip(episode.images, episode.instruction, episode.spec.seed))
         moments = len(episode.progress)
         return np.interp(np.linspace(0, moments - 1, _CURVE_POINTS), np.arange(moments), episode.progress)
 

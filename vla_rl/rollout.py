@@ -97,7 +97,7 @@ class _Rows:
     def _begin(self, idle: list[int], spare: dict[int, EpisodeSpec] | None) -> None:
         fresh = {row: _Recording(*self.queue.popleft(), self._keep_images) for row in idle[: len(self.queue)]}
         specs = (spare or {}) | {row: recording.spec for row, recording in fresh.items()}
-        self._obs, self._info = _reset(self._env, specs, first=spare is not None)
+        self._obs, self._info = reset_rows(self._env, specs, first=spare is not None)
         for row, recording in fresh.items():
             recording.see(self._obs, self._info, row)
         self.running |= fresh
@@ -134,7 +134,7 @@ def _halt(env: VectorEnv, rows: list[int]) -> None:
         halt(rows)
 
 
-def _reset(env: VectorEnv, specs: dict[int, EpisodeSpec], first: bool) -> tuple[dict, dict]:
+def reset_rows(env: VectorEnv, specs: dict[int, EpisodeSpec], first: bool) -> tuple[dict, dict]:
     """Rows share one call's seed and kind of start, so unlike rows are reset in turn."""
     kinds: dict[tuple, list[int]] = defaultdict(list)
     for row, spec in specs.items():

@@ -3,8 +3,8 @@
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +14,14 @@ import torch
 from vla_rl import _ranks, _sharding, assess, checkpoint
 from vla_rl._console import say
 from vla_rl._errors import UserError, check_choice, check_count, check_flag
-from vla_rl._experience import Experience, exploitation
+from vla_rl._experience import Experience, demonstrations, exploitation
 from vla_rl._files import exclusive, read_json
 from vla_rl._report import Report
 from vla_rl._runs import CONFIG, add_video, check_unused, write_result
 from vla_rl._stats import describe, describe_difference, outcomes, paired
 from vla_rl._tracking import Tracker, check_trackers
-from vla_rl.algorithms._sft import demonstration_losses, reader
 from vla_rl.algorithms._update import OnPolicy
 from vla_rl.curriculum import Curriculum
-from vla_rl.data import read_episodes
-from vla_rl.data._frames import decoded
-from vla_rl.data._layout import find_layout
 from vla_rl.evaluate import MakeEnv, evaluation_specs, play, protocol_record, summarise
 from vla_rl.policies._base import BasePolicy
 from vla_rl.policies._noise import seeded
@@ -37,7 +33,6 @@ from vla_rl.types import Episode, EpisodeSpec
 __all__ = ["train"]
 
 _AUDITS = ("require", "warn", "skip")
-_DEMONSTRATION_BATCH = 64
 _PANELS: dict[str, Sequence[str]] = {
     "Success": ("validation_success", "sampled_success"),
     "Best progress in an episode": ("validation_progress", "sampled_progress"),
@@ -98,7 +93,7 @@ def train(
         if shard:
             _sharding.shard(policy)
         if demos:
-            losses = _demonstrations(demos, policy, algorithm.microbatch_size, out)
+            losses = demonstrations(demos, policy, algorithm.microbatch_size, out)
             algorithm._demonstration_losses = stack.enter_context(losses)
         run = _Run(policy, env, out, algorithm, reward, curriculum, seed)
         official, reserved = (
@@ -285,24 +280,6 @@ def _audit(reward: Reward, make_env: MakeEnv, env: LiberoEnv, out: Path, require
         if required:
             raise UserError(f"The {cause} Fit it on this scene, or set audit=warn.")
         say(f"Warning: the {cause}")
-
-
-@contextmanager
-def _demonstrations(
-    source: str | os.PathLike, policy: BasePolicy, microbatch: int | None, scratch: Path
-) -> Iterator[Callable[[np.random.Generator], Iterator[torch.Tensor]]]:
-    episodes = [episode for episode in read_episodes(source) if episode.success is not False]
-    if not episodes:
-        raise UserError(f"{source} holds only failures. Give demonstrations that succeed.")
-    layout = find_layout(episodes, policy.cameras, policy.image_size)
-    policy.action_spec.check(layout.action_spec, theirs="data's", remedy="Give data of the same robot.")
-    with decoded(episodes, layout, {}, scratch) as data:
-
-        def losses(rng: np.random.Generator) -> Iterator[torch.Tensor]:
-            rows = rng.integers(len(data.episode), size=_DEMONSTRATION_BATCH)
-            return demonstration_losses(policy, data, reader(policy, data), rows, microbatch, during_rl=True)
-
-        yield losses
 
 
 def _check_signal(rows: list[dict[str, Any]]) -> None:

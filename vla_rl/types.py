@@ -119,11 +119,13 @@ class Episode:
 
     def until(self, decisions: int) -> Episode:
         """Its beginning."""
+        return self._part(0, decisions)
 
+    def _part(self, first: int, end: int) -> Episode:
         def cut(value: Any, extra: int) -> Any:
             if isinstance(value, dict):
                 return {name: cut(part, extra) for name, part in value.items()}
-            return value if value is None else value[: decisions + extra]
+            return value if value is None else value[first : end + extra]
 
         parts = {name: cut(getattr(self, name), 0) for name in ("costs", "actions", "steps", "trace", "log_prob")}
         parts |= {name: cut(getattr(self, name), 1) for name in ("state", "progress", "privileged", "images")}

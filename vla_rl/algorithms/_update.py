@@ -56,6 +56,7 @@ class OnPolicy(abc.ABC):
             self._check_if_set(check_number, low, name)
         # The parts of the loss on a batch of demonstrations. Whoever sets `imitation` supplies it.
         self._demonstration_losses: Callable[[np.random.Generator], Iterator[Tensor]] | None = None
+        self._lagging = False  # whether episodes may come from earlier weights, as an arm's do
 
     def _check(self, check: Callable, low: float, *names: str) -> None:
         for name in names:
@@ -93,7 +94,7 @@ class OnPolicy(abc.ABC):
         """`advantages` has one [T] array for each episode. Any number of ranks take the same steps."""
         batch, policy = Batch(episodes, advantages, self.ratio, self.length_normalised), self._policy
         spare = batch.spare_trace() if _sharding.is_sharded(policy) else None
-        gap = None if getattr(policy, "_exact", True) else self._rescore(batch)
+        gap = None if getattr(policy, "_exact", True) and not self._lagging else self._rescore(batch)
         parts = max(round(len(batch) / self.minibatch_size), 1)
         minibatches = [rows for _ in range(self.epochs) for rows in np.array_split(rng.permutation(len(batch)), parts)]
         history: list[dict[str, float]] = []
@@ -112,12 +113,19 @@ class OnPolicy(abc.ABC):
             gap = float(shares[:, 3].max()) if gap is None else gap  # before any step, sampling and scoring must agree
             if history and self.max_kl is not None and kl > self.max_kl:
                 break
-            for loss in self._demonstration_losses(rng) if self._demonstration_losses else ():
-                _sharding.backward(policy, self.imitation * loss)
+            self._imitate(rng)
             _sharding.sum_gradients(policy, self._optimizers["actor"].param_groups[0]["params"])
             history.append({"kl": kl, "clipped": clipped, "entropy": entropy, "grad_norm": self._step("actor")})
         means = {name: float(np.mean([entry[name] for entry in history])) for name in history[0]}
         return means | {"ratio_gap": gap or 0.0, "updates": len(history)}
+
+    def _imitate(self, rng: np.random.Generator) -> bool:
+        """Add the gradient of the loss on a batch of demonstrations. False if there are none."""
+        parts = 0
+        for loss in self._demonstration_losses(rng) if self._demonstration_losses else ():
+            _sharding.backward(self._policy, self.imitation * loss)
+            parts += 1
+        return bool(parts)
 
     def _loss(self, batch: Batch, rows: np.ndarray, minibatch: np.ndarray) -> tuple[Tensor, list[float]]:
         """These rows' share of the minibatch's loss, KL, clipped part and entropy, and the farthest ratio from 1."""
@@ -137,7 +145,8 @@ class OnPolicy(abc.ABC):
 
     @torch.no_grad()
     def _rescore(self, batch: Batch) -> float:
-        """In bfloat16, a cached draw and a full pass round differently, enough to clip ratios that should be 1.
+        """A draw's own log-probabilities would clip ratios that should be 1, if it came from earlier weights, or in
+        bfloat16, where a cached draw and a full pass round differently.
 
         So the old log-probabilities come from the scoring pass. Returns how far the draws' own were from them.
         """

@@ -8,21 +8,32 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vla_rl._files import write_json
+from vla_rl._files import atomic, write_json
 from vla_rl.data._lerobot import FORMAT, IMAGE_PREFIX, SIDECAR
 from vla_rl.data._video import VideoWriter
 from vla_rl.types import ActionSpec
 
 _DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 _VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
-_EPISODES_A_FILE, _FILES_A_CHUNK = 100, 1000
+_FILES_A_CHUNK = 1000
 
 
 class LeRobotWriter:
-    """Call `add` for each episode, then `close`. Frames go straight to disk."""
+    """Call `add` for each episode, then `close`. Frames go straight to disk.
 
-    def __init__(self, root: Path, action_spec: ActionSpec, scene: dict[str, Any]) -> None:
-        self._root, self._fps = root, round(action_spec.rate_hz)
+    With one episode a file, `close` may follow every `add`, and the data set opens whenever the process dies.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        action_spec: ActionSpec,
+        scene: dict[str, Any],
+        episodes_a_file: int = 100,
+        robot: str | None = "panda",
+    ) -> None:
+        self._root, self._fps, self._robot = root, round(action_spec.rate_hz), robot
+        self._episodes_a_file, self._stored = episodes_a_file, 0
         self._sidecar = {"format": FORMAT, "action_spec": asdict(action_spec), "scene": scene}
         self._episodes: list[dict[str, Any]] = []
         self._columns: list[dict[str, np.ndarray]] = []
@@ -35,7 +46,7 @@ class LeRobotWriter:
     def add(self, instruction: str, columns: dict[str, np.ndarray], images: dict[str, np.ndarray]) -> None:
         """`columns` and `images` have one row for each frame."""
         index, length = len(self._episodes), len(columns["action"])
-        chunk, file = divmod(index // _EPISODES_A_FILE, _FILES_A_CHUNK)
+        chunk, file = divmod(index // self._episodes_a_file, _FILES_A_CHUNK)
         steps = np.arange(length)
         self._columns.append(
             columns
@@ -66,26 +77,29 @@ class LeRobotWriter:
             self._pixels[key] += [np.bincount(frames[::4, ..., channel].ravel(), minlength=256) for channel in range(3)]
         self._episodes.append(row)
         self.frames += length
-        if len(self._episodes) % _EPISODES_A_FILE == 0:
+        if len(self._episodes) % self._episodes_a_file == 0:
             self._end_videos()
 
     def close(self) -> None:
         self._end_videos()
-        for first in range(0, len(self._episodes), _EPISODES_A_FILE):
-            row, columns = self._episodes[first], _join(self._columns[first : first + _EPISODES_A_FILE])
+        for first in range(self._stored, len(self._episodes), self._episodes_a_file):
+            row, columns = self._episodes[first], _join(self._columns[first : first + self._episodes_a_file])
             path = _DATA_PATH.format(chunk_index=row["data/chunk_index"], file_index=row["data/file_index"])
-            pd.DataFrame({name: list(values) for name, values in columns.items()}).to_parquet(
-                self._path(path), index=False
-            )
-        pd.DataFrame(self._episodes).to_parquet(self._path("meta/episodes/chunk-000/file-000.parquet"), index=False)
+            self._write_table(path, pd.DataFrame({name: list(values) for name, values in columns.items()}))
+        self._stored = len(self._episodes)
         tasks = pd.DataFrame({"task_index": self._tasks.values()}, index=pd.Index(self._tasks, name="task"))
-        tasks.to_parquet(self._path("meta/tasks.parquet"))
+        self._write_table("meta/tasks.parquet", tasks, index=True)
+        self._write_table("meta/episodes/chunk-000/file-000.parquet", pd.DataFrame(self._episodes))
         columns = _join(self._columns)
         stats = {name: _column_stats(values) for name, values in columns.items()}
         stats |= {key: _pixel_stats(histogram, self.frames) for key, histogram in self._pixels.items()}
         write_json(self._root / "meta/stats.json", stats)
-        write_json(self._root / "meta/info.json", self._info(columns))
         write_json(self._root / SIDECAR, self._sidecar)
+        write_json(self._root / "meta/info.json", self._info(columns))
+
+    def _write_table(self, name: str, table: pd.DataFrame, index: bool = False) -> None:
+        with atomic(self._root / name) as scratch:
+            table.to_parquet(scratch, index=index)
 
     def _info(self, columns: dict[str, np.ndarray]) -> dict[str, Any]:
         features: dict[str, Any] = {
@@ -105,7 +119,7 @@ class LeRobotWriter:
             }
         return {
             "codebase_version": "v3.0",
-            "robot_type": "panda",
+            "robot_type": self._robot,
             "fps": self._fps,
             "total_episodes": len(self._episodes),
             "total_frames": self.frames,

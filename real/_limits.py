@@ -58,8 +58,16 @@ class Limiter:
 
     def limit(self, target: np.ndarray) -> np.ndarray:
         """Toward the nearest allowed point, by no more than a step, nor than is left of this window's distance."""
-        limits, earlier, here = self._limits, self._past[0][1], self._past[-1][1]
+        limits, here = self._limits, self._past[-1][1]
         inside = target.copy()
         inside[: len(limits.low)] = target[: len(limits.low)].clip(limits.low, limits.high)
-        left = limits.speed * SPEED_WINDOW - limits.lengths(limits.offset(earlier, here))
+        left = limits.speed * SPEED_WINDOW - self._farthest()
         return limits.moved(here, limits.shortened(limits.offset(here, inside), left.clip(0, limits.step)))
+
+    def _farthest(self) -> np.ndarray:
+        """From here to anywhere in the window, as `lengths` counts. A path's length would add up a sensor's noise."""
+        past = np.array([position for _, position in self._past])
+        if not self._limits.cartesian:
+            return np.abs(past - past[-1]).max(0)
+        angle = 2 * np.arccos(min(np.abs(past[:, 3:] @ past[-1, 3:]).min(), 1))
+        return np.repeat([np.linalg.norm(past[:, :3] - past[-1, :3], axis=1).max(), angle], 3)

@@ -1,0 +1,76 @@
+"""The rclpy side of scripts/bench-ros: `nodes.py robot|echo PICTURE [SECONDS]`.
+
+The robot sends each side two frames 30 times a second, half a period apart so that they do not compete, and times the
+trajectory that comes back. A frame's number travels in its frame_id, and returns as the joint's target.
+"""
+
+import array
+import json
+import sys
+import time
+from pathlib import Path
+
+import rclpy
+from rclpy.qos import QoSProfile, ReliabilityPolicy
+from sensor_msgs.msg import CompressedImage, Image, JointState
+from std_srvs.srv import Trigger
+from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
+
+role, picture = sys.argv[1], Path(sys.argv[2])
+kind, suffix = (CompressedImage, "/compressed") if picture.suffix == ".jpeg" else (Image, "")
+NEWEST = QoSProfile(depth=1, reliability=ReliabilityPolicy.BEST_EFFORT)
+SIDES, WARM_UP = ("echo", "bridge"), 8
+
+
+def robot(node: rclpy.node.Node, seconds: float) -> None:
+    frame = kind(format="jpeg") if suffix else kind(width=640, height=480, step=1920, encoding="rgb8")
+    frame.data = array.array("B", picture.read_bytes())
+    cameras = {side: [node.create_publisher(kind, f"/{side}/{eye}{suffix}", NEWEST) for eye in "ab"] for side in SIDES}
+    joints, arming = (
+        node.create_publisher(JointState, "/joint_states", NEWEST),
+        node.create_client(Trigger, "/vla_rl/arm"),
+    )
+    sent: list[float] = []
+    delays: dict[int, float] = {}
+
+    def answered(message: JointTrajectory) -> None:
+        if number := round(message.points[0].positions[0] * 1e8):
+            delays.setdefault(number, time.monotonic() - sent[number])
+
+    def tick() -> None:
+        number, frame.header.stamp = len(sent), node.get_clock().now().to_msg()
+        joints.publish(JointState(header=frame.header, name=["joint"], position=[0.0]))
+        frame.header.frame_id = str(number)
+        sent.append(time.monotonic())
+        for camera in cameras[SIDES[number % 2]]:
+            camera.publish(frame)
+        if number == 30 * WARM_UP:
+            arming.call_async(Trigger.Request())
+
+    for side in SIDES:
+        node.create_subscription(JointTrajectory, f"/{side}/drive", answered, 4)
+    node.create_timer(1 / 60, tick)
+    while len(sent) < 60 * (WARM_UP + seconds + 1):
+        rclpy.spin_once(node)
+    numbers = range(60 * WARM_UP, len(sent) - 60)
+    print(json.dumps({side: [delays.get(number) for number in numbers[index::2]] for index, side in enumerate(SIDES)}))
+
+
+def echo(node: rclpy.node.Node) -> None:
+    """It does not look at the pixels."""
+    drive, newest = node.create_publisher(JointTrajectory, "/echo/drive", 1), {}
+
+    def received(eye: str, message: Image) -> None:
+        newest[eye] = int(message.header.frame_id)
+        if newest.get("a") == newest.get("b"):
+            point = JointTrajectoryPoint(positions=[newest[eye] / 1e8])
+            drive.publish(JointTrajectory(joint_names=["joint"], points=[point]))
+
+    for eye in "ab":
+        node.create_subscription(kind, f"/echo/{eye}{suffix}", lambda message, eye=eye: received(eye, message), NEWEST)
+    rclpy.spin(node)
+
+
+rclpy.init()
+own = rclpy.create_node(role)
+robot(own, float(sys.argv[3])) if role == "robot" else echo(own)

@@ -1,0 +1,96 @@
+"""An arm's driver, camera and joystick as one rclpy node. It has no limit or time-out of its own.
+
+Its argument and each line of its input are JSON that updates `settings`. It logs all that it is told and does.
+"""
+
+import json
+import sys
+import threading
+import time
+
+import numpy as np
+import rclpy
+from geometry_msgs.msg import PoseStamped, TwistStamped
+from rclpy.action import ActionServer
+from rclpy.qos import DurabilityPolicy, QoSProfile, qos_profile_sensor_data
+from sensor_msgs.msg import Image, JointState, Joy
+from std_msgs.msg import String
+from std_srvs.srv import Trigger
+from test_msgs.action import Fibonacci
+from trajectory_msgs.msg import JointTrajectory
+
+PERIOD = 0.02
+KINDS = {"pose": PoseStamped, "twist": TwistStamped, "trajectory": JointTrajectory}
+settings = {"skew": 0, "camera": "live", "buttons": [], "axes": [0.0] * 6, "stored": False} | json.loads(sys.argv[1])
+prefix, kind = settings["prefix"], settings["command"]
+position, velocity, target = np.array([0.3, 0.0, 0.3]), np.zeros(3), None  # metres, or the three joints' radians
+rng = np.random.default_rng(0)
+
+
+def log(name, value):
+    print(json.dumps([name, time.time(), value]), flush=True)
+
+
+def on_command(message):
+    global target, velocity
+    if kind == "twist":
+        velocity = np.array([getattr(message.twist.linear, axis) for axis in "xyz"])
+    elif kind == "pose":
+        target = np.array([getattr(message.pose.position, axis) for axis in "xyz"])
+    else:
+        target = np.array([message.points[0].positions[message.joint_names.index(name)] for name in "abc"])
+    log("command", (velocity if kind == "twist" else target).tolist())
+
+
+def on_grip(goal):
+    log("grip", goal.request.order)
+    goal.succeed()
+    return Fibonacci.Result()
+
+
+def tick():
+    global position
+    position = position + (velocity * PERIOD if target is None else 0.6 * (target - position))
+    log("position", position.tolist())
+    joints, pose, image = JointState(name=list("cab"), position=position[[2, 0, 1]].tolist()), PoseStamped(), Image()
+    for message in (joints, pose, image):
+        message.header.stamp.sec, message.header.stamp.nanosec = divmod(
+            time.time_ns() + settings["skew"] * 10**9, 10**9
+        )
+    pose.header.frame_id, pose.pose.orientation.x, pose.pose.orientation.w = "base", 1.0, 0.0
+    pose.pose.position.x, pose.pose.position.y, pose.pose.position.z = position.tolist()
+    pixels = np.full((24, 32, 3), [20, 100, 220], np.uint8)
+    pixels += rng.integers(3, size=pixels.shape, dtype=np.uint8) * (settings["camera"] == "live")
+    image.height, image.width, image.step, image.encoding, image.data = 24, 32, 96, "bgr8", pixels.tobytes()
+    joy = Joy(axes=settings["axes"], buttons=[int(number in settings["buttons"]) for number in range(8)])
+    for name, message in {"joints": joints, "pose": pose, "camera": image, "joy": joy}.items():
+        if name != "camera" or settings["camera"] != "silent":
+            publishers[name].publish(message)
+    if settings.pop("rival", None):
+        node.create_publisher(KINDS[kind], f"{prefix}/drive", 1)
+    if settings.get("arm") and arming.service_is_ready():
+        settings["arm"] = False
+        arming.call_async(Trigger.Request()).add_done_callback(lambda done: log("armed", done.result().success))
+
+
+def listen():
+    for line in sys.stdin:
+        settings.update(json.loads(line))
+
+
+rclpy.init()
+node = rclpy.create_node("mock_arm", namespace=prefix)
+publishers = {
+    name: node.create_publisher(message, f"{prefix}/{name}", qos_profile_sensor_data)
+    for name, message in {"joints": JointState, "pose": PoseStamped, "camera": Image, "joy": Joy}.items()
+}
+durability = DurabilityPolicy.TRANSIENT_LOCAL if settings["stored"] else DurabilityPolicy.VOLATILE
+node.create_subscription(KINDS[kind], f"{prefix}/drive", on_command, QoSProfile(depth=10, durability=durability))
+for name in ("status", "episode"):
+    topic, note = f"{prefix}/guard/{name}", lambda message, name=name: log(name, json.loads(message.data))
+    node.create_subscription(String, topic, note, qos_profile_sensor_data)
+gripper = ActionServer(node, Fibonacci, f"{prefix}/gripper", on_grip)
+arming = node.create_client(Trigger, f"{prefix}/guard/arm")
+node.create_timer(PERIOD, tick)
+threading.Thread(target=listen, daemon=True).start()
+rclpy.spin(node)

@@ -1,0 +1,179 @@
+"""Each fault strikes a moving arm. The guard and the mock driver are real rclpy processes."""
+
+import json
+import signal
+import subprocess
+import time
+from contextlib import contextmanager
+
+import numpy as np
+import psutil
+import pytest
+
+from vla_rl.data import read_episodes
+
+WATCHDOG, DATA, POLICY = 0.25, 0.5, 1.0  # the default time-outs
+CHUNK = 0.4  # seconds of actions that were sound when they were made
+SCHEDULING = 0.3  # allowed to a busy machine; test_guard.py has the exact times
+
+
+@pytest.fixture
+def moving(new_rig):
+    """A rig in its second episode, and the policy's process."""
+
+    def make(command="twist", **settings):  # a twist is the worst case: left alone, it never ends
+        rig = new_rig(command, **settings)
+        policy = rig.deploy()
+        rig.begin()
+        rig.moves(0.005)
+        rig.press("success")
+        rig.begin(2)
+        rig.moves()
+        return rig, policy
+
+    return make
+
+
+def assert_holds(rig, struck, seconds, reason):
+    rig.wait(lambda: not rig.armed, 10)
+    assert reason in rig.last("status")["reason"]
+    time.sleep(0.3)
+    rig.press("start")  # which must do nothing now
+    times, places = zip(*rig.logged("position", struck), strict=True)
+    moved = np.flatnonzero(np.abs(np.diff(places, axis=0)).max(1) > 1e-4)
+    took = times[moved[-1] + 1] - struck if len(moved) else 0
+    print(f"Still after {took:.2f} s: {reason}")
+    assert took < seconds + SCHEDULING
+    assert not rig.armed
+
+
+def assert_goes_on_once_armed(rig, policy, stopped):
+    """Arming alone moves nothing, so no old command was kept. Then a new episode runs, and all three were recorded."""
+    quiet = time.time()
+    rig.wait(lambda: rig.armed or rig.press("arm"))
+    time.sleep(0.3)
+    assert not rig.logged("command", quiet)
+    rig.begin(3)
+    rig.moves(0.005)
+    policy.send_signal(signal.SIGINT)
+    policy.wait(60)
+    takes = json.loads((rig.out / "result.json").read_text())["takes"]
+    assert stopped in takes[1]["stopped"]
+    assert_recorded(rig, [True, False, False])
+
+
+def assert_recorded(rig, outcomes):
+    episodes = read_episodes(rig.out)
+    assert [episode.success for episode in episodes] == outcomes
+    assert all(
+        np.isfinite(episode.column("action")).all() and episode.frames("wrist", [0]).any() for episode in episodes
+    )
+
+
+@contextmanager
+def cut_off(process):
+    """Drop every packet to and from its ports. The network is the tests' own."""
+    ports = {socket.laddr.port for socket in psutil.Process(process.pid).net_connections("udp")}
+    rules = [f"pref 10 ipproto udp {side} {port} blackhole" for port in ports for side in ("sport", "dport")]
+
+    def ip(*lines):
+        subprocess.run(["ip", "-batch", "-"], input="\n".join(lines), text=True, check=True)
+
+    ip("rule add pref 100 lookup local", "rule del pref 0", *(f"rule add {rule}" for rule in rules))
+    yield time.time()
+    ip(*(f"rule del {rule}" for rule in rules), "rule add pref 0 lookup local", "rule del pref 100")
+
+
+@pytest.mark.parametrize("command", ["twist", "pose", "trajectory"])
+def test_the_policys_process_is_killed(moving, command):
+    rig, policy = moving(command)
+    policy.kill()
+    assert_holds(rig, time.time(), WATCHDOG, "commands stopped coming")
+    assert_recorded(rig, [True])
+
+
+def test_the_link_is_cut_and_restored(moving):
+    rig, policy = moving()
+    with cut_off(policy) as struck:
+        rig.wait(lambda: not rig.armed, 10)
+        time.sleep(1)
+    assert_holds(rig, struck, WATCHDOG, "commands stopped coming")
+    assert_goes_on_once_armed(rig, policy, "silent")
+
+
+@pytest.mark.parametrize(("camera", "reason"), [("silent", "camera is stale"), ("frozen", "shows the same frame")])
+def test_a_camera_freezes(moving, camera, reason):
+    rig, policy = moving()
+    assert_holds(rig, rig.tell(camera=camera), DATA, reason)
+    rig.tell(camera="live")
+    assert_goes_on_once_armed(rig, policy, reason)
+
+
+def test_inference_stalls_for_two_seconds(moving):
+    rig, policy = moving()
+    struck = rig.tell(policy, stall=2)
+    assert_holds(rig, struck, CHUNK, f"took over {POLICY:g} s")
+    time.sleep(max(struck + CHUNK + 2.2 - time.time(), 0))  # the late chunk has come by now
+    assert not rig.logged("command", struck + CHUNK + SCHEDULING + WATCHDOG)
+    assert_goes_on_once_armed(rig, policy, "took over")
+
+
+def test_the_policy_gives_nan(moving):
+    rig, policy = moving()
+    assert_holds(rig, rig.tell(policy, action=float("nan")), CHUNK, "NaN")
+    assert np.isfinite([value for _, value in rig.logged("command")]).all()
+    rig.tell(policy, action=1)
+    assert_goes_on_once_armed(rig, policy, "NaN")
+
+
+@pytest.mark.parametrize("command", ["twist", "pose"])
+def test_targets_leave_the_workspace(moving, command):
+    rig, policy = moving(command, edit=lambda values: values["limits"]["workspace"].update(x=[0, 0.42]))
+    rig.tell(policy, action=1e6)
+    rig.wait(lambda: rig.x > 0.419)
+    time.sleep(0.5)
+    assert max(place[0] for _, place in rig.logged("position")) < (0.425 if command == "twist" else 0.42 + 1e-9)
+    assert rig.armed
+    rig.press("failure")
+    rig.begin(3)
+    sent = read_episodes(rig.out)[1].column("action")[:, 0]
+    assert (sent.max(), sent[-1]) == (pytest.approx(1, abs=1e-3), pytest.approx(0, abs=0.2))
+
+
+def test_a_second_node_commands_the_driver(moving):
+    rig, _ = moving()
+    assert_holds(rig, rig.tell(rival=True), WATCHDOG, "another node publishes")
+    rig.press("arm")
+    assert not rig.armed
+    assert_recorded(rig, [True, False])
+
+
+def test_a_second_process_commands_the_guard(moving):
+    from vla_rl.real._dds import DdsNode
+
+    rig, policy = moving()
+    publish = DdsNode(77, "loopback").publisher(f"{rig.prefix}/guard/command", "std_msgs/msg/String")
+    while rig.armed:
+        command = {"commander": "rival", "time": rig.last("status")["time"], "target": [0, 0, 0, 1, 0, 0, 0]}
+        publish({"data": json.dumps(command | {"closed": None})})
+        struck = time.time()
+        time.sleep(0.05)
+    assert_holds(rig, struck, WATCHDOG, "a second commander")
+    assert min(speed[0] for _, speed in rig.logged("command")) > -0.1  # the rival would have gone back at 0.2
+    assert_goes_on_once_armed(rig, policy, "a second commander")
+
+
+def test_ctrl_c(moving):
+    rig, policy = moving()
+    policy.send_signal(signal.SIGINT)
+    assert_holds(rig, time.time(), WATCHDOG, "the deployment ended")
+    policy.wait(60)
+    assert_recorded(rig, [True, False])
+    assert not json.loads((rig.out / "result.json").read_text())["finished"]
+
+
+def test_a_guard_that_is_ended_first_holds_the_arm(moving):
+    rig, _ = moving()
+    rig.guard.terminate()
+    assert rig.guard.wait(10) == 0
+    assert rig.last("command") == [0, 0, 0]

@@ -24,7 +24,8 @@ def decode(message: Any, size: int) -> np.ndarray:
     """uint8 [size, size, 3], stretched as the frames of a data set are."""
     try:
         image = _raw(message) if hasattr(message, "encoding") else _compressed(message, size)
-        return np.asarray(image.convert("RGB").resize((size, size), Image.Resampling.BILINEAR))
+        image = image if image.mode == "RGB" else image.convert("RGB")
+        return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR))
     except UserError:
         raise
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
@@ -36,7 +37,7 @@ def _compressed(message: Any, size: int) -> Image.Image:
     _check_size(*image.size)
     if image.mode not in ("RGB", "RGBA", "L", "P"):
         raise UserError(f"its images ({message.format}) are neither colour nor grey")
-    image.draft("RGB", (2 * size, 2 * size))  # a JPEG decodes much faster at a fraction of its size
+    image.draft("RGB", (size, size))  # a JPEG decodes much faster at a fraction of its size
     return image
 
 

@@ -49,9 +49,7 @@ def main(ros_python: str, seconds: str = "600", encoding: str = "raw") -> None:
         }
     for side, own in delays.items():
         median, high = np.nanpercentile(own, [50, 95])
-        print(
-            f"{side}: answered {np.isfinite(own).sum()} of {len(own)}; median {median:.2f} ms, 95th percentile {high:.2f}"
-        )
+        print(f"{side}: answered {np.isfinite(own).sum()} of {len(own)}; median {median:.2f} ms, 95% {high:.2f}")
         print("  median in each tenth:", " ".join(f"{np.nanmedian(part):.2f}" for part in np.array_split(own, 10)))
     ratios = np.array_split(delays["bridge"] / delays["echo"], 10)
     ratios = [np.nanmedian(part) for part in ratios]

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import rclpy
+from rclpy.node import Node
 from rclpy.qos import QoSProfile, ReliabilityPolicy
 from sensor_msgs.msg import CompressedImage, Image, JointState
 from std_srvs.srv import Trigger
@@ -22,7 +23,7 @@ NEWEST = QoSProfile(depth=1, reliability=ReliabilityPolicy.BEST_EFFORT)
 SIDES, WARM_UP = ("echo", "bridge"), 8
 
 
-def robot(node: rclpy.node.Node, seconds: float) -> None:
+def robot(node: Node, seconds: float) -> None:
     frame = kind(format="jpeg") if suffix else kind(width=640, height=480, step=1920, encoding="rgb8")
     frame.data = array.array("B", picture.read_bytes())
     cameras = {side: [node.create_publisher(kind, f"/{side}/{eye}{suffix}", NEWEST) for eye in "ab"] for side in SIDES}
@@ -56,7 +57,7 @@ def robot(node: rclpy.node.Node, seconds: float) -> None:
     print(json.dumps({side: [delays.get(number) for number in numbers[index::2]] for index, side in enumerate(SIDES)}))
 
 
-def echo(node: rclpy.node.Node) -> None:
+def echo(node: Node) -> None:
     """It does not look at the pixels."""
     drive, newest = node.create_publisher(JointTrajectory, "/echo/drive", 1), {}
 

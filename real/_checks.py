@@ -87,7 +87,8 @@ def _wiring(profile: Profile, streams: dict[str, str], endpoints: list[Endpoint]
 
 def _listen(profile: Profile, streams: dict[str, str]) -> tuple[dict[str, list[float]], set[str], dict[str, float]]:
     """Each stream's delays, all joints' names, and each stream's rate. Its own node ends with this call."""
-    node, names = DdsNode(profile.domain, profile.network), set()
+    node = DdsNode(profile.domain, profile.network)
+    names: set[str] = set()
     delays: dict[str, list[float]] = defaultdict(list)
 
     def note(topic: str, message: Any) -> None:

@@ -57,7 +57,8 @@ def _run(profile: Profile) -> None:
 
     node.create_service(Trigger, profile.topic("arm"), lambda request, response: answer(response, guard.arm()))
     node.create_service(Trigger, profile.topic("stop"), stop)
-    node.create_timer(TICK, lambda: (read_enter(guard), guard.tick()))
+    node.create_timer(TICK, guard.tick)
+    node.create_timer(2 * TICK, lambda: read_enter(guard))
     node.get_logger().info(f"Stopped. Enter arms, and stops again; so do {profile.topic('arm')} and .../stop.")
     executor = SingleThreadedExecutor()
     executor.add_node(node)

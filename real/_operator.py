@@ -48,7 +48,7 @@ class Keyboard:
         keys = os.read(self._terminal, 1024).decode(errors="ignore") if ready else ""
         keys = keys.partition("\x1b")[0].lower()  # an arrow key ends in a letter
         for key in keys:
-            axes = np.array([(key == plus) - (key == minus) for plus, minus in _AXES] + [0] * self._size)[: self._size]
+            axes = np.array([(key == pair[0]) - (key == pair[1]) for pair in _AXES] + [0] * self._size)[: self._size]
             if axes.any() or key in "cv":
                 self._axes, self._pressed = _KEY_SPEED * axes, time.monotonic()
         idle = time.monotonic() - self._pressed

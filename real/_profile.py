@@ -115,7 +115,7 @@ def make_profile(given: dict[str, Any]) -> Profile:
         check_number(f"timeouts.{key}", seconds, 0.1, 10 if key == "policy" else 1)
     limits = _limits(values["limits"], values["joints"], cartesian)
     size = len(limits.step)
-    made = {
+    made: dict[str, Any] = {
         "pose": values["pose"] if cartesian else None,
         "limits": limits,
         "actions": _actions(values["actions"], size, values["timeouts"]["watchdog"]),

@@ -60,7 +60,7 @@ class ArmLog:
             self._writer.close()
             self._films[take.success] = np.concatenate(list(images.values()), axis=2)
 
-    def finish(self, more: dict[str, Any], updates: Sequence[dict[str, float]] | None) -> dict[str, Any]:
+    def finish(self, more: dict[str, Any], updates: Sequence[dict[str, float]]) -> dict[str, Any]:
         """An episode that was stopped counts as a failure. With no episode, nothing is written."""
         if not self._rows:
             return {}
@@ -80,7 +80,7 @@ class ArmLog:
             report.video(frames, round(self._rate), f"The last {'success' if success else 'failure'}")
         means = [{"episodes": end, "success": np.mean(alone[:end][-_WINDOW:])} for end in range(1, len(alone) + 1)]
         report.curves(means, {f"Success with no help, over the last {_WINDOW}": ("success",)}, x="episodes")
-        report.curves(updates or (), dict(_PANELS), x="episodes")
+        report.curves(updates, dict(_PANELS), x="episodes")
         report.table(["Episode", *self._rows[0]], [[index, *row.values()] for index, row in enumerate(self._rows, 1)])
         report.write(self._out)
         return write_result(self._out, "deploy", result | more | {"takes": self._rows})

@@ -39,7 +39,7 @@ def _stage(out: Path, command: str, *words: str) -> dict[str, Any]:
             out.rename(out.with_name(f"{out.name}-unfinished-{time.time_ns()}"))
         arguments = [*words, f"out={out}"]
         program = [sys.executable, "-P", "-m", "vla_rl", *command.split()]
-        program, shown = ([_SCRIPTS / command], "scripts/") if command == "rehearse" else (program, "vla-rl ")
+        program, shown = ([str(_SCRIPTS / command)], "scripts/") if command == "rehearse" else (program, "vla-rl ")
         say(f"\n$ {shown}{command} {shlex.join(arguments)}")
         if code := subprocess.Popen([*program, *arguments]).wait():
             raise SystemExit(code)

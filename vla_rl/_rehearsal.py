@@ -73,10 +73,15 @@ def rehearse(
 class _SimulatedArm:
     """A Cartesian impedance controller: it is drawn to the last target that it was sent."""
 
+    obs: dict[str, Any]
+    info: dict[str, Any]
+    ticks: int  # since the last reset
+    _target: np.ndarray | None
+
     def __init__(self, node: DdsNode, profile: Profile, env: LiberoEnv, scene: Callable[[int], EpisodeSpec]) -> None:
         assert profile.pose and profile.gripper
         self._profile, self._env, self._scene = profile, env, scene
-        self.phase, self._episode, self._target, self._grip = "idle", 0, None, -1.0
+        self.phase, self._episode, self._grip = "idle", 0, -1.0
         self._reset()
         env.step(np.zeros((1, 7)))  # compiled now, and not against the clock
         node.subscribe(profile.command["topic"], POSE, self._on_target, reliable=True, depth=1)

@@ -113,7 +113,8 @@ def deploy(
                 if hasattr(env, "pilot"):
                     log.keep(number, env.pilot.take)
             stack.close()
-            result = log.finish({"checks": checks} | (learner.result if learner else {}), learner and learner.rows)
+            learned, updates = (learner.result, learner.rows) if learner else ({}, [])
+            result = log.finish({"checks": checks} | learned, updates)
         return result
 
 

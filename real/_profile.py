@@ -135,7 +135,8 @@ def _read(source: str, folder: Path, seen: tuple[str, ...]) -> dict[str, Any]:
     if is_own and path.stat().st_size > _MAX_BYTES:
         raise UserError(f"{path} is over {_MAX_BYTES // 1000} kB, so it is no profile.")
     try:
-        values = yaml.load((path if is_own else built_in[source.lower()]).read_bytes(), _Loader)
+        text = (path if is_own else built_in[source.lower()]).read_bytes()
+        values = yaml.load(text.replace("\N{NO-BREAK SPACE}".encode(), b" "), _Loader)  # as pasted from a web page
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"It is not valid YAML: {' '.join(str(error).split())[:300]}") from None
     if not isinstance(values, dict):

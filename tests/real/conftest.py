@@ -123,12 +123,12 @@ class Rig:
     def armed(self):
         return bool((self.last("status") or {}).get("armed_at"))
 
-    def begin(self, episode=1):
-        """As a person would: arm if need be, start, and see it move."""
+    def begin(self, episode=1, start=True):
+        """As a person would: arm if need be, wait for the arm to be home, and start."""
         self.wait(lambda: (self.last("episode") or {}).get("episode") == episode)
         self.wait(lambda: self.armed or self.press("arm"))
         self.wait(lambda: self.last("episode")["phase"] == "waiting")
-        self.wait(lambda: self.last("episode")["phase"] == "running" or self.press("start"))
+        self.wait(lambda: not start or self.last("episode")["phase"] == "running" or self.press("start"))
 
     def moves(self, distance=0.015):
         start = self.x

@@ -67,11 +67,16 @@ def test_a_dry_run_moves_nothing_even_when_armed(new_rig):
     assert rig.armed and not rig.logged("command") and not rig.logged("grip")
 
 
-def test_a_slow_policy_leaves_no_gap_and_the_recording_holds_what_was_sent(new_rig):
+def test_the_recording_holds_what_was_sent_and_who_sent_it(new_rig):
     rig = new_rig("trajectory", edit=lambda values: values.update(home=[0.33, 0, 0.3]))
-    policy = rig.deploy(delay=0.1, options={"episodes": 1, "max_steps": 60})
+    policy = rig.deploy(options={"episodes": 1, "max_steps": 40})
+    rig.begin(start=False)
+    assert rig.x == pytest.approx(0.33, abs=0.003)  # it went home first
+    rig.hold("guide", axes=[0.0, 0.0, 1.0, 0.0, 0.0, 0.0])  # and the operator picks another start
+    rig.wait(lambda: rig.last("position")[2] > 0.32)
+    rig.hold()
     rig.begin()
-    rig.moves(0.05)
+    rig.moves()
     rig.hold("guide", axes=[0.0, -0.5, 0.0, 0.0, 0.0, 0.0])
     time.sleep(0.3)
     rig.hold()
@@ -79,15 +84,26 @@ def test_a_slow_policy_leaves_no_gap_and_the_recording_holds_what_was_sent(new_r
     (episode,) = read_episodes(rig.out)
     human, actions, state = (episode.column(name) for name in ("human", "action", "state"))
     human = human.ravel().astype(bool)
-    assert state[0] == pytest.approx([0.33, 0, 0.3], abs=0.003)  # it went home first
+    assert state[0, 2] > 0.32
     assert np.allclose(actions[human], [0, -0.5, 0, 1], atol=1e-4) and human.any()
     assert np.allclose(actions[~human], [1, 0, 0, 1], atol=1e-4)
     received = np.array([target for _, target in rig.logged("command")])
     assert np.abs((state + 0.004 * actions[:, :3])[:, None] - received).max(2).min(1).max() < 1e-6
     assert episode.frames("wrist", [0])[0].mean((0, 1)) == pytest.approx([221, 101, 21], abs=4)
     assert [order for _, order in rig.logged("grip")] == [1]
-    # Asking only when a chunk has run out would hold the arm after each of its 7 chunks, and at both fresh starts.
-    assert result(rig.out)["takes"][0]["late_ticks"] < 9
+
+
+@pytest.mark.parametrize("delay", [0.1, 0.5])
+def test_a_chunk_is_computed_during_the_last_and_joins_it_where_the_arm_is(new_rig, delay):
+    rig = new_rig()
+    policy = rig.deploy(delay=delay, ramp=0.1, options={"episodes": 1, "max_steps": 24})
+    rig.begin()
+    assert policy.wait(60) == 0
+    (episode,) = read_episodes(rig.out)
+    places = np.round(episode.column("action")[:, 2] * 10)  # each action's place in its chunk
+    assert places[:8].tolist() == list(range(8)) and places[8:].min() >= 2
+    assert np.diff([target[0] for _, target in rig.logged("command")]).max() < 0.0081  # no lost time is made up
+    assert delay < 0.4 or result(rig.out)["takes"][0]["late_ticks"] > 8
 
 
 def test_two_arms_feed_one_learner_that_they_never_wait_for(new_rig, background, monkeypatch):

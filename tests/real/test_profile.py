@@ -38,6 +38,11 @@ def test_a_file_from_windows_reads_alike(load, encoding):
     assert load(text.replace("\n", "\r\n"), encoding).digest == load(text).digest
 
 
+def test_a_file_pasted_from_a_web_page_reads_alike(load):
+    text = f"extends: franka\n{CAMERA}{BOX}"
+    assert load(text.replace(" ", "\N{NO-BREAK SPACE}")).digest == load(text).digest
+
+
 @pytest.mark.parametrize(
     ("old", "new", "named"),
     [

@@ -10,7 +10,7 @@ import numpy as np
 from vla_rl.deploy import deploy
 from vla_rl.types import ActionSpec, Sample
 
-settings = {"action": 1.0, "delay": 0, "stall": 0, "options": {}} | json.loads(sys.argv[1])
+settings = {"action": 1.0, "delay": 0, "stall": 0, "ramp": 0, "options": {}} | json.loads(sys.argv[1])
 
 
 class Straight:
@@ -19,7 +19,7 @@ class Straight:
     def sample(self, obs, greedy):
         time.sleep(settings["delay"] + settings.pop("stall", 0))
         chunk = np.zeros((1, 8, self.action_spec.size))
-        chunk[..., 0], chunk[..., -1] = settings["action"], 1
+        chunk[..., 0], chunk[..., 2], chunk[..., -1] = settings["action"], settings["ramp"] * np.arange(8), 1
         return Sample(chunk)
 
 

@@ -15,6 +15,8 @@ from vla_rl.real._node import Publish
 from vla_rl.real._operator import has_keyboard
 from vla_rl.real._profile import Profile, make_profile
 
+TERMINAL = "Type arm and Enter to arm; Enter alone stops."
+
 
 def main(values: dict[str, Any]) -> int:
     try:
@@ -58,8 +60,8 @@ def _run(profile: Profile) -> None:
     node.create_service(Trigger, profile.topic("arm"), lambda request, response: answer(response, guard.arm()))
     node.create_service(Trigger, profile.topic("stop"), stop)
     node.create_timer(TICK, guard.tick)
-    node.create_timer(2 * TICK, lambda: read_enter(guard))
-    node.get_logger().info(f"Stopped. Enter arms, and stops again; so do {profile.topic('arm')} and .../stop.")
+    node.create_timer(2 * TICK, lambda: read_terminal(guard))
+    node.get_logger().info(f"Stopped. {TERMINAL} So do the services {profile.topic('arm')} and .../stop.")
     executor = SingleThreadedExecutor()
     executor.add_node(node)
     try:
@@ -73,11 +75,11 @@ def _run(profile: Profile) -> None:
         rclpy.shutdown()
 
 
-def read_enter(guard: Guard) -> None:
-    """Only from a terminal: a pipe is not a person."""
+def read_terminal(guard: Guard) -> None:
+    """A pipe is not a person. Enter alone never arms, since whoever hits it may not have seen that the arm stopped."""
     if not has_keyboard() or not select.select([0], [], [], 0)[0]:
         return
-    if os.read(0, 1024) and guard.armed_at is None:
+    if os.read(0, 1024).strip().lower() == b"arm":
         guard.arm()
     else:
         guard.stop("Enter was pressed")

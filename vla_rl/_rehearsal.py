@@ -15,9 +15,9 @@ from vla_rl.evaluate import MakeEnv, evaluation_specs
 from vla_rl.real import _rotations
 from vla_rl.real._dds import DdsNode
 from vla_rl.real._guard import TICK, Guard
-from vla_rl.real._guard_node import read_enter
+from vla_rl.real._guard_node import TERMINAL, read_terminal
 from vla_rl.real._images import RAW, message_type
-from vla_rl.real._node import JOINT_STATE, JOY, POSE, TEXT, header, pose_fields, read_pose
+from vla_rl.real._node import JOINT_STATE, JOY, POSE, TEXT, Publish, header, pose_fields, read_pose
 from vla_rl.real._profile import BUTTONS, Profile
 from vla_rl.rollout import reset_rows
 from vla_rl.sim.env import LiberoEnv
@@ -50,15 +50,14 @@ def rehearse(
             return fixed[number % len(fixed)] if fixed else EpisodeSpec(0, 0, int(rng.integers(RESERVED_PLACEMENTS)))
 
         arm = _SimulatedArm(node, profile, env, scene)
-        hands = (
-            _ScriptedOperator(node, profile, guidance, np.random.default_rng([seed, 1]))
-            if operator == "scripted"
-            else None
-        )
+        # With a person at the keyboard, the joystick is there but silent.
+        joy, hands = profile.joy and node.publisher(profile.joy["topic"], JOY, reliable=False), None
+        if joy and operator == "scripted":
+            hands = _ScriptedOperator(node, profile, joy, guidance, np.random.default_rng([seed, 1]))
         if guard:
             threading.Thread(target=_keep_guard, args=(profile,), daemon=True).start()
         say(f"A simulated arm is on ROS domain {profile.domain}. Its task: {arm.info['instruction'][0]}")
-        say("Ctrl-C ends it." + " Enter arms its guard, and stops it again." * guard)
+        say("Ctrl-C ends it." + f" This is its guard too. {TERMINAL}" * guard)
         due, period = time.monotonic(), 1 / LIBERO_ACTIONS.rate_hz
         while True:
             time.sleep(max(due - time.monotonic(), 0))
@@ -135,10 +134,12 @@ class _SimulatedArm:
 class _ScriptedOperator:
     """Stands in for a person with a joystick: it arms, starts, calls success, and guides as the expert would."""
 
-    def __init__(self, node: DdsNode, profile: Profile, guidance: float, rng: np.random.Generator) -> None:
+    def __init__(
+        self, node: DdsNode, profile: Profile, joy: Publish, guidance: float, rng: np.random.Generator
+    ) -> None:
         assert profile.joy
         self._joy, self._guidance, self._rng, self._expert = profile.joy, guidance, rng, ScriptedExpert()
-        self._publish = node.publisher(profile.joy["topic"], JOY, reliable=False)
+        self._publish = joy
         node.subscribe(profile.topic("status"), TEXT, self._on_status, reliable=False, depth=1)
         self._armed, self._guided, self._guiding = True, 0, False
 
@@ -174,7 +175,7 @@ def _keep_guard(profile: Profile) -> None:
         due = time.monotonic() + TICK
         while (left := due - time.monotonic()) > 0:
             node.poll(left)
-        read_enter(guard)
+        read_terminal(guard)
         guard.tick()
 
 

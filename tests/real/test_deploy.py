@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import subprocess
 import sys
 import time
@@ -31,6 +32,31 @@ def small_policy(rig):
     torch.manual_seed(0)
     own = {"state_size": 3, "action_spec": Actions(load_profile(str(rig.file))).spec, "_text_vectors": torch.ones(1, 4)}
     return Mini(["go"], cameras=["wrist"], image_size=16, head="gaussian", horizon=4, width=32, **own)
+
+
+class Terminal:
+    def __init__(self, words):
+        self._ours, theirs = os.openpty()
+        command = ["setsid", "--ctty", Path(sys.executable).with_name("vla-rl"), *words]
+        self.process, self._shown = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs), ""
+
+    def type(self, keys):
+        os.write(self._ours, keys.encode())
+
+    def expect(self, words):
+        while words not in " ".join(self._shown.split()):
+            assert select.select([self._ours], [], [], 120)[0], self._shown
+            self._shown += os.read(self._ours, 4096).decode(errors="ignore")
+        return self._shown
+
+
+@pytest.fixture
+def terminal(ros_python):
+    opened = []
+    yield lambda *words: (opened.append(Terminal(words)), opened[-1])[1]
+    for each in opened:
+        each.process.kill()
+        each.process.wait()
 
 
 @pytest.fixture
@@ -154,24 +180,27 @@ def test_a_progress_model_ends_the_episode(new_rig, background):
     assert take["success"] and 4 < take["steps"] < 40
 
 
-def test_the_keyboard_drives_and_judges(new_rig):
-    rig, (keys, terminal) = new_rig(), os.openpty()
-    words = ["deploy", f"robot={rig.file}", "policy=operator", "instruction=go", "episodes=1", f"out={rig.out}"]
-    with subprocess.Popen(
-        ["setsid", "--ctty", "--wait", Path(sys.executable).with_name("vla-rl"), *words], stdin=terminal
-    ) as process:
-        try:
-            rig.wait(lambda: rig.last("episode"))
-            rig.wait(lambda: rig.armed or rig.press("arm"))
-            rig.wait(lambda: rig.last("episode")["phase"] == "running" or (os.write(keys, b"\n"), time.sleep(0.2))[1])
-            rig.wait(lambda: rig.last("position")[2] < 0.29 or (os.write(keys, b"F"), time.sleep(0.03))[1], 10)
-            os.write(keys, b"y")
-            assert process.wait(60) == 0
-        finally:
-            process.kill()
-    (episode,) = read_episodes(rig.out)
+def test_a_person_arms_drives_and_judges_from_two_terminals(terminal, tmp_path):
+    arm = terminal("rehearse")
+    arm.expect("Ctrl-C ends it")
+    run = terminal(
+        "deploy", "robot=simulated", "policy=operator", "instruction=go", "episodes=1", f"out={tmp_path}/run"
+    )
+    run.expect("Arm it at the guard")
+    arm.type("\n")
+    time.sleep(0.3)
+    arm.type("arm\n")
+    run.expect("press start")
+    time.sleep(0.5)
+    for key in "\n" + "F" * 20 + "y":
+        run.type(key)
+        time.sleep(0.06)
+    assert run.process.wait(60) == 0
+    assert arm.expect("Stopped: the deployment ended").count("Armed") == 1
+    (episode,) = read_episodes(tmp_path / "run")
     assert episode.success and episode.column("human").all()
     assert episode.column("action")[:, 2].min() == pytest.approx(-0.4, abs=1e-3)
+    assert np.diff(episode.column("state")[[0, -1], 2]) < -0.02
 
 
 @pytest.mark.parametrize(

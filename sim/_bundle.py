@@ -1,7 +1,8 @@
 """Scene bundles: all that the engines need of a task, built once by the official packages and then cached.
 
 A bundle is one .npz: a binary MuJoCo model without visual geoms (XML would lose inertia digits), the official starts,
-and JSON that describes goal, placements and looks. Meshes and textures live in a store that all tasks share.
+and JSON that describes goal, placements and looks. Meshes and textures live in a store that all tasks share. Only the
+version that wrote a binary model reads it, so the current tier has the same model as XML, with its inertias spelled out.
 """
 
 import functools
@@ -24,11 +25,11 @@ from vla_rl._console import progress, say
 from vla_rl._errors import UserError
 from vla_rl._files import atomic, cache_dir
 from vla_rl.sim._assets import ensure_assets
+from vla_rl.sim._tier import EXACT_MUJOCO, exact_python, tier
 from vla_rl.sim._worker import Worker
 from vla_rl.sim.tasks import Task
 
-FORMAT = 1  # part of the cache path, so a new format is built afresh
-MUJOCO_VERSION = "3.3.2"
+FORMAT = 2  # part of the cache path, so a new format is built afresh
 _MAX_BUILDERS = 4  # each takes about 1.5 GB
 
 
@@ -41,20 +42,12 @@ class Bundle:
     xml: str  # the whole scene, for the OpenGL renderer
 
 
-def check_mujoco() -> None:
-    if mujoco.__version__ != MUJOCO_VERSION:
-        raise UserError(
-            f"MuJoCo {mujoco.__version__} is not supported: LIBERO's physics, colours and scores change with the "
-            f"version. Run: pip install mujoco=={MUJOCO_VERSION}"
-        )
-
-
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def scene_dir() -> Path:
-    return cache_dir() / f"scenes-v{FORMAT}-mujoco-{MUJOCO_VERSION}"
+    return cache_dir() / f"scenes-v{FORMAT}-mujoco-{EXACT_MUJOCO}"
 
 
 def bundle_path(task: Task) -> Path:
@@ -80,16 +73,24 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def load_bundles(tasks: Sequence[Task]) -> list[Bundle]:
-    check_mujoco()
+    tier()
     if missing := [task for task in tasks if not bundle_path(task).exists()]:
+        python = exact_python(f"The scene {missing[0].name} is not in {scene_dir()}. It")
         _build(missing)
+        if not bundle_path(missing[0]).exists():
+            raise UserError(f"{python} builds scenes in another format. Install one release of vla-rl in both Pythons.")
     return [_load(task, bundle_path(task)) for task in tasks]
 
 
 @functools.cache
 def _load(task: Task, path: Path) -> Bundle:
     arrays = read_arrays(path)
-    model = mujoco.MjModel.from_binary_path("model.mjb", {"model.mjb": arrays["model"].tobytes()})
+    if tier() == "exact":
+        model = mujoco.MjModel.from_binary_path("model.mjb", {"model.mjb": arrays["model"].tobytes()})
+    else:
+        meshes = {name: data.tobytes() for name, data in arrays.items() if name.startswith("mesh_")}
+        model = mujoco.MjModel.from_xml_string(arrays["portable"].tobytes().decode(), meshes)
+        model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_MULTICCD)  # on by default only since 3.8
     return Bundle(task, model, arrays["starts"], json.loads(arrays["meta"].tobytes()), arrays["xml"].tobytes().decode())
 
 

@@ -9,9 +9,9 @@ from vla_rl.sim._jit import kernel
 compiled = kernel("_controller.py", "_stepping.py", _nrt=True)
 lean = kernel("_controller.py", "_stepping.py", _nrt=False)  # allocates nothing, so it need not count references
 
-_METRES, _RADIANS = 0.05, 0.5  # a full-scale action
-_KP, _POSTURE_KP = 150.0, 10.0  # both critically damped
-_GRIPPER_SPEED, _FINGER_TRAVEL = 0.01, 0.04  # of the range -1..1, each substep; m
+METRES, RADIANS = 0.05, 0.5  # a full-scale action
+KP, POSTURE_KP = 150.0, 10.0  # both critically damped
+GRIPPER_SPEED, FINGER_TRAVEL = 0.01, 0.04  # of the range -1..1, each substep; m
 
 # The controller's memory, one vector a row.
 GOAL_POS, GOAL_ORI, GRIPPER, HOME, STALE = 0, 3, 12, 13, 20
@@ -24,16 +24,16 @@ def initial_memory(home: np.ndarray, grip_pos: np.ndarray, grip_mat: np.ndarray)
 
 @lean
 def finger_targets(ctrl: np.ndarray, memory: np.ndarray, command: float) -> None:
-    memory[GRIPPER] = min(max(memory[GRIPPER] + _GRIPPER_SPEED * np.sign(command), -1.0), 1.0)
-    ctrl[7] = _FINGER_TRAVEL / 2 - _FINGER_TRAVEL / 2 * memory[GRIPPER]
+    memory[GRIPPER] = min(max(memory[GRIPPER] + GRIPPER_SPEED * np.sign(command), -1.0), 1.0)
+    ctrl[7] = FINGER_TRAVEL / 2 - FINGER_TRAVEL / 2 * memory[GRIPPER]
     ctrl[8] = -ctrl[7]
 
 
 @compiled
 def set_goal(memory: np.ndarray, action: np.ndarray, grip_pos: np.ndarray, grip_mat: np.ndarray) -> None:
     clipped = np.minimum(np.maximum(action[:6], -1.0), 1.0)
-    memory[GOAL_POS : GOAL_POS + 3] = grip_pos + clipped[:3] * _METRES
-    turn = clipped[3:] * _RADIANS
+    memory[GOAL_POS : GOAL_POS + 3] = grip_pos + clipped[:3] * METRES
+    turn = clipped[3:] * RADIANS
     if not turn.any():  # without a rotation command, the old goal stands
         return
     angle = math.sqrt(np.sum(turn * turn))
@@ -60,6 +60,7 @@ def arm_torques(
     memory: np.ndarray,
     jacobian: np.ndarray,
     inertia: np.ndarray,
+    diagonal_first: bool,
     bias: np.ndarray,
     qpos: np.ndarray,
     qvel: np.ndarray,
@@ -71,9 +72,9 @@ def arm_torques(
     mass, factor, mobility, solved = work[0], work[1], work[2], work[3]
     wrench, posture, leak = work[4, 0], work[4, 1], work[4, 2]
     for i in range(7):
-        for j in range(i + 1):  # MuJoCo stores a chain's row i as i + 1 entries, diagonal first
-            mass[i, j] = mass[j, i] = inertia[i * (i + 1) // 2 + i - j]
-        posture[i] = _POSTURE_KP * (memory[HOME + i] - qpos[i]) - 2 * math.sqrt(_POSTURE_KP) * qvel[i]
+        for j in range(i + 1):  # MuJoCo stores a chain's row i as i + 1 entries
+            mass[i, j] = mass[j, i] = inertia[i * (i + 1) // 2 + (i - j if diagonal_first else j)]
+        posture[i] = POSTURE_KP * (memory[HOME + i] - qpos[i]) - 2 * math.sqrt(POSTURE_KP) * qvel[i]
     _cholesky(mass, factor, 0, 7)
     for i in range(6):
         for k in range(7):
@@ -87,9 +88,9 @@ def arm_torques(
         for axis in range(3):
             twist += grip_mat[3 * j + axis] * memory[GOAL_ORI + 3 * k + axis]
             twist -= grip_mat[3 * k + axis] * memory[GOAL_ORI + 3 * j + axis]
-        wrench[i], wrench[3 + i] = _KP * (memory[GOAL_POS + i] - grip_pos[i]), _KP * twist / 2
+        wrench[i], wrench[3 + i] = KP * (memory[GOAL_POS + i] - grip_pos[i]), KP * twist / 2
     for i in range(6):
-        wrench[i] -= 2 * math.sqrt(_KP) * _dot(jacobian[i], qvel)
+        wrench[i] -= 2 * math.sqrt(KP) * _dot(jacobian[i], qvel)
         leak[i] = _dot(jacobian[i], posture)
     for first in (0, 3):  # force and torque are decoupled apart
         _cholesky(mobility, factor, first, first + 3)

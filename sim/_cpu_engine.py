@@ -7,16 +7,19 @@ import mujoco
 import numpy as np
 
 from vla_rl.sim import _controller, _goals, _stepping
-from vla_rl.sim._bundle import Bundle
+from vla_rl.sim._bundle import Bundle, load_bundles
 from vla_rl.sim._engine import IDLE, SETTLE_STEPS, Reading, Renderer, Start, arm_state
 from vla_rl.sim._physics import Simulator, simulator
 from vla_rl.sim._render.view import View
+from vla_rl.sim._tier import tier
+from vla_rl.sim._worker import Worker
+from vla_rl.sim.tasks import Task
 
 _NO_FRAMES = np.empty((0, 0, 0, 3), np.uint8)
 
 
 @dataclass(frozen=True)
-class _Snapshot:
+class Snapshot:
     """Everything that the next step depends on. Never changed, so rows may share one."""
 
     time: float
@@ -39,9 +42,7 @@ class CpuRow:
         self._renderer = renderer
 
     def reset(self, bundle: Bundle, start: Start) -> Reading:
-        self._bundle, self._look = bundle, start.look
-        settle = _settled_official if start.official else _settled_placement
-        self._now = settle(bundle, start.layout.qpos.tobytes(), start.layout.fixtures.tobytes())
+        self._bundle, self._look, self._now = bundle, start.look, settled(bundle, start)
         return self._read()
 
     def step(self, actions: np.ndarray) -> Reading:
@@ -65,7 +66,31 @@ class CpuRow:
         return Reading(state, frames, sim_state, now.fixtures, now.report, now.steps, now.success, now.diverged)
 
 
-def _settle(bundle: Bundle, qpos_bytes: bytes, fixture_bytes: bytes) -> _Snapshot:
+def settled(bundle: Bundle, start: Start) -> Snapshot:
+    """Always by the exact tier: later versions of MuJoCo let objects come to rest elsewhere."""
+    settle = _settled_official if start.official else _settled_placement
+    return settle(bundle, start.layout.qpos.tobytes(), start.layout.fixtures.tobytes())
+
+
+class Settler:
+    """Runs in the exact tier's Python, for the current tier."""
+
+    def settle(self, task: Task, qpos_bytes: bytes, fixture_bytes: bytes) -> Snapshot:
+        return _settle(load_bundles([task])[0], qpos_bytes, fixture_bytes)
+
+
+_settlers: list[Worker] = []  # idle ones: there are as many as threads ever asked at once, and they end with us
+
+
+def _settle(bundle: Bundle, qpos_bytes: bytes, fixture_bytes: bytes) -> Snapshot:
+    if tier() != "exact":
+        try:
+            worker = _settlers.pop()
+        except IndexError:
+            worker = Worker(f"{__name__}:Settler")
+        snapshot = worker.call("settle", bundle.task, qpos_bytes, fixture_bytes)
+        _settlers.append(worker)
+        return snapshot
     qpos, fixtures = np.frombuffer(qpos_bytes), np.frombuffer(fixture_bytes).reshape(-1, 7)
     home, site, still = np.array(bundle.meta["home"]), bundle.meta["grip_site"], np.zeros(bundle.model.nv)
     with simulator(bundle) as sim:
@@ -73,12 +98,12 @@ def _settle(bundle: Bundle, qpos_bytes: bytes, fixture_bytes: bytes) -> _Snapsho
         controller = _controller.initial_memory(home, sim.data.site_xpos[site], sim.data.site_xmat[site])
         judge = _bound(sim)[1]
         report, seen = np.zeros(_goals.REPORT_SIZE), np.r_[qpos, qpos[7:9]]
-        placed = _Snapshot(0.0, qpos, still, still, fixtures, controller, judge.new_memory(), seen, qpos, report)
-        settled = _advance(sim, placed, np.tile(IDLE, (SETTLE_STEPS, 1)), judged=False)
-        if not settled.diverged:
-            judge(settled.goal_memory, settled.report)
-            settled.report[_goals.COST] = 0
-    return replace(settled, steps=0)
+        placed = Snapshot(0.0, qpos, still, still, fixtures, controller, judge.new_memory(), seen, qpos, report)
+        rested = _advance(sim, placed, np.tile(IDLE, (SETTLE_STEPS, 1)), judged=False)
+        if not rested.diverged:
+            judge(rested.goal_memory, rested.report)
+            rested.report[_goals.COST] = 0
+    return replace(rested, steps=0)
 
 
 # About 6 kB each. Official starts come back in every evaluation; most placements only within one group.
@@ -91,7 +116,7 @@ def _bound(sim: Simulator) -> tuple[tuple, _goals.Judge]:
     return _stepping.bind(sim.model, sim.data, sim.meta["grip_site"]), _goals.Judge(sim.meta, sim.model, sim.data)
 
 
-def _advance(sim: Simulator, before: _Snapshot, actions: np.ndarray, judged: bool) -> _Snapshot:
+def _advance(sim: Simulator, before: Snapshot, actions: np.ndarray, judged: bool) -> Snapshot:
     data, (arguments, judge) = sim.data, _bound(sim)
     sim.load(before.qpos, before.fixtures)
     data.time, data.qvel[:], data.qacc_warmstart[:] = before.time, before.qvel, before.warm_start
@@ -107,4 +132,4 @@ def _advance(sim: Simulator, before: _Snapshot, actions: np.ndarray, judged: boo
         if judged and (success := judge(memory, report)):
             break
     motion = (data.time, data.qpos.copy(), data.qvel.copy(), data.qacc_warmstart.copy())
-    return _Snapshot(*motion, before.fixtures, controller, memory, seen, knobs, report, steps, success)
+    return Snapshot(*motion, before.fixtures, controller, memory, seen, knobs, report, steps, success)

@@ -1,8 +1,8 @@
-"""What the environment and its engines say to each other, one row at a time."""
+"""What the environment and its engines say to each other."""
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -38,6 +38,19 @@ class Reading:
     success: bool = False
     diverged: bool = False
     disputed: int = 0  # the official engine's steps in which our goal check gave another verdict
+
+
+class Engine(Protocol):
+    """A whole batch. Each call takes some of the rows, and answers for those."""
+
+    def reset(self, episodes: dict[int, tuple[Bundle, Start]]) -> dict[int, Reading]: ...
+
+    def step(self, chunks: np.ndarray, allowed: dict[int, int]) -> dict[int, Reading]:
+        """Run so many of each row's actions in `chunks` [B, H, 7], stopping at success or divergence."""
+
+    def observe(self) -> dict[str, Any]: ...
+
+    def close(self) -> None: ...
 
 
 class Row(Protocol):

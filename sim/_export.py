@@ -35,7 +35,8 @@ class Exporter:
     def _arrays(self, task: Task, env: Any) -> dict[str, np.ndarray]:
         env.visualize(dict.fromkeys(env._visualizations, False))  # as a reset does: hides the marker sites
         full, xml = env.sim.model._model, env.model.get_xml()
-        model = _physics_model(xml, full)
+        stripped = _physics_only(xml)
+        model = _compile_like(stripped, full)
         robot = env.robots[0]
         assert list(robot._ref_joint_pos_indexes + robot._ref_gripper_joint_pos_indexes) == list(range(9))
         bodies = env.fixtures_dict | env.objects_dict
@@ -54,7 +55,7 @@ class Exporter:
         mujoco.mj_saveModel(model, None, binary)
         for marker, root in self._roots.items():
             xml = xml.replace(root, marker)
-        return {
+        return _portable(stripped, model) | {
             "model": binary,
             "starts": _libero.official_starts(task) if task.suite else np.empty((0, 1 + model.nq + model.nv)),
             "meta": np.frombuffer(json.dumps(meta, default=lambda value: value.tolist()).encode(), np.uint8),
@@ -62,7 +63,7 @@ class Exporter:
         }
 
 
-def _physics_model(xml: str, full: mujoco.MjModel) -> mujoco.MjModel:
+def _physics_only(xml: str) -> ET.Element:
     """The scene without what only the eye needs. Bodies, joints and sites keep their ids."""
     root = ET.fromstring(xml)
     for parent in list(root.iter()):
@@ -76,10 +77,32 @@ def _physics_model(xml: str, full: mujoco.MjModel) -> mujoco.MjModel:
     for assets in root.findall("asset"):
         assets[:] = [mesh for mesh in assets if mesh.get("name") in used]
     ET.SubElement(root, "size", memory="64M")  # touched only as far as contacts need it
+    return root
+
+
+def _compile_like(root: ET.Element, full: mujoco.MjModel) -> mujoco.MjModel:
     model = mujoco.MjModel.from_xml_string(ET.tostring(root, encoding="unicode"))
     for field in _MUST_MATCH:
         assert np.array_equal(getattr(model, field), getattr(full, field)), f"stripping changed {field}"
     return model
+
+
+def _portable(root: ET.Element, model: mujoco.MjModel) -> dict[str, np.ndarray]:
+    """The XML and its mesh files, with nothing left for another version to infer. It changes `root`."""
+    arrays = {}
+    for index, mesh in enumerate(root.iter("mesh")):
+        file = Path(mesh.attrib["file"])
+        mesh.set("file", name := f"mesh_{index}{file.suffix}")
+        arrays[name] = np.frombuffer(file.read_bytes(), np.uint8)
+    for index, body in enumerate(root.iter("body"), 1):  # both count depth first
+        own = model.body(index)
+        assert body.get("name", "") == own.name
+        body[:] = [child for child in body if child.tag != "inertial"]
+        fields = {"pos": own.ipos, "quat": own.iquat, "mass": own.mass, "diaginertia": own.inertia}
+        ET.SubElement(body, "inertial", {key: " ".join(map(repr, value.tolist())) for key, value in fields.items()})
+    for compiler in root.iter("compiler"):
+        compiler.attrib |= {"inertiafromgeom": "false", "meshdir": ""}
+    return arrays | {"portable": np.frombuffer(ET.tostring(root), np.uint8)}
 
 
 def _object(env: Any, name: str, body: Any) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """LIBERO's goal predicates, and the ground-truth progress and safety cost built on them. Compiled.
 
-Both engines use this on their own MuJoCo model, so geoms are matched by name. An "entity" is one object or fixture,
-one finger, the rest of the robot, or the arena.
+Each engine has its own MuJoCo model, so geoms are matched by name. An "entity" is one object or fixture, one finger,
+the rest of the robot, or the arena. `_warp/goals.py` has the same rules for a device.
 """
 
 import math
@@ -23,9 +23,10 @@ ARENA, ROBOT, LEFT_FINGER, RIGHT_FINGER, FIRST_OBJECT = range(5)
 
 DISTURBED_METRES = 0.02
 HARD_CONTACT_NEWTONS = 50.0
-_REACH_METRES = 0.4  # farther than this earns no credit for reaching
-_SLIP_METRES = 0.005
-_NEAR_METRES = 0.07  # nearer than this, the stage is no longer "reach"
+REACH_METRES = 0.4  # farther than this earns no credit for reaching
+SLIP_METRES = 0.005
+OVER_METRES = 0.03  # LIBERO's, for one object on another
+NEAR_METRES = 0.07  # nearer than this, the stage is no longer "reach"
 
 _TERM = np.dtype(
     [
@@ -59,18 +60,18 @@ class Judge:
         handled = {term["object"] for term in meta["goal"] if "object" in term}
         # The body of each movable object that the goal does not ask to move; -1 for every other entity.
         bystanders = [-1 if spec["qpos"] is None or name in handled else spec["body"] for name, spec in objects.items()]
-        self._bystanders = np.array([-1] * FIRST_OBJECT + bystanders)
+        self.bystanders = np.array([-1] * FIRST_OBJECT + bystanders)
         self._data = data
-        self.touching = np.zeros((len(self._bystanders),) * 2, np.bool_)
+        self.touching = np.zeros((len(self.bystanders),) * 2, np.bool_)
         self.values = np.zeros(len(self.terms))  # each term's progress; 1 where it holds
         poses = (data.qpos, data.xpos, data.xipos, data.site_xpos, data.site_xmat, data.site_xpos[meta["grip_site"]])
-        self._fixed = (self.terms, self.owners, self._bystanders, self.touching, self.values, *poses)
+        self._fixed = (self.terms, self.owners, self.bystanders, self.touching, self.values, *poses)
 
     def new_memory(self) -> np.ndarray:
         """NaN until it is known. A row for each term: its first gap, how far from the hand its object was last gripped,
         and whether it held at first. Then a row for each entity: where it began.
         """
-        return np.full((len(self.terms) + len(self._bystanders), 3), np.nan)
+        return np.full((len(self.terms) + len(self.bystanders), 3), np.nan)
 
     def __call__(self, memory: np.ndarray, report: np.ndarray) -> bool:
         """Whether the goal holds, by the contacts and poses of MuJoCo's last pass. Adds the step's cost to `report`."""
@@ -189,7 +190,7 @@ def _placing_progress(
     supported = term.target < 0 or touching[term.object, term.target]
     mat, size = site_mat[term.site].reshape(3, 3), term.size
     if term.kind == ON_OBJECT:
-        over = gap < 0.03
+        over = gap < OVER_METRES
         met = over and offset[2] >= 0 and supported
     elif term.kind == ON_SITE:
         local = _rotate(mat, offset)  # LIBERO applies the site's matrix, not its inverse
@@ -203,20 +204,20 @@ def _placing_progress(
     to_object = body_centre[term.body] - hand
     distance = math.sqrt(np.sum(to_object**2))
     fingers = touching[term.object, LEFT_FINGER] + touching[term.object, RIGHT_FINGER]
-    held = fingers == 2 or (fingers == 1 and abs(distance - memory[1]) < _SLIP_METRES)  # one contact may flicker
+    held = fingers == 2 or (fingers == 1 and abs(distance - memory[1]) < SLIP_METRES)  # one contact may flicker
     memory[1] = distance if fingers == 2 else memory[1] if held else np.nan
     detail[HELD], detail[TO_OBJECT:TO_TARGET], detail[TO_TARGET:] = held, to_object, -offset
     if met:
         return 1.0
-    if over and (held or distance < 2 * _NEAR_METRES) and offset[2] > -0.02:  # letting go here is placing, not dropping
+    if over and (held or distance < 2 * NEAR_METRES) and offset[2] > -0.02:  # letting go here is placing, not dropping
         detail[STAGE] = PLACE
         return 0.8 + 0.1 * _closeness(abs(offset[2]), 0.3)
     carried = 0.4 * _closeness(gap, memory[0])
     if held:
         detail[STAGE] = CARRY
         return 0.4 + carried
-    detail[STAGE] = GRASP if distance < _NEAR_METRES else REACH
-    return 0.2 * _closeness(distance, _REACH_METRES) + carried / 2
+    detail[STAGE] = GRASP if distance < NEAR_METRES else REACH
+    return 0.2 * _closeness(distance, REACH_METRES) + carried / 2
 
 
 @_compiled
@@ -232,7 +233,7 @@ def _joint_progress(
         return 1.0
     to_part = body_centre[term.parts[joint]] - hand
     travel = _closeness(gaps[joint], memory[0] if memory[0] > 0 else 0.1)
-    reach = _closeness(math.sqrt(np.sum(to_part**2)), _REACH_METRES)
+    reach = _closeness(math.sqrt(np.sum(to_part**2)), REACH_METRES)
     detail[STAGE], detail[TO_OBJECT:TO_TARGET] = term.kind if travel > 0.05 else REACH, to_part
     return 0.2 * max(reach, min(travel * 10, 1.0)) + 0.7 * travel
 

@@ -9,6 +9,7 @@ import mujoco
 import numpy as np
 
 from vla_rl.sim._bundle import Bundle
+from vla_rl.sim._tier import tier
 
 # robosuite solves each substep's contacts three times over, which converges far past the model's own 1e-8. One solve
 # has to go as far, or falling objects land 1e-5 away.
@@ -32,7 +33,10 @@ class Simulator:
 
     def __init__(self, bundle: Bundle) -> None:
         self.meta, self.model = bundle.meta, copy.copy(bundle.model)
-        self.model.opt.tolerance = _SOLVER_TOLERANCE
+        if tier() == "exact":
+            self.model.opt.tolerance = _SOLVER_TOLERANCE
+        else:
+            self.model.opt.enableflags |= int(mujoco.mjtEnableBit.mjENBL_SLEEP)
         self.model.opt.jacobian = mujoco.mjtJacobian.mjJAC_SPARSE  # the same sums, without the zeros
         self.data = mujoco.MjData(self.model)
         self._fixtures = fixture_bodies(bundle.meta)

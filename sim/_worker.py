@@ -13,6 +13,7 @@ from typing import Any
 
 from vla_rl._errors import UserError
 from vla_rl._files import explain
+from vla_rl.sim._tier import exact_python
 
 
 class WorkerDied(UserError):
@@ -22,11 +23,13 @@ class WorkerDied(UserError):
 class Worker:
     """Builds `target(*args)`, given as "module:Class", in a new interpreter, and forwards calls to it."""
 
-    def __init__(self, target: str, *args: Any) -> None:
+    def __init__(self, target: str, *args: Any, exact: bool = True) -> None:
+        """It is of the exact tier, or else of this process's."""
+        python = exact_python() if exact else sys.executable
         self._pipe, theirs = Pipe()  # an unnamed socket pair: only parent and child can write to it
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the child
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
+            [python, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
             stdout=self._log,

@@ -1,9 +1,8 @@
 """`vla_rl/Libero-v0`: LIBERO as a gymnasium vector environment. docs/simulator.md is its manual."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,14 +12,15 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from vla_rl._errors import UserError, check_choice, check_count, check_flag
+from vla_rl._errors import UserError, check_choice, check_count, check_flag, require
 from vla_rl._ranks import local_size
 from vla_rl.sim import _goals
 from vla_rl.sim._bundle import Bundle, load_bundles, usable_cores
-from vla_rl.sim._cpu_engine import CpuRow
-from vla_rl.sim._engine import Reading, Renderer, Row, Start
+from vla_rl.sim._engine import Engine, Reading, Start
 from vla_rl.sim._render.view import CAMERAS
-from vla_rl.sim._starts import Shift, Starts, add_noise
+from vla_rl.sim._row_engine import RowEngine
+from vla_rl.sim._starts import Shift, Starts
+from vla_rl.sim._tier import tier
 from vla_rl.sim.tasks import OFFICIAL_STARTS, get_protocol, resolve_tasks
 from vla_rl.types import LIBERO_ACTIONS, RESERVED_PLACEMENTS
 
@@ -28,6 +28,7 @@ __all__ = ["LiberoEnv"]
 
 MAX_IMAGE_SIZE = 1024
 MAX_DRAW = 999
+_MAX_CONTACTS = 512
 _OPTIONS = ("task", "reset_mask", "placement", "start", "draw")
 
 
@@ -51,6 +52,7 @@ class LiberoEnv(VectorEnv):
         shift: Shift | None = None,
         perturb: Sequence[str] = (),
         overlap: bool = False,
+        max_contacts: int | None = None,
     ) -> None:
         self.cameras, self._perturb = _names(cameras), _names(perturb)
         check_count("num_envs", num_envs)
@@ -59,15 +61,14 @@ class LiberoEnv(VectorEnv):
             raise UserError("overlap moves half of the rows at a time. Raise num_envs, or leave it out.")
         self.overlap = overlap  # for `collect`
         check_count("image_size", image_size, 16, MAX_IMAGE_SIZE)
-        check_choice("engine", engine, ("cpu", "official"))
-        check_choice("renderer", renderer, ("cpu", "opengl"))
+        _check_engine(engine, renderer, max_contacts)
         for name, value in (("threads", threads), ("max_steps", max_steps)):
             check_count(name, 1 if value is None else value)
         for camera in self.cameras:
             check_choice("camera", camera, CAMERAS)
         self.num_envs, self.tasks, published = num_envs, resolve_tasks(tasks), get_protocol(protocol)
         self.step_limits = [max_steps or published.step_limit(task) for task in self.tasks]
-        _check_memory(num_envs, len(self.tasks), len(self.cameras), image_size, engine, renderer)
+        _check_memory(num_envs, len(self.tasks), len(self.cameras), image_size, engine, renderer, max_contacts)
 
         images = {camera: spaces.Box(0, 255, (image_size, image_size, 3), np.uint8) for camera in self.cameras}
         self.single_observation_space = spaces.Dict(images | {"state": spaces.Box(-np.inf, np.inf, (8,), np.float32)})
@@ -81,14 +82,19 @@ class LiberoEnv(VectorEnv):
         names = [task.name for task in self.tasks]
         self.scene: dict[str, Any] = {"tasks": names, "shift": _plain(shift), "perturb": [*self._perturb]}
         self.simulator: dict[str, Any] = {"engine": engine, "cameras": [*self.cameras], "image_size": image_size}
-        self.simulator["protocol"] = protocol
-        self.simulator["renderer"] = ("opengl" if engine == "official" else renderer) if self.cameras else None
-        self._renderer = (
-            _make_renderer(renderer, self.cameras, image_size) if self.cameras and engine == "cpu" else None
+        self.simulator |= {"protocol": protocol, "tier": "exact" if engine == "official" else tier()}
+        self.simulator["renderer"] = (
+            {"official": "opengl", "warp": "warp"}.get(engine, renderer) if self.cameras else None
         )
-        self._rows = [_make_row(engine, self._renderer, self.cameras, image_size) for _ in range(num_envs)]
-        self._threads = min(threads or max(usable_cores() // local_size(), 1), num_envs)
-        self._pool = ThreadPoolExecutor(self._threads)
+        self._pool = ThreadPoolExecutor(count := min(threads or max(usable_cores() // local_size(), 1), num_envs))
+        batch = (num_envs, self.cameras, image_size, "noise" in self._perturb, self._pool.map if count > 1 else map)
+        self._engine: Engine
+        if engine == "warp":
+            from vla_rl.sim._warp.engine import WarpEngine
+
+            self._engine = WarpEngine(*batch, self._bundles, max_contacts or _MAX_CONTACTS)
+        else:
+            self._engine = RowEngine(*batch, engine == "official", renderer)
         self._task = np.arange(num_envs) % len(self.tasks)
         self._elapsed = np.zeros(num_envs, np.int64)
         self._episodes: dict[int, Start] = {}
@@ -113,13 +119,10 @@ class LiberoEnv(VectorEnv):
             raise UserError("The first reset must cover every row. Leave out reset_mask.")
         tasks = {row: self._task_index(options["task"][row]) if "task" in options else self._task[row] for row in rows}
         starts = {row: self._start(self._bundles[tasks[row]], row, options, int(seed or 0)) for row in rows}
-
-        def reset_row(row: int) -> Reading:
-            self._task[row], self._elapsed[row], self._episodes[row] = tasks[row], 0, starts[row]
-            return self._rows[row].reset(self._bundles[tasks[row]], starts[row])
-
-        self._run(reset_row, rows)
-        return self._observe(), self._info(ran=[])
+        self._readings |= self._engine.reset({row: (self._bundles[tasks[row]], starts[row]) for row in rows})
+        self._task[rows], self._elapsed[rows] = list(tasks.values()), 0
+        self._episodes |= starts
+        return self._engine.observe(), self._info(ran=[])
 
     def step(self, actions: Any) -> tuple[dict, np.ndarray, np.ndarray, np.ndarray, dict]:
         return self._step(actions, range(self.num_envs))
@@ -130,37 +133,20 @@ class LiberoEnv(VectorEnv):
         chunks = self._checked(actions)
         ended = np.logical_or(*self._ended())
         rows = [row for row in among if not ended[row]]
-
-        def step_row(row: int) -> Reading:
-            reading = self._rows[row].step(chunks[row, : self.step_limits[self._task[row]] - self._elapsed[row]])
-            self._elapsed[row] += reading.steps
-            return reading
-
-        self._run(step_row, rows)
+        left = np.take(self.step_limits, self._task) - self._elapsed
+        self._readings |= self._engine.step(chunks, {row: min(int(left[row]), chunks.shape[1]) for row in rows})
         info = self._info(ran=rows)
-        return self._observe(), (info["success"] & (info["steps"] > 0)).astype(np.float32), *self._ended(), info
+        self._elapsed += info["steps"]
+        reward = (info["success"] & (info["steps"] > 0)).astype(np.float32)
+        return self._engine.observe(), reward, *self._ended(), info
 
     def close_extras(self, **kwargs: Any) -> None:
         self._pool.shutdown(cancel_futures=True)
-        for row in self._rows:
-            row.close()
-        if self._renderer:
-            self._renderer.close()
+        self._engine.close()
 
     def _halt(self, rows: list[int]) -> None:
         """End these rows' episodes, so that no time is spent on them."""
         self._elapsed[rows] = max(self.step_limits)
-
-    def _run(self, work: Callable[[int], Reading], rows: list[int]) -> None:
-        def run(row: int) -> None:
-            reading = work(row)
-            if "noise" in self._perturb:
-                noisy = add_noise(reading.frames, self._episodes[row].noise_seed, self._elapsed[row])
-                reading = replace(reading, frames=noisy)
-            self._readings[row] = reading
-
-        rows = sorted(rows, key=lambda row: self._task[row])  # a task's model and textures stay in cache
-        list(map(run, rows) if min(self._threads, len(rows)) <= 1 else self._pool.map(run, rows))
 
     def _start(self, bundle: Bundle, row: int, options: dict[str, list], seed: int) -> Start:
         if "start" in options:
@@ -222,11 +208,6 @@ class LiberoEnv(VectorEnv):
         success, timed_out = np.array(self._column("success")), self._elapsed >= np.take(self.step_limits, self._task)
         return success, ~success & (timed_out | self._column("diverged"))
 
-    def _observe(self) -> dict[str, np.ndarray]:
-        frames = self._column("frames")
-        images = {name: np.stack([row[index] for row in frames]) for index, name in enumerate(self.cameras)}
-        return images | {"state": np.array(self._column("state"))}
-
     def _info(self, ran: list[int]) -> dict[str, Any]:
         reports, moved = np.array(self._column("report")), np.zeros(self.num_envs, bool)
         moved[ran] = True
@@ -266,34 +247,38 @@ def _batched(single: spaces.Dict, count: int) -> spaces.Dict:
     return spaces.Dict(boxes)
 
 
-def _make_renderer(name: str, cameras: tuple[str, ...], size: int) -> Renderer:
-    if name == "opengl":
-        from vla_rl.sim._render.opengl import OpenGlRenderer
-
-        return OpenGlRenderer(cameras, size)
-    from vla_rl.sim._render.cpu import CpuRenderer
-
-    return CpuRenderer(cameras, size)
-
-
-def _make_row(engine: str, renderer: Renderer | None, cameras: tuple[str, ...], size: int) -> Row:
-    if engine == "cpu":
-        return CpuRow(renderer)
-    from vla_rl.sim._official_engine import OfficialRow
-
-    return OfficialRow(cameras, size)
+def _check_engine(engine: str, renderer: str, max_contacts: int | None) -> None:
+    check_choice("engine", engine, ("cpu", "warp", "official"))
+    check_choice("renderer", renderer, ("cpu", "opengl"))
+    if engine == "warp" and tier() == "exact":
+        raise UserError(
+            "engine=warp needs the warp extra, and another MuJoCo. Run scripts/setup-warp, and use .venv-warp."
+        )
+    if engine == "warp":
+        require("mujoco_warp", "warp")
+        check_count("max_contacts", _MAX_CONTACTS if max_contacts is None else max_contacts, 1, 16384)
+    elif max_contacts is not None:
+        raise UserError("Only engine=warp has a limit on contacts. Leave out max_contacts.")
+    if renderer == "opengl" and engine != "official" and tier() != "exact":
+        raise UserError("This MuJoCo's OpenGL draws other colours than LIBERO's. Leave out renderer, or use .venv.")
 
 
-def _check_memory(rows: int, tasks: int, cameras: int, size: int, engine: str, renderer: str) -> None:
+def _check_memory(
+    rows: int, tasks: int, cameras: int, size: int, engine: str, renderer: str, max_contacts: int | None
+) -> None:
     """Refuse, before anything is allocated, a batch that cannot fit. The figures are measured, and rounded up."""
     per_row = 3 * cameras * size * size * 3 + 20e3  # its own frames, this batch's, and the batch that the caller holds
-    per_task = 15e6
-    if engine == "official":
+    per_task, free = 15e6, _free_memory()
+    if engine == "warp":
+        from vla_rl.sim._warp.engine import BYTES_A_CONTACT, device
+
+        per_row += (max_contacts or _MAX_CONTACTS) * BYTES_A_CONTACT
+        per_task, free = 15e6 + 50e6 * bool(cameras), free if device().is_cpu else device().free_memory
+    elif engine == "official":
         per_row += 2.4e9 if cameras else 1.2e9
     elif cameras:
         per_task += 800e6 if renderer == "opengl" else 5e6
-    needed, free = rows * per_row + tasks * per_task, _free_memory()
-    if needed > free:
+    if (needed := rows * per_row + tasks * per_task) > free:
         fit = max(int((free - tasks * per_task) / per_row), 0)
         raise UserError(
             f"num_envs={rows} needs about {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is free. "

@@ -114,7 +114,7 @@ def _time_episode(
     task: Task, blind: LiberoEnv, seeing: LiberoEnv, officials: list[Worker], placement: int, chunks: np.ndarray
 ) -> Times:
     times: Times = defaultdict(list)
-    row: Any = seeing._rows[0]
+    engine: Any = seeing._engine
     new = _cpu_seconds(seeing.reset, options={"placement": time.time_ns() % 2**40})  # so that nothing is cached
     blind.reset(options={"placement": placement})
     start = blind._episodes[0]
@@ -129,7 +129,7 @@ def _time_episode(
         pair = officials[1].call("time_steps", chunk, every_step), _cpu_seconds(seeing.step, chunk[None])
         times["chunk_drawn_every_step" if every_step else "chunk_drawn_once"].append(pair)
         if index % 2 == 0:
-            times["frames"].append((officials[1].call("time_frames"), _cpu_seconds(row._read)))
+            times["frames"].append((officials[1].call("time_frames"), _cpu_seconds(engine.rows[0]._read)))
     return times
 
 
@@ -162,7 +162,9 @@ def _scaling(repeats: int) -> dict[str, dict[str, float]]:
     with ExitStack() as stack, ThreadPoolExecutor(2) as pool, progress("Scaling", repeats) as advance:
 
         def batch(rows: int, threads: int) -> Worker:
-            worker = stack.enter_context(closing(Worker("vla_rl.sim._timing:TimedBatch", tasks, rows, threads)))
+            worker = stack.enter_context(
+                closing(Worker("vla_rl.sim._timing:TimedBatch", tasks, rows, threads, exact=False))
+            )
             run(worker, 1, len(tasks))
             return worker
 

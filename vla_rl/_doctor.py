@@ -38,11 +38,12 @@ def doctor(out: Path | None) -> bool:
 
 
 def _packages() -> str:
-    from vla_rl.sim._bundle import check_mujoco
+    from vla_rl.sim._tier import exact_python, tier
 
+    if tier() == "current":
+        return f"mujoco {version('mujoco')}, the current tier; scenes and starts from {exact_python()}"
     for module in ("libero", "robosuite"):
         require(module, "libero")
-    check_mujoco()
     return ", ".join(f"{name} {version(name)}" for name in ("mujoco", "robosuite", "hf-libero", "torch"))
 
 

@@ -240,6 +240,7 @@ EXPERIMENTS: dict[str, Callable[[Path, int], dict[str, Any]]] = {
     "grpo": _confirmed("quickstart"),
     "ppo": _confirmed("quickstart_ppo"),
     "expert": _expert,
+    "expert-current": _expert,  # scripts/reproduce runs this one in the current tier
     "progress": _progress,
     "curation": _curation,
     "process-rewards": _process_rewards,

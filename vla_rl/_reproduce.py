@@ -3,6 +3,7 @@
 import shlex
 import sys
 import time
+from importlib import import_module
 from pathlib import Path
 
 from vla_rl import _config
@@ -14,6 +15,7 @@ from vla_rl._runs import CONFIG, check_unused, write_result
 from vla_rl._seeds import pool, write_report
 from vla_rl._stats import describe
 
+_COMPARISONS = {"parity": "vla_rl._parity", "warp": "vla_rl._warp_parity"}
 _DETAILS = (
     "format",
     "command",
@@ -28,27 +30,28 @@ _DETAILS = (
 
 
 def _run(name: str, words: list[str]) -> int:
-    check_choice("experiment", name, [*EXPERIMENTS, "parity"])
+    check_choice("experiment", name, [*EXPERIMENTS, *_COMPARISONS])
+    compares = name in _COMPARISONS
     settings = {key: value for key, _, value in (word.partition("=") for word in words)}
     for key in settings:
-        check_choice("key", key, ["seed", "out", *["tasks"] * (name == "parity")])
+        check_choice("key", key, ["seed", "out", *["tasks"] * compares])
     given = settings.get("seed", "0").strip("[]").split(",")
-    if not all(seed.isdecimal() and int(seed) < 2**32 for seed in given) or (name == "parity" and len(given) > 1):
-        raise UserError(f"seed must be a whole number from 0 to {2**32 - 1}, or several as in 0,1,2 (not for parity).")
+    if not all(seed.isdecimal() and int(seed) < 2**32 for seed in given) or (compares and len(given) > 1):
+        raise UserError(
+            f"seed must be a whole number from 0 to {2**32 - 1}, or several as in 0,1,2 (not for a comparison)."
+        )
     seeds = list(dict.fromkeys(map(int, given)))
     seed = seeds if len(seeds) > 1 else seeds[0]
     out = Path(settings.get("out") or f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}").expanduser()
-    tasks = _config.task_list(settings.get("tasks", "")) or [*STANDARD_SUITES, "libero_90"]
-    config = _config.dump({"experiment": name, "seed": seed} | ({"tasks": tasks} if name == "parity" else {}))
+    tasks = _config.task_list(settings.get("tasks", "")) or [*STANDARD_SUITES, *["libero_90"] * (name == "parity")]
+    config = _config.dump({"experiment": name, "seed": seed} | ({"tasks": tasks} if compares else {}))
     if (out / "result.json").exists() or not (out / CONFIG).is_file() or (out / CONFIG).read_text() != config:
         check_unused(out)
     write_text(out / CONFIG, config)
     say(f"Writing to {out}. If this is stopped, run it again with out={shlex.quote(str(out))} to go on.")
 
-    if name == "parity":
-        from vla_rl._parity import parity
-
-        return 0 if parity(out, tasks, seeds[0])["holds"] else 1
+    if compares:
+        return 0 if import_module(_COMPARISONS[name]).parity(out, tasks, seeds[0])["holds"] else 1
     folders = [out / f"seed-{each}" for each in seeds] if len(seeds) > 1 else [out]
     results = [EXPERIMENTS[name](folder, each) for folder, each in zip(folders, seeds, strict=True)]
     result = pool(results)
@@ -70,7 +73,7 @@ def _run(name: str, words: list[str]) -> int:
 def main(argv: list[str]) -> int:
     if not argv or {"--help", "-h"} & set(argv):
         print("Usage: scripts/quickstart [seed=N] [out=DIR]")
-        print(f"       scripts/reproduce {'|'.join([*EXPERIMENTS][1:])}|parity [seed=N,...] [out=DIR]")
+        print(f"       scripts/reproduce {'|'.join([*EXPERIMENTS, *_COMPARISONS][1:])} [seed=N,...] [out=DIR]")
         print("Example: scripts/reproduce parity tasks=libero_goal out=runs/parity")
         return 0 if argv else 2
     try:

@@ -11,7 +11,7 @@ from gymnasium.vector import VectorEnv
 
 from vla_rl._errors import UserError
 from vla_rl.protocols import Actor
-from vla_rl.types import Episode, EpisodeSpec, Observation, Sample
+from vla_rl.types import Episode, EpisodeSpec, Observation, Sample, on_host
 
 __all__ = ["collect"]
 
@@ -32,7 +32,7 @@ def collect(
     check_fit(env, actor)
     if not specs:
         return []
-    rows = _Rows(env, specs, keep_images, actor.action_spec.size, on_episode)
+    rows = _Rows(env, specs, keep_images, actor, on_episode)
     overlap = getattr(env.unwrapped, "overlap", False)
     lanes = deque(lane.tolist() for lane in np.array_split(np.arange(env.num_envs), 1 + overlap))
     asked: deque[tuple[list[int], Callable[[], Sample]]] = deque()
@@ -60,10 +60,11 @@ class _Rows:
         env: VectorEnv,
         specs: Sequence[EpisodeSpec],
         keep_images: bool,
-        action_size: int,
+        actor: Actor,
         on_episode: Callable[[Episode], None] | None,
     ) -> None:
-        self._env, self._keep_images, self._action_size, self._on_episode = env, keep_images, action_size, on_episode
+        self._env, self._keep_images, self._on_episode = env, keep_images, on_episode
+        self._action_size, self._takes_tensors = actor.action_spec.size, getattr(actor, "takes_tensors", False)
         self.queue = deque(enumerate(specs))
         self.running: dict[int, _Recording] = {}
         self.finished: dict[int, Episode] = {}
@@ -73,35 +74,48 @@ class _Rows:
 
     def fill(self, lane: list[int]) -> list[int]:
         """Give its idle rows the next specs, and return those that need a decision."""
-        while self.queue and (idle := [row for row in lane if row not in self.running]):
+        in_rounds = getattr(self._env.unwrapped, "_in_rounds", False)  # it can only reset all rows together
+        while self.queue and not (in_rounds and self.running) and (idle := [r for r in lane if r not in self.running]):
             self._begin(idle, None)
         return [row for row in lane if row in self.running]
 
     def observe(self, rows: list[int]) -> Observation:
-        return _select(self._obs, self._info, rows, [self.running[row].key for row in rows])
+        obs = {name: values[rows] for name, values in self._obs.items()}
+        obs = obs if self._takes_tensors else {name: on_host(values) for name, values in obs.items()}
+        info = {
+            name: values[rows] if isinstance(values, np.ndarray) else [values[row] for row in rows]
+            for name, values in self._info.items()
+        }
+        state, keys = obs.pop("state"), np.array([self.running[row].key for row in rows], np.int64)
+        return Observation(obs, state, list(info["instruction"]), keys, info)
 
     def step(self, rows: list[int], sample: Sample, alone: bool) -> None:
         actions = np.zeros((self._env.num_envs, *sample.actions.shape[1:]), sample.actions.dtype)
         actions[rows] = sample.actions
         inner: Any = self._env.unwrapped
-        self._obs, _, terminated, truncated, self._info = (
+        self._obs, reward, terminated, truncated, self._info = (
             inner._step(actions, rows) if alone else self._env.step(actions)
         )
         for index, row in enumerate(rows):
-            self.running[row].act(sample, index, self._info, row)
-            self.running[row].see(self._obs, self._info, row)
+            self.running[row].act(sample, index, self._info, row, float(reward[row]))
+        self._see(rows)
         ended = [] if sample.done is None else np.compress(sample.done, rows).tolist()
         _halt(self._env, ended)
         self._finish([row for row in rows if terminated[row] or truncated[row] or row in ended])
 
     def _begin(self, idle: list[int], spare: dict[int, EpisodeSpec] | None) -> None:
-        fresh = {row: _Recording(*self.queue.popleft(), self._keep_images) for row in idle[: len(self.queue)]}
+        fresh = {row: _Recording(*self.queue.popleft()) for row in idle[: len(self.queue)]}
         specs = (spare or {}) | {row: recording.spec for row, recording in fresh.items()}
         self._obs, self._info = reset_rows(self._env, specs, first=spare is not None)
-        for row, recording in fresh.items():
-            recording.see(self._obs, self._info, row)
         self.running |= fresh
+        self._see(list(fresh))
         self._finish([row for row in fresh if self._info["diverged"][row]])  # a scene can blow up while it settles
+
+    def _see(self, rows: list[int]) -> None:
+        """Frames leave their device only if they are to be kept."""
+        kept = {name: on_host(values) for name, values in self._obs.items() if name == "state" or self._keep_images}
+        for row in rows:
+            self.running[row].see(kept, self._info, row)
 
     def _finish(self, rows: list[int]) -> None:
         for row in rows:
@@ -150,20 +164,11 @@ def reset_rows(env: VectorEnv, specs: dict[int, EpisodeSpec], first: bool) -> tu
     return result
 
 
-def _select(obs: dict, info: dict, rows: list[int], keys: list[tuple[int, int]]) -> Observation:
-    picked = {
-        name: values[rows] if isinstance(values, np.ndarray) else [values[row] for row in rows]
-        for name, values in info.items()
-    }
-    images = {name: frames[rows] for name, frames in obs.items() if name != "state"}
-    return Observation(images, obs["state"][rows], list(picked["instruction"]), np.array(keys, np.int64), picked)
-
-
 class _Recording:
     """An episode under way. It copies its own row, so that whole batches are not kept alive."""
 
-    def __init__(self, index: int, spec: EpisodeSpec, keep_images: bool) -> None:
-        self.index, self.spec, self._keep_images = index, spec, keep_images
+    def __init__(self, index: int, spec: EpisodeSpec) -> None:
+        self.index, self.spec = index, spec
         self._columns: dict[str, list] = defaultdict(list)
         self._images: dict[str, list] = defaultdict(list)
         self._trace: dict[str, list] = defaultdict(list)
@@ -179,10 +184,11 @@ class _Recording:
             ("privileged", info["privileged"]),
         ):
             self._columns[name].append(values[row].copy())
-        for name in [name for name in obs if name != "state"] if self._keep_images else ():
+        for name in (name for name in obs if name != "state"):
             self._images[name].append(obs[name][row].copy())
 
-    def act(self, sample: Sample, index: int, info: dict, row: int) -> None:
+    def act(self, sample: Sample, index: int, info: dict, row: int, reward: float) -> None:
+        self._columns["rewards"].append(reward)
         self._columns["actions"].append(sample.actions[index])
         self._columns["steps"].append(int(info["steps"][row]))
         self._columns["cost"].append(float(info["cost"][row]))
@@ -208,4 +214,5 @@ class _Recording:
             progress=np.array(columns["progress"]),
             privileged=np.array(columns["privileged"]),
             images={name: np.array(frames) for name, frames in self._images.items()},
+            rewards=np.array(columns["rewards"]),
         )

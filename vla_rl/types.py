@@ -23,6 +23,11 @@ RESERVED_PLACEMENTS = 2**48
 TEST_PLACEMENTS = 2 * RESERVED_PLACEMENTS
 
 
+def on_host(values: Any) -> np.ndarray:
+    """From an array, or a torch tensor on any device."""
+    return values.detach().cpu().numpy() if hasattr(values, "detach") else np.asarray(values)
+
+
 @dataclass(frozen=True)
 class ActionSpec:
     """What an action's numbers mean. An environment and a policy each declare one, and the two must be equal."""
@@ -56,7 +61,7 @@ LIBERO_ACTIONS = ActionSpec("end_effector_delta", 7, 20.0, "axis_angle", 1.0, (0
 
 @dataclass(frozen=True)
 class Observation:
-    """A batch of what a policy may see."""
+    """A batch of what a policy may see. For an actor with `takes_tensors`, images and state may be torch's."""
 
     images: dict[str, np.ndarray]  # uint8 [B, h, w, 3], upright
     state: np.ndarray  # float32 [B, 8]
@@ -111,6 +116,7 @@ class Episode:
     progress: np.ndarray  # [T + 1], by the simulator's truth, until a reward's model has judged it
     privileged: np.ndarray  # [T + 1, P]
     images: dict[str, np.ndarray]  # [T + 1, h, w, 3], if they were asked for
+    rewards: np.ndarray | None = None  # [T]: the environment's own
 
     @property
     def terminal(self) -> bool:
@@ -127,7 +133,8 @@ class Episode:
                 return {name: cut(part, extra) for name, part in value.items()}
             return value if value is None else value[first : end + extra]
 
-        parts = {name: cut(getattr(self, name), 0) for name in ("costs", "actions", "steps", "trace", "log_prob")}
+        decisions = ("costs", "actions", "steps", "trace", "log_prob", "rewards")
+        parts = {name: cut(getattr(self, name), 0) for name in decisions}
         parts |= {name: cut(getattr(self, name), 1) for name in ("state", "progress", "privileged", "images")}
         return replace(self, **parts)
 

@@ -12,7 +12,7 @@ from vla_rl.sim._physics import fixture_bodies, fixture_poses, simulator
 from vla_rl.sim._render import pixels, shading, textures
 from vla_rl.sim._render.export import store_path
 from vla_rl.sim._render.raster import PADDING, SHAPE, compiled, draw_shape, level_in_view, transform
-from vla_rl.sim._render.view import CAMERAS, Look, View, aim_camera_and_lights
+from vla_rl.sim._render.view import CAMERAS, Look, View, aim_camera_and_lights, drawn_alpha, light_table
 
 _BACKDROP_BYTES = 256 << 20
 
@@ -61,20 +61,9 @@ class CpuRenderer:
             camera = model.camera(CAMERAS[name]).id
             focal = self._size / 2 / math.tan(math.radians(model.cam_fovy[camera]) / 2)
             eye = (data.cam_xpos[camera], data.cam_xmat[camera], focal, bundle.meta["visuals"]["near"])
-            scene = (_shapes(bundle, view.look.patterns), wanted, data.xpos, data.xmat, view.lamps, _lights(model))
+            scene = (_shapes(bundle, view.look.patterns), wanted, data.xpos, data.xmat, view.lamps, light_table(model))
             _draw(*scene, *eye, under[0], *self._local.samples, image)
         return image
-
-
-def _lights(model: mujoco.MjModel) -> np.ndarray:
-    """The headlight, then the scene's lights, in world space. LIBERO's are fixed, unattenuated and cast no shadows."""
-    head = model.vis.headlight
-    table = np.empty((1 + model.nlight, shading.LIGHT_SIZE), np.float32)
-    table[0] = (0, 0, 0, 0, 0, 0, *head.ambient, *head.diffuse, *head.specular, -1, 0, 1)
-    colours = (model.light_ambient, model.light_diffuse, model.light_specular)
-    cone = (np.cos(np.radians(model.light_cutoff)), model.light_exponent, model.light_directional)
-    table[1:] = np.column_stack([model.light_pos, model.light_dir, *colours, *cone])
-    return table
 
 
 @functools.cache  # also keeps alive the arrays whose addresses the shapes hold
@@ -105,7 +94,7 @@ def _shapes(bundle: Bundle, patterns: int | None) -> np.ndarray:
         row["levels"], row["mip_count"] = arrays["levels"], len(arrays.get("mips", ()))
         row["texture_size"] = arrays["mips"][0, 1:] if "mips" in arrays else 0
         *row["colour"], alpha, row["specular"], row["shininess"], row["emission"] = spec["material"]
-        row["alpha"] = 1 if alpha >= 0.995 else 1 - (1 - alpha) ** 2  # MuJoCo draws translucent geoms twice
+        row["alpha"] = drawn_alpha(alpha)
         body = spec["body"]
         still = bundle.model.body_weldid[body] == 0 and bundle.model.body_rootid[body] not in fixture_bodies(
             bundle.meta

@@ -35,3 +35,23 @@ def aim_camera_and_lights(model: mujoco.MjModel, usual: mujoco.MjModel, look: Lo
     mujoco.mju_quatIntegrate(model.cam_quat[camera], look.camera_turn, 1.0)
     model.light_diffuse[:] = usual.light_diffuse * look.light_gain
     model.light_pos[:] = usual.light_pos + look.light_offset
+
+
+def light_table(model: mujoco.MjModel) -> np.ndarray:
+    """The headlight, then the scene's lights, in world space and with the columns that `shading` names.
+
+    LIBERO's are fixed, unattenuated and cast no shadows.
+    """
+    head = model.vis.headlight
+    directional = model.light_type == 1 if hasattr(model, "light_type") else model.light_directional
+    colours = (model.light_ambient, model.light_diffuse, model.light_specular)
+    cone = (np.cos(np.radians(model.light_cutoff)), model.light_exponent, directional)
+    headlight = (0, 0, 0, 0, 0, 0, *head.ambient, *head.diffuse, *head.specular, -1, 0, 1)
+    return np.vstack(
+        [headlight, np.column_stack([model.light_pos, model.light_dir, *colours, *cone])], dtype=np.float32
+    )
+
+
+def drawn_alpha(alpha: float) -> float:
+    """MuJoCo draws translucent geoms twice."""
+    return 1.0 if alpha >= 0.995 else 1 - (1 - alpha) ** 2

@@ -133,7 +133,7 @@ def test_a_diverged_row_ends_as_a_failure_and_harms_no_other(make_env):
     env.reset(options={"placement": 0})
     healthy = env.step(batch(env))[4]["sim_state"][1]
     env.reset(options={"placement": 0})
-    row = env._rows[0]
+    row = env._engine.rows[0]
     row._now = replace(row._now, qvel=np.full_like(row._now.qvel, 1e9))
     obs, reward, terminated, truncated, info = env.step(batch(env))
     assert info["diverged"].tolist() == truncated.tolist() == [True, False]

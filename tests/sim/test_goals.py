@@ -53,7 +53,7 @@ def test_clean_work_costs_nothing_and_pressing_on_the_floor_does(make_env):
 def test_a_bystander_is_charged_once_when_it_is_moved(make_env):
     env = make_env()
     env.reset(options={"placement": 0})
-    row, milk = env._rows[0], env._bundles[0].meta["objects"]["milk_1"]["qpos"]
+    row, milk = env._engine.rows[0], env._bundles[0].meta["objects"]["milk_1"]["qpos"]
     moved = row._now.qpos.copy()
     moved[milk] += 0.05
     row._now = type(row._now)(**vars(row._now) | {"qpos": moved})

@@ -89,7 +89,7 @@ def test_a_killed_official_process_is_replaced_and_its_episode_replayed(make_env
     for env in (ours, official):
         env.reset(options={"start": 2})
         env.step(actions)
-    os.kill(official._rows[0]._worker.pid, signal.SIGKILL)
+    os.kill(official._engine.rows[0]._worker.pid, signal.SIGKILL)
     (own, *_, own_info), (theirs, *_, their_info) = ours.step(actions), official.step(actions)
     np.testing.assert_allclose(their_info["sim_state"][0], own_info["sim_state"][0], atol=1e-6)
     np.testing.assert_allclose(theirs["state"], own["state"], atol=1e-6)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from vla_rl._errors import UserError
-from vla_rl.types import ActionSpec, Observation, Sample, Score
+from vla_rl.types import ActionSpec, Observation, Sample, Score, on_host
 
 Inputs = dict[str, np.ndarray]  # [B, ...] each, of shapes that are the same in every batch
 
@@ -41,7 +41,8 @@ class BasePolicy(nn.Module, abc.ABC):
             actions, choice, log_prob = self._draw(inputs, obs.keys, 1, greedy)
         if greedy or log_prob is None:
             return Sample(actions[:, 0])
-        return Sample(actions[:, 0], inputs | {"choice": choice[:, 0].cpu().numpy()}, log_prob.float().cpu().numpy())
+        trace = {name: on_host(values) for name, values in (inputs | {"choice": choice[:, 0]}).items()}
+        return Sample(actions[:, 0], trace, on_host(log_prob.float()))
 
     @torch.no_grad()
     def candidates(self, obs: Observation, count: int) -> np.ndarray:

@@ -23,6 +23,7 @@ class Mini(Headed):
     """
 
     family = "mini"
+    takes_tensors = True
     text_vectors: Tensor
 
     def __init__(

@@ -2,9 +2,11 @@
 #
 #   vla-rl bench
 #   vla-rl bench env.tasks=libero_goal/3 repeats=5
+#   vla-rl bench env.engine=warp env.num_envs=1024
 #   vla-rl bench policy=runs/cloned
 #
-# With no policy, only env.tasks and env.renderer apply, and the tasks default to the first of each suite.
+# With no policy, only env.tasks and env.renderer apply, and the tasks default to the first of each suite. With
+# env.engine=warp, its num_envs, image_size and max_contacts apply in place of the renderer.
 
 defaults:
   - env: libero

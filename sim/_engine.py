@@ -1,14 +1,17 @@
 """What the environment and its engines say to each other."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
+from vla_rl._errors import UserError
 from vla_rl.sim._bundle import Bundle
 from vla_rl.sim._placement import Layout
 from vla_rl.sim._render.view import Look, View
+from vla_rl.types import on_host
 
 IDLE = np.array([0, 0, 0, 0, 0, 0, -1.0])
 SETTLE_STEPS = 10
@@ -73,3 +76,21 @@ def arm_state(position: np.ndarray, quat: np.ndarray, fingers: np.ndarray) -> np
     w = min(max(quat[0], -1.0), 1.0)
     scale = 2 * math.acos(w) / math.sqrt(1 - w * w) if abs(w) < 1 else 0.0
     return np.concatenate([position, quat[1:] * scale, fingers], dtype=np.float32)
+
+
+def names(value: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(dict.fromkeys(value or ()))
+
+
+def checked_chunks(actions: Any, rows: int, size: int) -> np.ndarray:
+    """float64 [rows, H, size]."""
+    try:
+        chunks = np.array(on_host(actions.double()) if hasattr(actions, "detach") else actions, np.float64, order="C")
+    except (TypeError, ValueError):
+        raise UserError(f"Actions must be an array of numbers, [B, {size}] or [B, H, {size}].") from None
+    if chunks.ndim not in (2, 3) or (len(chunks), chunks.shape[-1]) != (rows, size) or not chunks.size:
+        raise UserError(f"Actions must have shape [{rows}, {size}] or [{rows}, H, {size}], not {list(chunks.shape)}.")
+    if not np.isfinite(chunks).all():
+        row = np.argwhere(~np.isfinite(chunks))[0, 0]
+        raise UserError(f"The action of row {row} holds NaN or infinity, so no row moved. Check the policy's output.")
+    return chunks.reshape(rows, -1, size)

@@ -26,14 +26,15 @@ _START_FILE_GLOBALS = {
 }
 
 
-def import_libero(assets: Path, opengl: bool) -> None:
-    """Import without the side effects: a question on stdin, files in home and /tmp, libGL, a forced GL back end."""
+def prepare_robosuite(opengl: bool) -> None:
+    """So that it imports without its side effects: a file in /tmp, libGL, a forced GL back end."""
+    if "robosuite" in sys.modules:
+        return
     settings = runpy.run_path(str(package_dir("robosuite") / "macros.py"))
     settings = {name: value for name, value in settings.items() if name.isupper()}
     for name in ("robosuite.macros", "robosuite.macros_private", "cv2"):  # only robosuite's window needs cv2
         sys.modules[name] = types.ModuleType(name)
     vars(sys.modules["robosuite.macros"]).update(settings, MUJOCO_GPU_RENDERING=False, FILE_LOGGING_LEVEL=None)
-    os.environ["LIBERO_CONFIG_PATH"] = str(cache_dir() / "libero-config")
     if not opengl:
         os.environ["MUJOCO_GL"] = "disable"
     elif os.environ.get("MUJOCO_GL", "").lower() != "osmesa":
@@ -41,6 +42,11 @@ def import_libero(assets: Path, opengl: bool) -> None:
 
         os.environ.update(MUJOCO_GL="egl", MUJOCO_EGL_DEVICE_ID=str(select_device()))
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # robosuite would take it for an EGL index
+
+
+def import_libero(assets: Path, opengl: bool) -> None:
+    prepare_robosuite(opengl)
+    os.environ["LIBERO_CONFIG_PATH"] = str(cache_dir() / "libero-config")  # or it asks on stdin, and writes in home
     import libero.libero
 
     libero.libero._assets_path_cache = str(assets)

@@ -16,7 +16,7 @@ from vla_rl._errors import UserError, check_choice, check_count, check_flag, req
 from vla_rl._ranks import local_size
 from vla_rl.sim import _goals
 from vla_rl.sim._bundle import Bundle, load_bundles, usable_cores
-from vla_rl.sim._engine import Engine, Reading, Start
+from vla_rl.sim._engine import Engine, Reading, Start, checked_chunks, names
 from vla_rl.sim._render.view import CAMERAS
 from vla_rl.sim._row_engine import RowEngine
 from vla_rl.sim._starts import Shift, Starts
@@ -54,7 +54,7 @@ class LiberoEnv(VectorEnv):
         overlap: bool = False,
         max_contacts: int | None = None,
     ) -> None:
-        self.cameras, self._perturb = _names(cameras), _names(perturb)
+        self.cameras, self._perturb = names(cameras), names(perturb)
         check_count("num_envs", num_envs)
         check_flag("overlap", overlap)
         if overlap and num_envs == 1:
@@ -79,8 +79,8 @@ class LiberoEnv(VectorEnv):
         self._bundles = load_bundles(self.tasks)
         self._starts = Starts(self._bundles, shift, self._perturb)
         # What results and checkpoints record of this environment.
-        names = [task.name for task in self.tasks]
-        self.scene: dict[str, Any] = {"tasks": names, "shift": _plain(shift), "perturb": [*self._perturb]}
+        self.scene: dict[str, Any] = {"tasks": [task.name for task in self.tasks]}
+        self.scene |= {"shift": _plain(shift), "perturb": [*self._perturb]}
         self.simulator: dict[str, Any] = {"engine": engine, "cameras": [*self.cameras], "image_size": image_size}
         self.simulator |= {"protocol": protocol, "tier": "exact" if engine == "official" else tier()}
         self.simulator["renderer"] = (
@@ -130,7 +130,7 @@ class LiberoEnv(VectorEnv):
     def _step(self, actions: Any, among: Iterable[int]) -> tuple[dict, np.ndarray, np.ndarray, np.ndarray, dict]:
         if not self._readings:
             raise UserError("Call reset() before step().")
-        chunks = self._checked(actions)
+        chunks = checked_chunks(actions, self.num_envs, 7)
         ended = np.logical_or(*self._ended())
         rows = [row for row in among if not ended[row]]
         left = np.take(self.step_limits, self._task) - self._elapsed
@@ -175,31 +175,11 @@ class LiberoEnv(VectorEnv):
         if not isinstance(task, str | os.PathLike):
             check_count("task", task, 0, len(self.tasks) - 1)
             return int(task)
-        names = [own.name for own in self.tasks]
-        if task not in names and len(resolved := resolve_tasks(task)) == 1:
+        known = self.scene["tasks"]
+        if task not in known and len(resolved := resolve_tasks(task)) == 1:
             task = resolved[0].name
-        check_choice("task of this environment", task, names)
-        return names.index(str(task))
-
-    def _checked(self, actions: Any) -> np.ndarray:
-        try:
-            chunks = np.array(
-                actions.detach().cpu().double().numpy() if hasattr(actions, "detach") else actions,
-                np.float64,
-                order="C",
-            )
-        except (TypeError, ValueError):
-            raise UserError("Actions must be an array of numbers, [B, 7] or [B, H, 7].") from None
-        if chunks.ndim not in (2, 3) or (len(chunks), chunks.shape[-1]) != (self.num_envs, 7) or not chunks.size:
-            raise UserError(
-                f"Actions must have shape [{self.num_envs}, 7] or [{self.num_envs}, H, 7], not {list(chunks.shape)}."
-            )
-        if not np.isfinite(chunks).all():
-            row = np.argwhere(~np.isfinite(chunks))[0, 0]
-            raise UserError(
-                f"The action of row {row} holds NaN or infinity, so no row moved. Check the policy's output."
-            )
-        return chunks.reshape(self.num_envs, -1, 7)
+        check_choice("task of this environment", task, known)
+        return known.index(str(task))
 
     def _column(self, field: str) -> list:
         return [getattr(self._readings[row], field) for row in range(self.num_envs)]
@@ -224,10 +204,6 @@ class LiberoEnv(VectorEnv):
             "cost": moved * reports[:, _goals.COST],
             "privileged": reports[:, _goals.PRIVILEGED].astype(np.float32),
         }
-
-
-def _names(value: str | Sequence[str] | None) -> tuple[str, ...]:
-    return (value,) if isinstance(value, str) else tuple(dict.fromkeys(value or ()))
 
 
 def _plain(shift: Any) -> Any:

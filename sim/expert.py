@@ -12,7 +12,7 @@ from vla_rl.sim._bundle import Bundle, load_bundles
 from vla_rl.sim._expert import plan
 from vla_rl.sim._expert.scene import scene_of
 from vla_rl.sim._physics import Simulator, simulator
-from vla_rl.sim.tasks import resolve_tasks
+from vla_rl.sim.tasks import OTHER_SIMULATORS, resolve_tasks
 from vla_rl.types import LIBERO_ACTIONS, Observation, Sample
 
 __all__ = ["ScriptedExpert"]
@@ -30,6 +30,10 @@ class ScriptedExpert:
     def sample(self, obs: Observation, greedy: bool = True) -> Sample:
         rows = zip(obs.info["task"], obs.info["sim_state"], obs.info["fixtures"], strict=True)
         return Sample(np.array([[self._act(*row)] for row in rows], np.float32))
+
+    def _check_tasks(self, tasks: list[str]) -> None:
+        if any(task.partition("/")[0] in OTHER_SIMULATORS for task in tasks):
+            raise UserError("The scripted expert knows only LIBERO's tasks. Give another policy=.")
 
     def _act(self, task: str, state: np.ndarray, fixtures: np.ndarray) -> np.ndarray:
         with self._simulator(task) as sim:

@@ -14,6 +14,7 @@ from vla_rl.sim import _bddl
 __all__ = ["PROTOCOLS", "Protocol", "Task", "resolve_tasks"]
 
 OFFICIAL_STARTS = 50
+OTHER_SIMULATORS = ("gymnasium", "robosuite", "maniskill", "isaac_lab", "isaac_gym")  # their tasks begin with these
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ def _resolve(name: str) -> list[Task]:
     if name.lower() in known:
         return known[name.lower()]
     suite, _, index = name.lower().partition("/")
+    if suite in OTHER_SIMULATORS:
+        raise UserError(f"{name} is not one of LIBERO's tasks. For train, eval or demos, add env={suite}.")
     if suite in known and index.lstrip("-").isdigit():
         raise UserError(f"There is no task {name}: {suite} has tasks 0 to {len(known[suite]) - 1}.")
     raise unknown("task", name, known)

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from vla_rl import _bench_warp
 from vla_rl._console import progress, say
 from vla_rl._errors import check_count, check_flag
 from vla_rl._report import Report
@@ -22,8 +23,9 @@ from vla_rl._runs import write_result
 from vla_rl.rollout import collect
 from vla_rl.sim._assets import ensure_assets
 from vla_rl.sim._bundle import usable_cores
+from vla_rl.sim._tier import tier
 from vla_rl.sim._worker import Worker
-from vla_rl.sim.env import LiberoEnv
+from vla_rl.sim.env import LiberoEnv, _check_engine
 from vla_rl.sim.expert import ScriptedExpert
 from vla_rl.sim.tasks import Task, resolve_tasks
 from vla_rl.types import EpisodeSpec
@@ -47,7 +49,7 @@ Times = dict[str, list[tuple[float, float]]]  # for each case, pairs of CPU seco
 def bench(out: Path, tasks: Sequence[str], renderer: str, repeats: int, scaling: bool) -> dict[str, Any]:
     check_count("repeats", repeats, 1, 50)
     check_flag("scaling", scaling)
-    result: dict[str, Any] = {"tasks": {}, "repeats": repeats, "renderer": renderer}
+    result: dict[str, Any] = {"tasks": {}, "repeats": repeats, "renderer": renderer, "tier": tier()}
     rows, resolved = [], resolve_tasks(tasks)
     with progress("Timing", len(resolved) * repeats) as advance:
         for task in resolved:
@@ -69,6 +71,33 @@ def bench(out: Path, tasks: Sequence[str], renderer: str, repeats: int, scaling:
         say("\n".join(f"{name:45} {text}" for name, text in rows))
         report.heading("Scaling, with two 256 px cameras")
         report.table(["", "Median and range"], rows)
+    report.write(out)
+    return write_result(out, "bench", result)
+
+
+def bench_warp(out: Path, tasks: Sequence[str], settings: dict[str, Any], repeats: int) -> dict[str, Any]:
+    check_count("repeats", repeats, 1, 50)
+    _check_engine("warp", "cpu", settings.get("max_contacts"))
+    from vla_rl.sim._warp.engine import device
+
+    settings = {"num_envs": 1024 if device().is_cuda else 1, "image_size": _SIZE} | settings
+    result = settings | {"tasks": {}, "repeats": repeats, "device": device().name, "cores": usable_cores()}
+    rows, resolved = [], resolve_tasks(tasks)
+    with progress("Timing", len(resolved) * repeats) as advance:
+        for task in resolved:
+            timed = _bench_warp.time_task(task, settings, repeats, advance)
+            result["opengl_device"], result["tasks"][task.name] = timed["opengl_device"], {}
+            for case, pairs in timed["rates"].items():
+                official, ours = np.transpose(pairs)
+                figures = {"official": _range(official), "ours": _range(ours), "speedup": _range(ours / official)}
+                result["tasks"][task.name][case] = figures
+                rows.append([task.name, case.replace("_", " "), *(_spread(each, "{:.4g}") for each in figures.values())])
+                say("{:17} {:17} official {}, ours {} steps a second: {} times".format(*rows[-1]))
+    setting = "Official: {cores} processes, drawing with {opengl_device}. Ours: {num_envs} rows on {device}.".format(**result)
+    say(setting)
+    report = Report("Speed of MuJoCo Warp")
+    report.paragraph(f"Control steps a second, with two {result['image_size']} px cameras. {setting}")
+    report.table(["Task", "Case", "Official", "Ours", "Speed-up"], rows)
     report.write(out)
     return write_result(out, "bench", result)
 

@@ -6,6 +6,7 @@ import signal
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from vla_rl import _config, _ranks
@@ -15,7 +16,7 @@ from vla_rl._files import write_text
 
 Config = dict[str, Any]
 CONFIG = "config.yaml"
-opened = ExitStack()  # connections to policy servers, for the length of a command
+opened = ExitStack()  # connections to policy servers and the like, for the length of a command
 
 
 def resumable(out: Path | None) -> bool:
@@ -62,10 +63,10 @@ def _env_maker(config: Config, out: Path, actors: list[Any], inherit: tuple[str,
     defaults = {key: trained_on.get(key) for key in ("tasks", *inherit)}
     defaults["cameras"] = list(dict.fromkeys(camera for actor in actors for camera in actor.cameras))
     defaults["image_size"] = next((actor.image_size for actor in actors if hasattr(actor, "image_size")), 256)
-    defaults["num_envs"] = min(os.cpu_count() or 1, 4) if env["engine"] == "official" else 16
-    env.update({key: value for key, value in defaults.items() if env[key] is None})
+    defaults["num_envs"] = {"official": min(os.cpu_count() or 1, 4), "warp": 64}.get(env.get("engine"), 16)
+    env.update({key: value for key, value in defaults.items() if key in env and env[key] is None})
     if env["tasks"] is None:
-        raise UserError("Name the tasks, as in env.tasks=[libero_object/0].")
+        raise UserError(f"Name the tasks, as in env.tasks={'NAME' if 'simulator' in env else '[libero_object/0]'}.")
     if _ranks.leads():
         write_text(out / CONFIG, _config.dump(config | ({"resume": False} if "resume" in config else {})))
     return _config.build(env, "env")
@@ -86,7 +87,7 @@ def _demos(config: Config, out: Path) -> None:
     from vla_rl.demos import record_demos
 
     expert = _sampler(config, config["rollouts"], "Add rollouts=true.")
-    if not expert.cameras:
+    if not expert.cameras and "simulator" not in config["env"]:
         filming = {"cameras": ["agentview", "wrist"], "image_size": 64}
         config["env"] |= {key: value for key, value in filming.items() if config["env"][key] is None}
     record_demos(expert, _env_maker(config, out, [expert], ("shift", "perturb")), out, **_rest(config))
@@ -112,15 +113,27 @@ def _trainable(source: str | None, config: Config) -> Any:
 
 
 def _train(config: Config, out: Path) -> None:
-    policy = _trainable(str(out / "latest") if resumable(out) else config["policy"], config)
+    if config["policy"] == "mini" and "simulator" in config["env"] and not resumable(out):
+        policy, make_env = _from_nothing(config, out)
+    else:
+        policy = _trainable(str(out / "latest") if resumable(out) else config["policy"], config)
+        make_env = _env_maker(config, out, [policy], ("shift", "perturb"))
     from vla_rl.train import train
 
     parts = {
         name: _config.build(config[name], name)() for name in ("algorithm", "curriculum", "reward") if name in config
     }
-    train(
-        policy, _env_maker(config, out, [policy], ("shift", "perturb")), out, **parts, **_rest(config, "device", *parts)
-    )
+    train(policy, make_env, out, **parts, **_rest(config, "device", *parts))
+
+
+def _from_nothing(config: Config, out: Path) -> tuple[Any, Callable[..., Any]]:
+    """A new `mini` that fits the environment, which is made only once: Isaac cannot start twice."""
+    from vla_rl.train import untrained_mini
+
+    views = config["env"]["views"]
+    blank = SimpleNamespace(cameras=list(views) if isinstance(views, dict) else [], image_size=64)
+    env = opened.enter_context(closing(_env_maker(config, out, [blank], ())()))
+    return untrained_mini(env, config["policy_settings"], config["seed"], config["device"]), lambda: env
 
 
 def _critic(config: Config, out: Path) -> None:
@@ -273,7 +286,7 @@ def _progress(name: str, config: Config, out: Path) -> None:
 
 
 def _bench(config: Config, out: Path) -> None:
-    from vla_rl._bench import SUITES_FIRST_TASKS, bench, bench_policy
+    from vla_rl._bench import SUITES_FIRST_TASKS, bench, bench_policy, bench_warp
 
     if config["policy"]:
         policy = _trainable(config["policy"], config)
@@ -281,9 +294,14 @@ def _bench(config: Config, out: Path) -> None:
         bench_policy(out, policy, make_env, config["repeats"], config["microbatch_size"])
         return
     env, usual = config["env"], _config.parse("bench", [])["env"]
-    if changed := [key for key in env if key not in ("tasks", "renderer") and env[key] != usual.get(key)]:
+    own = ("engine", "num_envs", "image_size", "max_contacts") if env["engine"] == "warp" else ("renderer",)
+    if changed := [key for key in env if key not in ("tasks", *own) and env[key] != usual.get(key)]:
         raise UserError(f"env.{changed[0]} applies when a policy is timed. Give policy=, or leave it out.")
-    bench(out, env["tasks"] or SUITES_FIRST_TASKS, env["renderer"], config["repeats"], config["scaling"])
+    if env["engine"] == "warp":
+        settings = {key: env[key] for key in own[1:] if env[key] is not None}
+        bench_warp(out, env["tasks"] or SUITES_FIRST_TASKS, settings, config["repeats"])
+    else:
+        bench(out, env["tasks"] or SUITES_FIRST_TASKS, env["renderer"], config["repeats"], config["scaling"])
 
 
 def _doctor(config: Config, out: Path | None) -> int:

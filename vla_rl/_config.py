@@ -21,13 +21,14 @@ from omegaconf.errors import OmegaConfBaseException
 from vla_rl._errors import UserError, check_choice, unknown
 
 _LITERAL = ["out", "policy", "compare", "data", "curation", "examples", "instruction", "model", "encoder", "vlm"]
-_LITERAL += ["env.tasks", "steering", "demos", "robot", "reward.model", "reward.examples"]
+_LITERAL += ["env.tasks", "env.instruction", "steering", "demos", "robot", "reward.model", "reward.examples"]
 _LITERAL_IN_MODEL = ("_target_", "vlm", "encoder", "endpoint", "api_key_env", "template", "goal")
 _LITERAL_IN_POLICY = ("base", "text_encoder", "tokenizer", "backbone", "statistics", "api_key_env")
-_GROUPS = {"train": ("algorithm", "reward", "curriculum", "recipe"), "deploy": ("algorithm", "reward", "recipe")}
+_GROUPS = {"train": ("env", "algorithm", "reward", "curriculum", "recipe"), "deploy": ("algorithm", "reward", "recipe")}
+_GROUPS |= {"eval": ("env",), "demos": ("env",)}
 _ARM_RECIPES = ("arm", "vlac")  # the others set keys of the simulator
 _BUILT = ("env", "algorithm", "reward", "curriculum")  # these name a _target_, and +SECTION.key adds an argument for it
-_SHIFT = "env.shift"  # env.shift.OBJECT takes any name
+_OPEN = ("env.shift", "env.settings", "env.views", "env.actions")  # mappings: KEY.NAME= takes any name
 
 
 def parse(command: str, words: list[str]) -> dict[str, Any]:
@@ -50,17 +51,18 @@ def parse(command: str, words: list[str]) -> dict[str, Any]:
         if (
             key not in known
             and not (key.startswith("+") and key[1:].rpartition(".")[0] in _BUILT)
-            and not (_SHIFT in known and key.startswith(f"{_SHIFT}."))
+            and not any(section in known and key.startswith(f"{section}.") for section in _OPEN)
         ):
             raise unknown("key", key, [*known, *_GROUPS.get(command, ())])
     literal = {key: pairs.pop(key) for key in _LITERAL if key in pairs}
-    shifts = {
-        key: pairs.pop(key) for key in list(pairs) if key in known.keys() & {_SHIFT} or key.startswith(f"{_SHIFT}.")
+    mappings = {  # Hydra would merge these into the default, and cannot merge a list with a mapping
+        section: {key[len(section) + 1 :]: _value(key, pairs.pop(key)) for key in list(pairs) if f"{key}.".startswith(f"{section}.")}
+        for section in _OPEN
     }
     config = _compose(command, groups + [f"{key}={value}" for key, value in pairs.items()])
-    if shifts:  # a list or a mapping, and Hydra cannot merge one into the other
-        parsed = {key.removeprefix(f"{_SHIFT}."): _value(key, value) for key, value in shifts.items()}
-        assign(config, _SHIFT, parsed.get(_SHIFT, parsed))
+    for section, given in mappings.items():
+        if given:
+            assign(config, section, given.get("", given))
     for key, value in literal.items():
         is_list = key == "env.tasks" or (command, key) in (("critic", "data"), ("deploy", "robot"))
         assign(config, key, task_list(value) if is_list else _unquote(value))
@@ -143,7 +145,7 @@ def choices(group: str) -> list[str]:
 
 def flatten(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in config.items():
-        if isinstance(value, dict) and f"{prefix}{key}" != _SHIFT:
+        if isinstance(value, dict) and f"{prefix}{key}" not in _OPEN:
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

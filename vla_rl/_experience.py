@@ -11,6 +11,7 @@ import torch
 
 from vla_rl._console import say
 from vla_rl._errors import UserError
+from vla_rl._runs import Env
 from vla_rl._spread import everyones, merged, play_share
 from vla_rl.algorithms._sft import demonstration_losses, reader
 from vla_rl.algorithms._update import Scored
@@ -20,7 +21,6 @@ from vla_rl.data._frames import Frames, decoded
 from vla_rl.data._layout import find_layout
 from vla_rl.policies._base import BasePolicy
 from vla_rl.protocols import Policy, Reward
-from vla_rl.sim.env import LiberoEnv
 from vla_rl.types import RESERVED_PLACEMENTS, Episode, EpisodeSpec
 
 _TREND = 4  # iterations on each side of the comparison that looks for a reward being exploited
@@ -34,7 +34,7 @@ class Experience:
 
     def __init__(
         self,
-        env: LiberoEnv,
+        env: Env,
         policy: Policy,
         reward: Reward,
         curriculum: Curriculum | None,

@@ -85,6 +85,12 @@ class Report:
         text = escape(json.dumps(value, indent=2, ensure_ascii=False))
         self._parts.append(f"<details><summary>{escape(title)}</summary><pre>{text}</pre></details>")
 
+    def append(self, heading: str, other: "Report") -> None:
+        """Another's parts under this heading, or nothing if it has none."""
+        if other._parts:
+            self.heading(heading)
+            self._parts += other._parts
+
     def write(self, out: Path) -> None:
         if not leads():
             return

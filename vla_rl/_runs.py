@@ -2,7 +2,7 @@
 
 import os
 import platform
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,17 @@ from vla_rl._ranks import leads
 from vla_rl._report import Report
 from vla_rl.rollout import collect
 from vla_rl.sim.env import LiberoEnv
+from vla_rl.sim.gym import GymEnv
 from vla_rl.types import LIBERO_ACTIONS, Episode, EpisodeSpec, Observation, Sample
 
+Env = LiberoEnv | GymEnv
 RESULT_FORMAT = 1
 CONFIG = "config.yaml"
 _PACKAGES = (
     "vla-rl",
     "mujoco",
+    "mujoco-warp",
+    "mani-skill",
     "robosuite",
     "hf-libero",
     "numba",
@@ -70,12 +74,18 @@ def write_result(out: Path, command: str, result: dict[str, Any]) -> dict[str, A
     return result
 
 
-def add_video(report: Report, env: LiberoEnv, spec: EpisodeSpec, actions: np.ndarray, label: str) -> None:
-    """Replay an episode's actions in the fast engine, to film every step at 256 px whatever the policy saw."""
-    if not len(actions) or not leads():
+def add_video(report: Report, env: Env, spec: EpisodeSpec, actions: np.ndarray, label: str) -> None:
+    """Replay an episode's actions in the fast engine, to film every step at 256 px whatever the policy saw.
+
+    Another simulator films its own, so it must still be open, have a camera, and be able to repeat the start.
+    """
+    other = isinstance(env, GymEnv)
+    if not len(actions) or not leads() or (isinstance(env, GymEnv) and (not env.cameras or env._cannot_repeat)):
         return
-    with closing(LiberoEnv(**env.scene, max_steps=len(actions))) as studio:
-        (episode,) = collect(studio, Replay({spec.seed: actions}), [spec], keep_images=True)
+    with nullcontext(env) if other else closing(LiberoEnv(**env.scene, max_steps=len(actions))) as studio:
+        replay = Replay({spec.seed: actions})
+        replay.action_spec = env.action_spec
+        (episode,) = collect(studio, replay, [spec], keep_images=True)
     frames = np.concatenate([episode.images[camera] for camera in studio.cameras], axis=2)
     report.video(frames, round(env.action_spec.rate_hz), f"{label}: {episode.instruction}")
 

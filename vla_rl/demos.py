@@ -20,7 +20,8 @@ from vla_rl.protocols import Actor
 from vla_rl.rollout import check_fit, collect
 from vla_rl.sim._mistakes import MISTAKES, MistakenExpert
 from vla_rl.sim.env import LiberoEnv
-from vla_rl.types import RESERVED_PLACEMENTS, Episode, EpisodeSpec, Observation, Sample
+from vla_rl.sim.expert import ScriptedExpert
+from vla_rl.types import LIBERO_ACTIONS, RESERVED_PLACEMENTS, Episode, EpisodeSpec, Observation, Sample
 
 __all__ = ["record_demos"]
 
@@ -57,11 +58,13 @@ def record_demos(
     actor = _Unrolled(expert) if rollouts else _Disturbed(expert, disturbance)
     tasks: dict[str, dict[str, int]] = {}
     rows: list[dict[str, float]] = []
-    failures = 0
+    failures, film = 0, Report("")
     with closing(make_env()) as env, atomic(out / "dataset") as scratch:
         if not env.cameras:
             raise UserError("Demonstrations need a camera. Set env.cameras=[agentview,wrist].")
         check_fit(env, expert)
+        if mistakes:
+            check_fit(env, ScriptedExpert())
         writer = LeRobotWriter(scratch, env.action_spec, env.scene)
         with progress("Recording", (episodes + mistakes) * len(env.tasks)) as advance:
             for index, task in enumerate(env.tasks):
@@ -77,13 +80,13 @@ def record_demos(
                     failures += not episode.success
                     advance()
         writer.close()
+        add_video(film, env, shown.spec, shown.executed, "With pushes" if disturbance and not rollouts else "Undisturbed")
     with closing(Tracker(out)) as tracker:
         for attempt, row in enumerate(rows):
             tracker.log(row, attempt)
     report = Report("Demonstrations")
     report.table(["Task", "Kept", "Attempts"], [[name, *counts.values()] for name, counts in tasks.items()])
-    report.heading("An episode")
-    add_video(report, env, shown.spec, shown.executed, "With pushes" if disturbance and not rollouts else "Undisturbed")
+    report.append("An episode", film)
     report.write(out)
     counts = {"episodes": (episodes + mistakes) * len(tasks), "failures": failures, "frames": writer.frames}
     say(f"Recorded {', '.join(f'{count} {name}' for name, count in counts.items() if count)}, in {out / 'dataset'}")
@@ -144,7 +147,8 @@ class _Disturbed:
         wanted = sample.actions[:, 0].astype(np.float32)
         rngs = [np.random.default_rng([seed, step // _PUSH_STEPS]) for seed, step in obs.keys.tolist()]
         pushed = np.array([rng.random() < self._share for rng in rngs])
-        pushes = np.array([rng.normal(0, _PUSH_DEVIATION) for rng in rngs], np.float32)
+        deviation = _PUSH_DEVIATION if self.action_spec == LIBERO_ACTIONS else np.full(wanted.shape[1], 0.3)
+        pushes = np.array([rng.normal(0, deviation) for rng in rngs], np.float32)
         actions = (wanted + pushed[:, None] * pushes).clip(-1, 1)[:, None]
         return Sample(actions, {"wanted": wanted, "disturbed": pushed}, done=sample.done)
 

@@ -13,20 +13,20 @@ import numpy as np
 from vla_rl._console import say
 from vla_rl._errors import UserError, check_choice, check_count, check_flag
 from vla_rl._report import Report
-from vla_rl._runs import CONFIG, add_video, check_unused, outcome, write_result
+from vla_rl._runs import CONFIG, Env, add_video, check_unused, outcome, write_result
 from vla_rl._spread import everyones, play_share
 from vla_rl._stats import describe, describe_difference, paired, tally
 from vla_rl._tracking import Tracker
 from vla_rl.protocols import Actor
 from vla_rl.rollout import check_fit
 from vla_rl.sim._starts import PERTURBATIONS
-from vla_rl.sim.env import LiberoEnv
+from vla_rl.sim.gym import GymEnv
 from vla_rl.sim.tasks import OFFICIAL_STARTS, get_protocol
 from vla_rl.types import RESERVED_PLACEMENTS, TEST_PLACEMENTS, Episode, EpisodeSpec
 
 __all__ = ["evaluate"]
 
-MakeEnv = Callable[..., LiberoEnv]
+MakeEnv = Callable[..., Any]  # gives an `Env`
 
 
 def evaluate(
@@ -52,12 +52,17 @@ def evaluate(
     check_count("seed", seed, 0)
     for name, flag in (("greedy", greedy), ("robustness", robustness)):
         check_flag(name, flag)
-    report = Report("Evaluation")
+    report, films = Report("Evaluation"), Report("")
     with closing(make_env()) as env:
         specs = evaluation_specs(env, starts, episodes, seed)
         check_fit(env, compare or policy)
+        if robustness and isinstance(env, GymEnv):
+            raise UserError("Only LIBERO's scenes can be perturbed. Leave out robustness.")
         own = play(env, policy, specs, "Evaluating", greedy)
         other = play(env, compare, specs, "Comparing", greedy) if compare else None
+        for success in (True, False):
+            for episode in [episode for episode in own if episode.success == success][:1]:
+                add_video(films, env, episode.spec, episode.executed, f"The first episode that {outcome(episode)}")
     result = (labels or {}) | summarise(own) | {"protocol": protocol_record(env, specs, own, starts, greedy)}
     result["protocol"]["decoding"] = getattr(policy, "decoding", result["protocol"]["decoding"])
     report.paragraph(f"{describe(result)}. {result['protocol']['summary']}")
@@ -76,10 +81,7 @@ def evaluate(
     if robustness:
         result["robustness"] = _robustness(policy, make_env, env.scene["perturb"], specs, own, greedy, report)
 
-    report.heading("Episodes")
-    for success in (True, False):
-        for episode in [episode for episode in own if episode.success == success][:1]:
-            add_video(report, env, episode.spec, episode.executed, f"The first episode that {outcome(episode)}")
+    report.append("Episodes", films)
     report.details("Protocol", result["protocol"])
     report.write(out)
     with closing(Tracker(out)) as tracker:
@@ -95,9 +97,9 @@ def evaluate(
     return write_result(out, "eval", result)
 
 
-def evaluation_specs(env: LiberoEnv, starts: str, episodes: int | None, seed: int = 0) -> list[EpisodeSpec]:
+def evaluation_specs(env: Env, starts: str, episodes: int | None, seed: int = 0) -> list[EpisodeSpec]:
     check_choice("set of starts", starts, ("official", "reserved"))
-    protocol = get_protocol(env.simulator["protocol"])
+    protocol = get_protocol(env.simulator["protocol"] or "openvla")  # other simulators take only its number of episodes
     episodes = protocol.episodes if episodes is None else episodes
     check_count("episodes", episodes, 1, 100_000)
     if starts == "official" and episodes > OFFICIAL_STARTS and any(task.suite for task in env.tasks):
@@ -120,7 +122,7 @@ def evaluation_specs(env: LiberoEnv, starts: str, episodes: int | None, seed: in
     return [spec(task, k) for task in range(len(env.tasks)) for k in range(episodes)]
 
 
-def play(env: LiberoEnv, actor: Actor, specs: Sequence[EpisodeSpec], label: str, greedy: bool = True) -> list[Episode]:
+def play(env: Env, actor: Actor, specs: Sequence[EpisodeSpec], label: str, greedy: bool = True) -> list[Episode]:
     episodes = list(everyones(play_share(env, actor, specs, label, greedy=greedy)).values())
     if diverged := sum(episode.diverged for episode in episodes):
         say(f"Warning: the simulation diverged in {diverged} of {len(episodes)} episodes. They count as failures.")
@@ -145,11 +147,18 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
 
 
 def protocol_record(
-    env: LiberoEnv, specs: Sequence[EpisodeSpec], episodes: Sequence[Episode], starts: str, greedy: bool
+    env: Env, specs: Sequence[EpisodeSpec], episodes: Sequence[Episode], starts: str, greedy: bool
 ) -> dict[str, Any]:
     """All that a reader needs to judge a score, and whether it may be called a LIBERO score."""
-    name = env.simulator["protocol"]
-    protocol, each = get_protocol(name), len(specs) // len(env.tasks)
+    name, each = env.simulator["protocol"], len(specs) // len(env.tasks)
+    record = env.simulator | env.scene | {"starts": starts, "episodes_per_task": each}
+    record["step_limits"] = dict(zip(env.scene["tasks"], env.step_limits, strict=True))
+    record["executed_horizon"] = max(episode.actions.shape[1] for episode in episodes)
+    record["decoding"] = "greedy" if greedy else "sampled"
+    if name is None:
+        summary = f"Seeds of {env.tasks[0].name} that training never uses. An episode ends at its first success."
+        return {"summary": summary, "libero_score": False} | record
+    protocol = get_protocol(name)
     departures = {
         "objects shifted": env.scene["shift"] is not None,
         f"perturbed {', '.join(env.scene['perturb'])}": bool(env.scene["perturb"]),
@@ -163,19 +172,14 @@ def protocol_record(
         if changes
         else f"Official starts 0 to {each - 1}, {name} protocol."
     )
+    if record["tier"] != "exact":
+        summary += " It is from the current MuJoCo tier: take final scores on the exact one."
     return {
         "summary": summary,
         "libero_score": not changes,
-        "starts": starts,
-        "episodes_per_task": each,
-        "step_limits": dict(zip(env.scene["tasks"], env.step_limits, strict=True)),
         "seed": f"{protocol.first_seed}{' + k' * protocol.seed_advances}",
         "draw": "k" if protocol.draw_advances else "0",
-        "executed_horizon": max(episode.actions.shape[1] for episode in episodes),
-        "decoding": "greedy" if greedy else "sampled",
-        **env.simulator,
-        **env.scene,
-    }
+    } | record
 
 
 def _against_published(policy: Actor, result: dict[str, Any]) -> str | None:

@@ -24,7 +24,7 @@ from vla_rl.progress._sampling import evenly
 from vla_rl.protocols import ProgressModel
 from vla_rl.types import Clip, Episode, Example
 
-__all__ = ["MilestoneReward", "PairReward", "SelfReferencedReward", "ShapedReward", "SuccessReward"]
+__all__ = ["EnvReward", "MilestoneReward", "PairReward", "SelfReferencedReward", "ShapedReward", "SuccessReward"]
 
 _NEARLY_DONE = 0.5  # the done signal is asked only of frames that have come this far
 _CURVE_POINTS = 16
@@ -41,6 +41,14 @@ class SuccessReward:
 
     def __call__(self, episodes: Sequence[Episode]) -> list[np.ndarray]:
         return [_at_the_end(episode, self.scale * episode.success) for episode in episodes]
+
+
+@dataclass(kw_only=True)
+class EnvReward(SuccessReward):
+    """`scale` times the environment's own. LIBERO's is success alone."""
+
+    def __call__(self, episodes: Sequence[Episode]) -> list[np.ndarray]:
+        return [self.scale * np.asarray(episode.rewards) for episode in episodes]
 
 
 @dataclass(kw_only=True)

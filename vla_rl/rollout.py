@@ -215,4 +215,5 @@ class _Recording:
             privileged=np.array(columns["privileged"]),
             images={name: np.array(frames) for name, frames in self._images.items()},
             rewards=np.array(columns["rewards"]),
+            failed="failed" in info and bool(info["failed"][row]),
         )

@@ -25,13 +25,13 @@ from vla_rl.policies import Mini
 from vla_rl.policies._base import BasePolicy
 from vla_rl.policies._families import open_pretrained
 from vla_rl.policies._headed import Headed
+from vla_rl.policies._mini import SETTINGS
 from vla_rl.policies._noise import seeded
 from vla_rl.policies._vlm import VlmPolicy
 
 __all__ = ["sft"]
 
 _LOG_EVERY = 50
-_MINI_SETTINGS = ("head", "horizon", "width", "text_encoder")
 
 
 def sft(
@@ -129,7 +129,7 @@ def _model(
         settings["_layout"] = seen | {"action_spec": asdict(layout.action_spec)}
         return open_pretrained(VlmPolicy, vlm, device, settings, seed), layout, True
     for key in settings:
-        check_choice("key", f"policy.{key}", [f"policy.{name}" for name in _MINI_SETTINGS])
+        check_choice("key", f"policy.{key}", [f"policy.{name}" for name in SETTINGS])
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         instructions = list(dict.fromkeys(episode.instruction for episode in episodes))

@@ -17,18 +17,20 @@ from vla_rl._errors import UserError, check_choice, check_count, check_flag
 from vla_rl._experience import Experience, demonstrations, exploitation
 from vla_rl._files import exclusive, read_json
 from vla_rl._report import Report
-from vla_rl._runs import CONFIG, add_video, check_unused, write_result
+from vla_rl._runs import CONFIG, Env, add_video, check_unused, write_result
 from vla_rl._stats import describe, describe_difference, outcomes, paired
 from vla_rl._tracking import Tracker, check_trackers
 from vla_rl.algorithms._update import OnPolicy
 from vla_rl.curriculum import Curriculum
 from vla_rl.evaluate import MakeEnv, evaluation_specs, play, protocol_record, summarise
+from vla_rl.policies import Mini
 from vla_rl.policies._base import BasePolicy
+from vla_rl.policies._mini import SETTINGS
 from vla_rl.policies._noise import seeded
 from vla_rl.protocols import Reward
 from vla_rl.rollout import check_fit
-from vla_rl.sim.env import LiberoEnv
-from vla_rl.types import Episode, EpisodeSpec
+from vla_rl.sim.gym import GymEnv
+from vla_rl.types import Episode, EpisodeSpec, on_host
 
 __all__ = ["train"]
 
@@ -89,6 +91,12 @@ def train(
             stack.enter_context(exclusive(out / "latest", wait=False))
         env = stack.enter_context(closing(make_env()))
         check_fit(env, policy)
+        repeats = hasattr(algorithm, "group_size") or (curriculum and curriculum.starts)
+        if repeats and isinstance(env, GymEnv) and env._cannot_repeat:
+            raise UserError(
+                f"GRPO compares episodes from one start, and a curriculum returns to starts, but {env.tasks[0].name} "
+                f"cannot repeat one: {env._cannot_repeat}. Use algorithm=ppo, with no curriculum."
+            )
         policy._prepare()
         if shard:
             _sharding.shard(policy)
@@ -127,13 +135,29 @@ def train(
         return run.finish(official)
 
 
+def untrained_mini(env: GymEnv, settings: dict[str, Any], seed: int, device: str) -> Mini:
+    """For a simulator whose reward can teach from nothing. Its state is scaled by a few random moves."""
+    check_count("seed", seed, 0, 2**32 - 1)
+    for key in settings:
+        check_choice("key", f"policy.{key}", [f"policy.{name}" for name in SETTINGS])
+    moves = np.random.default_rng(seed).uniform(-1, 1, (20, env.num_envs, env.action_spec.size))
+    observations = [env.reset(seed=seed)[0], *(env.step(move)[0] for move in moves)]
+    states = np.concatenate([on_host(obs["state"]) for obs in observations])
+    shape = {"cameras": env.cameras, "image_size": env.simulator["image_size"], "state_size": states.shape[1]}
+    shape |= {"action_spec": env.action_spec, "head": "gaussian", "horizon": 1}
+    with seeded(seed):
+        policy = Mini([env.tasks[0].instruction], **shape | settings)
+    policy._fit_scaling(states, np.outer([-1, 1], np.ones(env.action_spec.size)))
+    return policy.to(checkpoint.resolve_device(device))
+
+
 class _Run:
     """All randomness derives from the seed and the iteration, so a resumed run equals an unbroken one."""
 
     def __init__(
         self,
         policy: BasePolicy,
-        env: LiberoEnv,
+        env: Env,
         out: Path,
         algorithm: OnPolicy,
         reward: Reward,
@@ -246,29 +270,35 @@ class _Run:
             report.paragraph(f"Warning: {result['warning']}")
         films = self.state["films"]
         shown = max(map(int, films), key=lambda index: played[index].success)
-        report.heading("A start that failed before, if any did")
+        filmed = Report("")
         for label, actions, success in (
             ("Before", films[str(shown)], earlier[shown]),
             ("After", played[shown].executed, played[shown].success),
         ):
             add_video(
-                report, self._env, official[shown], np.array(actions), f"{label} ({'succeeds' if success else 'fails'})"
+                filmed, self._env, official[shown], np.array(actions), f"{label} ({'succeeds' if success else 'fails'})"
             )
+        report.append("A start that failed before, if any did", filmed)
         report.heading("Curves")
         report.curves(self.state["metrics"], _PANELS, x="episodes")
         report.details("Protocol", result["protocol"])
         report.write(self._out)
 
 
-def _audit(reward: Reward, make_env: MakeEnv, env: LiberoEnv, out: Path, required: bool) -> None:
+def _audit(reward: Reward, make_env: MakeEnv, env: Env, out: Path, required: bool) -> None:
     """Try a learned model in this run's own scene, at its image size, on the checks that the reward rests on."""
     model, needs = getattr(reward, "model", None), getattr(reward, "_needs", None)
     if model is None or needs == ():
         return
+    if isinstance(env, GymEnv):
+        cause = "reward's model is not audited: that needs LIBERO's expert. `vla-rl progress audit data=` can try it"
+        if required:
+            raise UserError(f"The {cause}; then set audit=warn.")
+        return say(f"Warning: the {cause}.")
     if not (out / "result.json").exists():
         shutil.rmtree(out, ignore_errors=True)  # the remains of an audit that was stopped
 
-        def own_scene(**settings: Any) -> LiberoEnv:
+        def own_scene(**settings: Any) -> Env:
             return make_env(**settings | {"image_size": env.simulator["image_size"], "max_steps": None})
 
         assess.audit(model, out, make_env=own_scene, examples=getattr(reward, "examples", None))

@@ -5,12 +5,13 @@ Shapes: B rows, T decisions, H actions in a chunk, A numbers in an action, K ran
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vla_rl._errors import UserError
+from vla_rl._errors import UserError, check_count, check_number
 
 if TYPE_CHECKING:  # the simulator imports this module, and must start without torch
     from torch import Tensor
@@ -42,6 +43,20 @@ class ActionSpec:
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> ActionSpec:
         return replace(cls(**values), scale=tuple(values["scale"]))
+
+    @classmethod
+    def _declared(cls, actions: str | Mapping[str, Any]) -> ActionSpec:
+        if actions == "libero":
+            return LIBERO_ACTIONS
+        names = [entry.name for entry in fields(cls)]
+        if not (isinstance(actions, Mapping) and set(actions) == set(names) and isinstance(actions["scale"], list | tuple)):
+            raise UserError(f"actions must be libero, or a mapping of {', '.join(names)} (a list), not {actions!r}.")
+        check_count("actions.size", actions["size"])
+        check_number("actions.rate_hz", actions["rate_hz"], 0.001)
+        check_number("actions.gripper_closed", actions["gripper_closed"], -1e6, 1e6)
+        for scale in actions["scale"]:
+            check_number("each of actions.scale", scale)
+        return cls.from_json(dict(actions))
 
     def check(
         self,
@@ -117,11 +132,12 @@ class Episode:
     privileged: np.ndarray  # [T + 1, P]
     images: dict[str, np.ndarray]  # [T + 1, h, w, 3], if they were asked for
     rewards: np.ndarray | None = None  # [T]: the environment's own
+    failed: bool = False  # the environment ended it without success
 
     @property
     def terminal(self) -> bool:
         """Whether nothing could have followed. A time limit is not terminal."""
-        return self.success or self.diverged
+        return self.success or self.diverged or self.failed
 
     def until(self, decisions: int) -> Episode:
         """Its beginning."""

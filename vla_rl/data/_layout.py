@@ -94,7 +94,7 @@ def _cameras(episodes: Sequence[Recording], asked: Sequence[str] | Mapping[str, 
 
 
 def _action_spec(episode: Recording, actions: str | Mapping[str, Any] | None, orientation: str | None) -> ActionSpec:
-    declared = None if actions is None else _declared(actions)
+    declared = None if actions is None else ActionSpec._declared(actions)
     if episode._conventions:
         if declared not in (None, episode._conventions.action_spec):
             raise UserError("actions differs from the conventions that the data record. Leave it out.")
@@ -105,17 +105,3 @@ def _action_spec(episode: Recording, actions: str | Mapping[str, Any] | None, or
             "actions=libero orientation=mirrored, which suits lerobot/libero. docs/data.md gives the choices."
         )
     return declared
-
-
-def _declared(actions: str | Mapping[str, Any]) -> ActionSpec:
-    if actions == "libero":
-        return LIBERO_ACTIONS
-    names = [field.name for field in fields(ActionSpec)]
-    if not isinstance(actions, Mapping) or set(actions) != set(names) or not isinstance(actions["scale"], list | tuple):
-        raise UserError(f"actions must be libero, or a mapping of {', '.join(names)} (a list), not {actions!r}.")
-    check_count("actions.size", actions["size"])
-    check_number("actions.rate_hz", actions["rate_hz"], 0.001)
-    check_number("actions.gripper_closed", actions["gripper_closed"], -1e6, 1e6)
-    for scale in actions["scale"]:
-        check_number("each of actions.scale", scale)
-    return ActionSpec.from_json(dict(actions))

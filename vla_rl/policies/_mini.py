@@ -13,6 +13,7 @@ from vla_rl.policies._heads import check_head, make_head
 from vla_rl.policies._text import DEFAULT_ENCODER, embed
 from vla_rl.types import LIBERO_ACTIONS, ActionSpec, Observation
 
+SETTINGS = ("head", "horizon", "width", "text_encoder")  # that a user chooses; the rest follows from the scene
 _TEXT_WIDTH, _VIEW_WIDTH = 32, 128
 
 

@@ -1,0 +1,64 @@
+"""Isaac Gym's `VecTask`. It needs Python 3.8 or older, so it runs in a process of its own: see `vec_task.py`."""
+
+import json
+import shutil
+import subprocess
+from multiprocessing import Pipe
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from vla_rl._errors import UserError
+from vla_rl._ranks import local_rank
+from vla_rl.sim._adapters import vec_task
+
+
+def make(task: str, rows: int, views: list[str], size: int, settings: dict[str, Any]) -> VectorEnv:
+    settings = dict(settings)
+    if not (python := shutil.which(str(settings.pop("python", "")))):
+        raise UserError("Isaac Gym needs a Python of its own. Name it, as in env.settings.python=/opt/isaac/bin/python.")
+    device = f"cuda:{local_rank()}"
+    arguments = {"seed": 0, "task": task, "num_envs": rows, "sim_device": device, "rl_device": device}
+    return _Remote(python, arguments | {"headless": True, "force_render": False} | settings)
+
+
+class _Remote(VectorEnv):
+    def __init__(self, python: str, arguments: dict[str, Any]) -> None:
+        self._pipe, theirs = Pipe()
+        command = [python, "-I", vec_task.__file__, str(theirs.fileno()), json.dumps(arguments)]
+        self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
+        theirs.close()
+        facts = self._ask()
+        self.num_envs, self.single_action_space = arguments["num_envs"], spaces.Box(-1, 1, (int(facts["actions"]),))
+        # A task resets a row in the step after its end. Those that do so at once lose only their last observation.
+        self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP, "render_fps": float(facts["rate"])}
+        self.metadata["max_steps"] = int(facts["max_steps"])
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[dict, dict]:
+        return _section(self._ask(seed=seed), "obs/"), {}
+
+    def step(self, actions: np.ndarray) -> tuple:
+        answer = self._ask(actions=actions)
+        ended, late, info = answer["ended"] != 0, answer["info/time_outs"] != 0, _section(answer, "info/")
+        return _section(answer, "obs/"), answer["reward"], ended & ~late, ended & late, info
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self._pipe.close()
+        try:
+            self._process.wait(10)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+
+    def _ask(self, **request: Any) -> dict[str, np.ndarray]:
+        try:
+            if request:
+                vec_task.send(self._pipe, request)
+            return vec_task.receive(self._pipe)
+        except (EOFError, OSError):
+            raise UserError("Isaac Gym's process ended; its own message is above. Check env.tasks and env.settings.") from None
+
+
+def _section(arrays: dict[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
+    return {name.removeprefix(prefix): values for name, values in arrays.items() if name.startswith(prefix)}

@@ -1,0 +1,60 @@
+"""Isaac Lab, from its own Python. Its tasks are batched already, and reset a row within the step that ends it."""
+
+from typing import Any
+
+import gymnasium
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from vla_rl._errors import UserError, check_choice
+from vla_rl._ranks import local_rank
+
+_app: Any = None  # a process can start only one, and closing it ends the process
+
+
+def make(task: str, rows: int, views: list[str], size: int, settings: dict[str, Any]) -> VectorEnv:
+    """`settings` change the task's config, by dotted names."""
+    global _app
+    try:
+        from isaaclab.app import AppLauncher
+    except ImportError:
+        raise UserError("Isaac Lab is not installed here. Install vla-rl into Isaac Lab's own Python.") from None
+    device = f"cuda:{local_rank()}"
+    _app = _app or AppLauncher(headless=True, enable_cameras=bool(views), device=device).app
+    from isaaclab_tasks.utils import parse_env_cfg  # it registers the tasks, and needs the app
+
+    module, _, name = task.rpartition(":")
+    if module:
+        __import__(module)
+    check_choice("Isaac Lab task", name, gymnasium.registry)
+    config = parse_env_cfg(name, device=device, num_envs=rows)
+    if hasattr(config, "compute_final_obs"):
+        config.compute_final_obs = True
+    for key, value in settings.items():
+        *parents, last = key.split(".")
+        section = config
+        for parent in parents:
+            section = getattr(section, parent, None)
+        if not hasattr(section, last):
+            raise UserError(f"The config of {name} has no {key}. Check env.settings.")
+        setattr(section, last, value)
+    return _Batch(gymnasium.make(name, cfg=config).unwrapped)
+
+
+class _Batch(VectorEnv):
+    def __init__(self, env: Any) -> None:
+        self._env, self.num_envs, self.single_action_space = env, env.num_envs, env.single_action_space
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_fps": 1 / env.step_dt}
+        self.metadata["max_steps"] = int(env.max_episode_length)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        return self._env.reset(seed=seed)
+
+    def step(self, actions: Any) -> tuple:
+        obs, reward, terminated, truncated, extras = self._env.step(actions)
+        terms = getattr(self._env, "termination_manager", None)
+        if terms and "success" in terms.active_terms:  # some releases keep a term's value until the next episode ends
+            extras = extras | {"success": terms.get_term("success") & terminated}
+        return obs, reward, terminated, truncated, extras
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self._env.close()

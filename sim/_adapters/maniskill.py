@@ -1,0 +1,36 @@
+"""ManiSkill 3: one scene for each row on its CPU back end, or all rows in one on a GPU."""
+
+from typing import Any
+
+import gymnasium
+from gymnasium.vector import SyncVectorEnv, VectorEnv
+
+from vla_rl._errors import UserError, check_choice, require
+
+
+def make(task: str, rows: int, views: list[str], size: int, settings: dict[str, Any]) -> VectorEnv:
+    require("mani_skill", "maniskill")
+    import mani_skill.envs  # noqa: F401 - registers the tasks
+    from mani_skill.utils.registration import REGISTERED_ENVS
+    from mani_skill.utils.wrappers.gymnasium import CPUGymWrapper
+    from mani_skill.vector.wrappers.gymnasium import ManiSkillVectorEnv
+
+    check_choice("ManiSkill task", task, REGISTERED_ENVS)
+    arguments: dict[str, Any] = {"sim_backend": "physx_cpu", "control_mode": "pd_ee_delta_pose"}
+    arguments |= {"obs_mode": "state_dict+rgb" if views else "state_dict", "reward_mode": "normalized_dense"}
+    arguments |= {"sensor_configs": {"width": size, "height": size}} | settings
+    on_cpu = "cpu" in arguments["sim_backend"]
+    if on_cpu:
+        arguments.setdefault("render_backend", "cpu")
+    try:
+        if on_cpu:
+            env: Any = SyncVectorEnv([lambda: CPUGymWrapper(gymnasium.make(task, num_envs=1, **arguments))] * rows)
+        else:
+            env = ManiSkillVectorEnv(gymnasium.make(task, num_envs=rows, **arguments))
+    except (AssertionError, NotImplementedError, RuntimeError, TypeError) as error:
+        cause = f"ManiSkill cannot make {task} ({str(error).splitlines()[0]})."
+        raise UserError(f"{cause} Check env.settings, and that Vulkan is installed (mesa-vulkan-drivers).") from None
+    scene = env.envs[0].unwrapped if on_cpu else env.base_env
+    steps = arguments.get("max_episode_steps") or REGISTERED_ENVS[task].max_episode_steps
+    env.metadata = env.metadata | {"render_fps": scene.control_freq, "max_steps": steps, "actions": scene.control_mode}
+    return env

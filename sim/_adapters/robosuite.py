@@ -1,0 +1,65 @@
+"""robosuite's own tasks. Each row has a process: robosuite draws from NumPy's global seed, and shares textures."""
+
+from functools import partial
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, VectorEnv
+
+from vla_rl._errors import UserError, check_choice, require
+from vla_rl.sim._engine import arm_state
+from vla_rl.sim._libero import prepare_robosuite
+
+
+def make(task: str, rows: int, views: list[str], size: int, settings: dict[str, Any]) -> VectorEnv:
+    require("robosuite", "libero")
+    return AsyncVectorEnv([partial(_Task, task, views, size, settings)] * rows, context="spawn", shared_memory=False)
+
+
+class _Task(gymnasium.Env):
+    """Observations are robosuite's, with upright frames, and `arm`: the eight numbers of LIBERO's state."""
+
+    def __init__(self, task: str, views: list[str], size: int, settings: dict[str, Any]) -> None:
+        prepare_robosuite(opengl=bool(views))
+        import robosuite
+
+        check_choice("robosuite task", task, robosuite.ALL_ENVIRONMENTS)
+        arguments = {"robots": "Panda", "controller": "OSC_POSE", "reward_shaping": True, "ignore_done": True}
+        arguments |= {"use_camera_obs": bool(views), "has_offscreen_renderer": bool(views)}
+        arguments |= {"camera_names": [view.removesuffix("_image") for view in views] or "agentview"}
+        arguments |= {"camera_heights": size, "camera_widths": size} | settings
+        try:
+            controller = robosuite.load_controller_config(default_controller=arguments.pop("controller"))
+            self._env = robosuite.make(task, controller_configs=controller, **arguments)
+        except (AssertionError, KeyError, TypeError, ValueError) as error:
+            raise UserError(f"robosuite cannot make {task} ({error}). Check env.settings and env.views.") from None
+        self.metadata = {"render_fps": self._env.control_freq, "max_steps": self._env.horizon}
+        self.action_space = spaces.Box(*(bound.astype(np.float32) for bound in self._env.action_spec))
+        self.observation_space = spaces.Dict(
+            {
+                name: spaces.Box(0, 255, value.shape, np.uint8)
+                if value.dtype == np.uint8
+                else spaces.Box(-np.inf, np.inf, value.shape, np.float64)
+                for name, value in _observation(self._env._get_observations()).items()
+            }
+        )
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[dict, dict]:
+        if seed is not None:
+            np.random.seed(seed)
+        return _observation(self._env.reset()), {}
+
+    def step(self, action: np.ndarray) -> tuple[dict, float, bool, bool, dict]:
+        obs, reward, _, _ = self._env.step(action)
+        return _observation(obs), reward, False, False, {"success": bool(self._env._check_success())}
+
+    def close(self) -> None:
+        self._env.close()
+
+
+def _observation(obs: dict[str, Any]) -> dict[str, np.ndarray]:
+    arm = arm_state(obs["robot0_eef_pos"], np.roll(obs["robot0_eef_quat"], 1), obs["robot0_gripper_qpos"])
+    upright = {name: value[::-1] if name.endswith("_image") else np.atleast_1d(value) for name, value in obs.items()}
+    return upright | {"arm": arm}

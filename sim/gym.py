@@ -150,7 +150,9 @@ class GymEnv(VectorEnv):
 
     def _step_once(self, action: np.ndarray, live: np.ndarray) -> np.ndarray:
         xp, device = keys.library(self._seen["state"]), self._seen["state"].device
-        obs, *outcome, info = self._inner.step(xp.asarray(self._centre + self._reach * action, dtype=xp.float32, device=device))
+        obs, *outcome, info = self._inner.step(
+            xp.asarray(self._centre + self._reach * action, dtype=xp.float32, device=device)
+        )
         reward, terminated, truncated = (on_host(values).reshape(-1) for values in outcome)
         terminated, done = terminated.astype(bool), np.logical_or(terminated, truncated)
         renewed = done & (self._mode == AutoresetMode.SAME_STEP)  # `obs` and `info` already show their next episode
@@ -181,7 +183,9 @@ class GymEnv(VectorEnv):
             self._found.add(key)
         elif due and key not in self._found:
             offered = ", ".join(name for name in last if "/" not in name and not name.startswith("_"))
-            raise UserError(f"An episode ended, and its info has no {key}. Set env.{option} to null or one of: {offered}.")
+            raise UserError(
+                f"An episode ended, and its info has no {key}. Set env.{option} to null or one of: {offered}."
+            )
         values = [on_host(source.get(key or "", 0.0)).astype(float).reshape(-1) for source in (last, now)]
         return np.where(renewed, *values)
 

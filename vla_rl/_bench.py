@@ -91,9 +91,13 @@ def bench_warp(out: Path, tasks: Sequence[str], settings: dict[str, Any], repeat
                 official, ours = np.transpose(pairs)
                 figures = {"official": _range(official), "ours": _range(ours), "speedup": _range(ours / official)}
                 result["tasks"][task.name][case] = figures
-                rows.append([task.name, case.replace("_", " "), *(_spread(each, "{:.4g}") for each in figures.values())])
+                rows.append(
+                    [task.name, case.replace("_", " "), *(_spread(each, "{:.4g}") for each in figures.values())]
+                )
                 say("{:17} {:17} official {}, ours {} steps a second: {} times".format(*rows[-1]))
-    setting = "Official: {cores} processes, drawing with {opengl_device}. Ours: {num_envs} rows on {device}.".format(**result)
+    setting = "Official: {cores} processes, drawing with {opengl_device}. Ours: {num_envs} rows on {device}.".format(
+        **result
+    )
     say(setting)
     report = Report("Speed of MuJoCo Warp")
     report.paragraph(f"Control steps a second, with two {result['image_size']} px cameras. {setting}")

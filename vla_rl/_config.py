@@ -56,7 +56,11 @@ def parse(command: str, words: list[str]) -> dict[str, Any]:
             raise unknown("key", key, [*known, *_GROUPS.get(command, ())])
     literal = {key: pairs.pop(key) for key in _LITERAL if key in pairs}
     mappings = {  # Hydra would merge these into the default, and cannot merge a list with a mapping
-        section: {key[len(section) + 1 :]: _value(key, pairs.pop(key)) for key in list(pairs) if f"{key}.".startswith(f"{section}.")}
+        section: {
+            key[len(section) + 1 :]: _value(key, pairs.pop(key))
+            for key in list(pairs)
+            if f"{key}.".startswith(f"{section}.")
+        }
         for section in _OPEN
     }
     config = _compose(command, groups + [f"{key}={value}" for key, value in pairs.items()])

@@ -80,7 +80,9 @@ def record_demos(
                     failures += not episode.success
                     advance()
         writer.close()
-        add_video(film, env, shown.spec, shown.executed, "With pushes" if disturbance and not rollouts else "Undisturbed")
+        add_video(
+            film, env, shown.spec, shown.executed, "With pushes" if disturbance and not rollouts else "Undisturbed"
+        )
     with closing(Tracker(out)) as tracker:
         for attempt, row in enumerate(rows):
             tracker.log(row, attempt)

@@ -49,7 +49,9 @@ class ActionSpec:
         if actions == "libero":
             return LIBERO_ACTIONS
         names = [entry.name for entry in fields(cls)]
-        if not (isinstance(actions, Mapping) and set(actions) == set(names) and isinstance(actions["scale"], list | tuple)):
+        if not (
+            isinstance(actions, Mapping) and set(actions) == set(names) and isinstance(actions["scale"], list | tuple)
+        ):
             raise UserError(f"actions must be libero, or a mapping of {', '.join(names)} (a list), not {actions!r}.")
         check_count("actions.size", actions["size"])
         check_number("actions.rate_hz", actions["rate_hz"], 0.001)

@@ -18,7 +18,9 @@ from vla_rl.sim._adapters import vec_task
 def make(task: str, rows: int, views: list[str], size: int, settings: dict[str, Any]) -> VectorEnv:
     settings = dict(settings)
     if not (python := shutil.which(str(settings.pop("python", "")))):
-        raise UserError("Isaac Gym needs a Python of its own. Name it, as in env.settings.python=/opt/isaac/bin/python.")
+        raise UserError(
+            "Isaac Gym needs a Python of its own. Name it, as in env.settings.python=/opt/isaac/bin/python."
+        )
     device = f"cuda:{local_rank()}"
     arguments = {"seed": 0, "task": task, "num_envs": rows, "sim_device": device, "rl_device": device}
     return _Remote(python, arguments | {"headless": True, "force_render": False} | settings)
@@ -57,7 +59,9 @@ class _Remote(VectorEnv):
                 vec_task.send(self._pipe, request)
             return vec_task.receive(self._pipe)
         except (EOFError, OSError):
-            raise UserError("Isaac Gym's process ended; its own message is above. Check env.tasks and env.settings.") from None
+            raise UserError(
+                "Isaac Gym's process ended; its own message is above. Check env.tasks and env.settings."
+            ) from None
 
 
 def _section(arrays: dict[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:

@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from vla_rl._errors import Unusable, UserError, check_choice, check_count, check_number, unknown
+from vla_rl._errors import Unusable, UserError, check_choice, check_count, unknown
 from vla_rl.data._recording import Recording
-from vla_rl.types import LIBERO_ACTIONS, ActionSpec
+from vla_rl.types import ActionSpec
 
 # How the frames look as they are read, and the axes of [n, h, w, 3] to flip to put that right.
 ORIENTATIONS = {"upright": (), "mirrored": (2,), "upside_down": (1,), "rotated": (1, 2)}

@@ -2,7 +2,7 @@
 
 A bundle is one .npz: a binary MuJoCo model without visual geoms (XML would lose inertia digits), the official starts,
 and JSON that describes goal, placements and looks. Meshes and textures live in a store that all tasks share. Only the
-version that wrote a binary model reads it, so the current tier has the same model as XML, with its inertias spelled out.
+version that wrote a binary model reads it, so the current tier has it as XML, with its inertias spelled out.
 """
 
 import functools

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
+from vla_rl._errors import UserError
 from vla_rl.sim._bundle import Bundle, load_bundles
 from vla_rl.sim._expert import plan
 from vla_rl.sim._expert.scene import scene_of

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -23,10 +24,13 @@ _MOST_WORLDS = 3  # for each row, over all scenes
 BYTES_A_CONTACT = _MOST_WORLDS * 6e3  # of a row's room for contacts, with its constraints and scratch space
 
 
+@cache
 def device() -> Any:
     wp.init()
-    gpus = wp.get_cuda_devices()
-    return gpus[local_rank() % len(gpus)] if gpus else wp.get_device("cpu")
+    if gpus := wp.get_cuda_devices():
+        return gpus[local_rank() % len(gpus)]
+    say("Warning: no GPU was found, so engine=warp runs on one core. engine=cpu is far quicker there.")
+    return wp.get_device("cpu")
 
 
 class WarpEngine:
@@ -41,8 +45,6 @@ class WarpEngine:
         max_contacts: int,
     ) -> None:
         self._device, self._max_contacts, self._noisy, self._spread = device(), max_contacts, noisy, spread
-        if self._device.is_cpu:
-            say("Warning: no GPU was found, so engine=warp runs on one core. engine=cpu is far quicker there.")
         self._layouts = {bundle: record.layout_of(bundle) for bundle in bundles}
         with wp.ScopedDevice(self._device):
             self._records = wp.zeros((rows, max(layout.end for layout in self._layouts.values())))

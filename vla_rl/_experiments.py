@@ -123,7 +123,7 @@ def _usual_critic(out: Path, seed: int) -> Path:
 def _process_rewards(out: Path, seed: int) -> dict[str, Any]:
     """Both the can and the basket are moved, so two stages must be learned. The critic saw only the usual scene."""
     seeded, policy, critic = f"seed={seed}", _one_clone(out), _usual_critic(out, seed)
-    common = [policy, "env.shift={alphabet_soup_1:[-0.045,0],basket_1:[0.095,0]}", seeded]
+    common = [policy, "env.shift={alphabet_soup_1:[-0.04,0],basket_1:[0.095,0]}", seeded]
     common += ["env.max_steps=128", "iterations=48", "patience=null", "algorithm.minibatch_size=128"]
     common += ["validate_every=6", "validation_episodes=8", "episodes=20"]
     grpo = ["algorithm.groups=2", "algorithm.sampling_rounds=1", "algorithm.temperature=0.7"]

@@ -73,6 +73,9 @@ def _help(command: str) -> str:
     blocks = [block for block in keys.split("\n\n") if not block.startswith("defaults:")]
     if "- env: libero" in keys:
         blocks.append("env:\n" + "".join(f"  {line}\n" for line in text("env/libero").splitlines()))
+    if command in ("train", "eval"):
+        others = ", ".join(name for name in _config.choices("env") if name != "libero")
+        blocks.append(f"env={others}:\n" + "".join(f"  {line}\n" for line in text("env/gymnasium").splitlines()))
     for group in {"train": ("algorithm", "reward", "curriculum"), "progress score": ("model",)}.get(command, ()):
         for name in _config.choices(group):
             lines = [line for line in text(f"{group}/{name}").splitlines() if not line.startswith("_target_")]

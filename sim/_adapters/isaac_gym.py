@@ -14,6 +14,8 @@ from vla_rl._errors import UserError
 from vla_rl._ranks import local_rank
 from vla_rl.sim._adapters import vec_task
 
+_RUN = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"  # its neighbours stay off the path
+
 
 def make(task: str, rows: int, views: list[str], size: int, settings: dict[str, Any]) -> VectorEnv:
     settings = dict(settings)
@@ -29,7 +31,7 @@ def make(task: str, rows: int, views: list[str], size: int, settings: dict[str, 
 class _Remote(VectorEnv):
     def __init__(self, python: str, arguments: dict[str, Any]) -> None:
         self._pipe, theirs = Pipe()
-        command = [python, "-I", vec_task.__file__, str(theirs.fileno()), json.dumps(arguments)]
+        command = [python, "-c", _RUN, vec_task.__file__, str(theirs.fileno()), json.dumps(arguments)]
         self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
         theirs.close()
         facts = self._ask()

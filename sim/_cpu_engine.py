@@ -118,18 +118,18 @@ def _bound(sim: Simulator) -> tuple[tuple, _goals.Judge]:
 
 def _advance(sim: Simulator, before: Snapshot, actions: np.ndarray, judged: bool) -> Snapshot:
     data, (arguments, judge) = sim.data, _bound(sim)
-    sim.load(before.qpos, before.fixtures)
     data.time, data.qvel[:], data.qacc_warmstart[:] = before.time, before.qvel, before.warm_start
     controller, memory, seen = before.controller.copy(), before.goal_memory.copy(), before.seen.copy()
     report, steps, success = np.zeros(_goals.REPORT_SIZE), 0, False
-    for action in actions:
-        knobs = data.qpos.copy()
-        steps += 1
-        if not _stepping.control_step(*arguments, controller, action, seen):
-            mujoco.mj_resetData(sim.model, data)
-            report[_goals.STAGE :] = before.report[_goals.STAGE :]
-            return replace(before, report=report, steps=steps, success=False, diverged=True)  # the last sound state
-        if judged and (success := judge(memory, report)):
-            break
+    with sim.stepping(before.qpos, before.fixtures):
+        for action in actions:
+            knobs = data.qpos.copy()
+            steps += 1
+            if not _stepping.control_step(*arguments, controller, action, seen):
+                mujoco.mj_resetData(sim.model, data)
+                report[_goals.STAGE :] = before.report[_goals.STAGE :]
+                return replace(before, report=report, steps=steps, success=False, diverged=True)  # the last sound state
+            if judged and (success := judge(memory, report)):
+                break
     motion = (data.time, data.qpos.copy(), data.qvel.copy(), data.qacc_warmstart.copy())
     return Snapshot(*motion, before.fixtures, controller, memory, seen, knobs, report, steps, success)

@@ -35,8 +35,7 @@ class Simulator:
         self.meta, self.model = bundle.meta, copy.copy(bundle.model)
         if tier() == "exact":
             self.model.opt.tolerance = _SOLVER_TOLERANCE
-        else:
-            self.model.opt.enableflags |= int(mujoco.mjtEnableBit.mjENBL_SLEEP)
+        self._sleep_flag = 0 if tier() == "exact" else int(mujoco.mjtEnableBit.mjENBL_SLEEP)
         self.model.opt.jacobian = mujoco.mjtJacobian.mjJAC_SPARSE  # the same sums, without the zeros
         self.data = mujoco.MjData(self.model)
         self._fixtures = fixture_bodies(bundle.meta)
@@ -50,6 +49,16 @@ class Simulator:
         """Load a configuration, and compute where every body, geom and site is."""
         self.load(qpos, fixtures)
         mujoco.mj_kinematics(self.model, self.data)
+
+    @contextmanager
+    def stepping(self, qpos: np.ndarray, fixtures: np.ndarray) -> Iterator[None]:
+        """Bodies may sleep only in here. While they may, MuJoCo leaves fixtures and cameras wherever they last were."""
+        self.pose(qpos, fixtures)
+        self.model.opt.enableflags |= self._sleep_flag
+        try:
+            yield
+        finally:
+            self.model.opt.enableflags &= ~self._sleep_flag
 
 
 _idle: dict[Bundle, list[Simulator]] = defaultdict(list)

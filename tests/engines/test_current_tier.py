@@ -26,6 +26,15 @@ def test_motion_stays_close_to_the_exact_tiers(task, make_env):
     assert np.abs(qpos - exact["qpos"]).max() < 2e-3
 
 
+def test_fixtures_are_drawn_where_each_start_puts_them(make_env):
+    env = make_env("libero_goal/0", 1, ("agentview", "wrist"), image_size=64)
+    with closing(Worker("vla_rl._warp_parity:Reference")) as reference:
+        for start in (0, 1):
+            (_, exact), *_ = reference.call("play", "libero_goal/0", start, 64)["frames"]
+            obs, _ = env.reset(options={"start": start})
+            assert np.abs(np.r_[obs["agentview"], obs["wrist"]].astype(int) - exact).mean() < 0.05
+
+
 def test_the_expert_succeeds_and_the_result_records_its_tier(tmp_path):
     assert main(["eval", "policy=scripted", "env.tasks=libero_spatial/5", "episodes=3", f"out={tmp_path}"]) == 0
     result = json.loads((tmp_path / "result.json").read_text())
@@ -35,6 +44,6 @@ def test_the_expert_succeeds_and_the_result_records_its_tier(tmp_path):
 
 def test_a_missing_scene_with_no_python_to_build_it_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv("VLA_RL_EXACT_PYTHON", str(tmp_path / "python"))
-    (tmp_path / "own.bddl").write_text(resolve_tasks("libero_goal/0")[0].bddl.replace("(:language", "(:language now"))
+    monkeypatch.setenv("VLA_RL_CACHE", str(tmp_path))
     with pytest.raises(UserError, match="scripts/setup-warp"):
-        load_bundles(resolve_tasks(tmp_path / "own.bddl"))
+        load_bundles(resolve_tasks("libero_90/7"))

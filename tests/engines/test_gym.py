@@ -9,7 +9,6 @@ import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image

@@ -81,7 +81,8 @@ def bench_warp(out: Path, tasks: Sequence[str], settings: dict[str, Any], repeat
     from vla_rl.sim._warp.engine import device
 
     settings = {"num_envs": 1024 if device().is_cuda else 1, "image_size": _SIZE} | settings
-    result = settings | {"tasks": {}, "repeats": repeats, "device": device().name, "cores": usable_cores()}
+    result: dict[str, Any] = {"tasks": {}, "repeats": repeats, "device": device().name, "cores": usable_cores()}
+    result |= settings
     rows, resolved = [], resolve_tasks(tasks)
     with progress("Timing", len(resolved) * repeats) as advance:
         for task in resolved:

@@ -183,13 +183,15 @@ def _several_tasks(out: Path, seed: int) -> dict[str, Any]:
 
 
 def _cost_limit(out: Path, seed: int) -> dict[str, Any]:
-    """A policy from few demonstrations presses hard on things. GRPO trains it with and without a limit on that."""
-    words = [_few_demos(out, seed), f"seed={seed}", "env.max_steps=160", "algorithm.temperature=0.5", "iterations=12"]
-    words += ["algorithm.groups=3", "algorithm.sampling_rounds=1", "algorithm.minibatch_size=128", "patience=null"]
-    words += ["algorithm.reward_to_go=true", "validate_every=4", "validation_episodes=8", "episodes=20"]
-    arms = {"unlimited": [], "limited": ["algorithm.cost_limit=2", "algorithm.multiplier_rate=0.02"]}
-    runs = {name: _stage(out / name, "train", *words, *more) for name, more in arms.items()}
-    return {"arms": {"cloned": runs["limited"]["before"]} | {name: run["after"] for name, run in runs.items()}}
+    """A bottle is put where the hand knocks it, which hardly hinders the task. GRPO trains with and without a limit."""
+    words = [_one_clone(out), "env.shift={salad_dressing_1:[-0.19,-0.01]}", "env.max_steps=128", f"seed={seed}"]
+    words += ["algorithm.groups=2", "algorithm.sampling_rounds=1", "algorithm.temperature=0.5", "iterations=36"]
+    words += ["algorithm.reward_to_go=true", "algorithm.minibatch_size=128", "patience=null"]
+    words += ["validate_every=6", "validation_episodes=8"]
+    limits = {"limited": ["algorithm.cost_limit=0.25"], "unlimited": []}
+    runs = {name: _stage(out / name, "train", *words, *more) for name, more in limits.items()}
+    arms = {"cloned": runs["limited"]["before"]} | {name: run["after"] for name, run in runs.items()}
+    return {"arms": arms, "note": "A bottle is moved, so these are not LIBERO scores."}
 
 
 def _flow(out: Path, seed: int) -> dict[str, Any]:

@@ -298,7 +298,7 @@ def _audit(reward: Reward, make_env: MakeEnv, env: Env, out: Path, required: boo
     if not (out / "result.json").exists():
         shutil.rmtree(out, ignore_errors=True)  # the remains of an audit that was stopped
 
-        def own_scene(**settings: Any) -> Env:
+        def own_scene(**settings: Any) -> Any:
             return make_env(**settings | {"image_size": env.simulator["image_size"], "max_steps": None})
 
         assess.audit(model, out, make_env=own_scene, examples=getattr(reward, "examples", None))

@@ -1,5 +1,6 @@
 """ManiSkill 3: one scene for each row on its CPU back end, or all rows in one on a GPU."""
 
+import shutil
 from typing import Any
 
 import gymnasium
@@ -20,7 +21,7 @@ def make(task: str, rows: int, views: list[str], size: int, settings: dict[str, 
     arguments |= {"obs_mode": "state_dict+rgb" if views else "state_dict", "reward_mode": "normalized_dense"}
     arguments |= {"sensor_configs": {"width": size, "height": size}} | settings
     on_cpu = "cpu" in arguments["sim_backend"]
-    if on_cpu:
+    if not shutil.which("nvidia-smi"):  # ManiSkill would fall back to this too, with a warning for each row
         arguments.setdefault("render_backend", "cpu")
     try:
         if on_cpu:
@@ -28,8 +29,9 @@ def make(task: str, rows: int, views: list[str], size: int, settings: dict[str, 
         else:
             env = ManiSkillVectorEnv(gymnasium.make(task, num_envs=rows, **arguments))
     except (AssertionError, NotImplementedError, RuntimeError, TypeError) as error:
-        cause = f"ManiSkill cannot make {task} ({str(error).splitlines()[0]})."
-        raise UserError(f"{cause} Check env.settings, and that Vulkan is installed (mesa-vulkan-drivers).") from None
+        cause = str(error).partition("\n")[0]
+        remedy = "It needs Vulkan: a GPU's, or Mesa 24.3 or later." if "device" in cause else "Check env.settings."
+        raise UserError(f"ManiSkill cannot make {task} ({cause}). {remedy}") from None
     scene = env.envs[0].unwrapped if on_cpu else env.base_env
     steps = arguments.get("max_episode_steps") or REGISTERED_ENVS[task].max_episode_steps
     env.metadata = env.metadata | {"render_fps": scene.control_freq, "max_steps": steps, "actions": scene.control_mode}

@@ -147,7 +147,8 @@ def _is_mirror(shape: Shape, face: int) -> bool:
 def _reflected(stage: Stage, eye: _Eye, pixel: wp.vec3, centre: wp.vec3, depth: float, mirror: int) -> wp.vec3:
     normal = wp.transform_vector(stage.poses[eye.world, mirror], wp.vec3(0.0, 0.0, 1.0))
     flip, point = wp.identity(3, float) - 2.0 * wp.outer(normal, normal), eye.origin + depth * (eye.axes * pixel)
-    behind = _Eye(point + flip * (eye.origin - point), flip * eye.axes, eye.headlight, eye.world, eye.row)
+    origin = point + flip * (eye.origin - point)
+    behind = _Eye(origin, flip * eye.axes, eye.headlight, eye.world, eye.row)  # type: ignore[call-arg]
     _depth, solid, _glass = _trace(stage, behind, pixel, depth + 1e-4, mirror)
     return _shade(stage, behind, centre, solid, stage.shapes[mirror].reflectance)
 

@@ -191,6 +191,8 @@ def test_bad_reset_options(make_env, options, message):
         ({"tasks": []}, "at least one task"),
         ({"cameras": ["wirst"]}, "Did you mean wrist"),
         ({"engine": "gpu"}, "Unknown engine"),
+        ({"engine": "warp"}, "Run scripts/setup-warp"),
+        ({"max_contacts": 64}, "Only engine=warp"),
         ({"image_size": 5000}, "from 16 to 1024"),
         ({"num_envs": 10**7, "cameras": CAMERAS}, "GB of memory.*Lower num_envs"),
         ({"num_envs": 10**4, "engine": "official"}, "GB of memory"),

@@ -184,13 +184,17 @@ def _several_tasks(out: Path, seed: int) -> dict[str, Any]:
 
 def _cost_limit(out: Path, seed: int) -> dict[str, Any]:
     """A bottle is put where the hand knocks it, which hardly hinders the task. GRPO trains with and without a limit."""
-    words = [_one_clone(out), "env.shift={salad_dressing_1:[-0.19,-0.01]}", "env.max_steps=128", f"seed={seed}"]
+    shift = "env.shift={salad_dressing_1:[-0.19,-0.01]}"
+    words = [_one_clone(out), shift, "env.max_steps=128", f"seed={seed}"]
     words += ["algorithm.groups=2", "algorithm.sampling_rounds=1", "algorithm.temperature=0.5", "iterations=36"]
     words += ["algorithm.reward_to_go=true", "algorithm.minibatch_size=128", "patience=null"]
     words += ["validate_every=6", "validation_episodes=8"]
     limits = {"limited": ["algorithm.cost_limit=0.25"], "unlimited": []}
     runs = {name: _stage(out / name, "train", *words, *more) for name, more in limits.items()}
     arms = {"cloned": runs["limited"]["before"]} | {name: run["after"] for name, run in runs.items()}
+    sampled = ("env.max_steps=128", "greedy=false", "temperature=0.5", f"seed={seed}")
+    for name in ("cloned", *limits):  # the limit is on the policy as it explores
+        arms[f"{name}-sampled"] = _stage(out / f"{name}-sampled", "eval", f"policy={out / name}", shift, *sampled)
     return {"arms": arms, "note": "A bottle is moved, so these are not LIBERO scores."}
 
 

@@ -43,9 +43,8 @@ def test_the_layout_is_that_of_a_real_v3_data_set(demos, data_dir):
         assert {column for column in theirs if "/" not in column and column != "episode_id"} <= own
 
 
-def test_episodes_span_files_and_are_found_by_their_timestamps(tmp_path, monkeypatch):
-    monkeypatch.setattr(_lerobot_writer, "_EPISODES_A_FILE", 2)
-    writer = _lerobot_writer.LeRobotWriter(tmp_path, LIBERO_ACTIONS, {})
+def test_episodes_span_files_and_are_found_by_their_timestamps(tmp_path):
+    writer = _lerobot_writer.LeRobotWriter(tmp_path, LIBERO_ACTIONS, {}, episodes_a_file=2)
     texts = ["=SUM(1,2)", "<b>caf\xe9</b>", "=SUM(1,2)", "third", "third"]
     for index, text in enumerate(texts):
         vectors = {name: np.full((3 + index, 7), index, np.float32) for name in ("observation.state", "action")}

@@ -107,7 +107,7 @@ def test_combinations_that_cannot_work_are_refused(cloned, tmp_path, refusal, wo
 
 @pytest.mark.parametrize("recipe", _config.choices("recipe"))
 def test_every_recipe_builds(recipe):
-    model = ["reward.model=truth"] * (recipe in ("vla_rl", "srpo", "vlac", "robo_dopamine"))
+    model = ["reward.model=truth"] * (recipe in ("arm", "vla_rl", "srpo", "vlac", "robo_dopamine"))
     config = _config.parse("train", [f"recipe={recipe}", *model])
     algorithm, reward = (_config.build(config[name], name)() for name in ("algorithm", "reward"))
     grouped = recipe in ("quickstart", "simplevla_rl", "srpo", "one_gpu", "eight_gpus")

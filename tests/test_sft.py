@@ -28,7 +28,7 @@ def no_text_encoder(monkeypatch):
 
 def record(root, commands=(1.0, -1.0), length=8, picture=PICTURE, instructions=None):
     """An episode for each command, all in the same scene. Those with a negative one fail."""
-    writer = _lerobot_writer.LeRobotWriter(root, LIBERO_ACTIONS, {"tasks": ["libero_object/0"]})
+    writer = _lerobot_writer.LeRobotWriter(root, LIBERO_ACTIONS, {"tasks": ["libero_object/0"]}, episodes_a_file=1)
     for command, instruction in zip(commands, instructions or ["lift"] * len(commands), strict=True):
         columns = {"observation.state": np.zeros((length, 8), np.float32)}
         columns["action"] = np.zeros((length, 7), np.float32) + np.reshape(command, (-1, 1))
@@ -101,8 +101,7 @@ def test_a_curation_that_does_not_fit_is_refused(tmp_path, changes, header, mess
         sft(record(tmp_path / "data"), tmp_path / "out", curation=curate(tmp_path, *changes, **header))
 
 
-def test_unusable_episodes_are_skipped_and_listed(tmp_path, monkeypatch):
-    monkeypatch.setattr(_lerobot_writer, "_EPISODES_A_FILE", 1)
+def test_unusable_episodes_are_skipped_and_listed(tmp_path):
     data = record(tmp_path / "data", [1.0] * 4, instructions=["lift", " ", "lift", "lift"])
     next(data.glob("videos/*/*/file-000.mp4")).write_bytes(b"cut")
     next(data.glob("data/*/file-003.parquet")).unlink()

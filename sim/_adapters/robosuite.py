@@ -1,5 +1,7 @@
 """robosuite's own tasks. Each row has a process: robosuite draws from NumPy's global seed, and shares textures."""
 
+import os
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -11,11 +13,19 @@ from gymnasium.vector import AsyncVectorEnv, VectorEnv
 from vla_rl._errors import UserError, check_choice, require
 from vla_rl.sim._engine import arm_state
 from vla_rl.sim._libero import prepare_robosuite
+from vla_rl.sim._worker import Worker
 
 
 def make(task: str, rows: int, views: list[str], size: int, settings: dict[str, Any]) -> VectorEnv:
     require("robosuite", "libero")
-    return AsyncVectorEnv([partial(_Task, task, views, size, settings)] * rows, context="spawn", shared_memory=False)
+    with closing(Worker(f"{__name__}:_Task", task, views, size, settings)) as worker:
+        row = partial(_row, os.getpid(), worker.call("outline"), task, views, size, settings)
+    return AsyncVectorEnv([row] * rows, context="spawn", shared_memory=False)
+
+
+def _row(parent: int, outline: gymnasium.Env, *arguments: Any) -> gymnasium.Env:
+    """gymnasium makes one in our own process too, for its spaces. robosuite would change our OpenGL and CUDA set-up."""
+    return outline if os.getpid() == parent else _Task(*arguments)
 
 
 class _Task(gymnasium.Env):
@@ -40,11 +50,16 @@ class _Task(gymnasium.Env):
         self.observation_space = spaces.Dict(
             {
                 name: spaces.Box(0, 255, value.shape, np.uint8)
-                if value.dtype == np.uint8
+                if name.endswith("_image")
                 else spaces.Box(-np.inf, np.inf, value.shape, np.float64)
                 for name, value in _observation(self._env._get_observations()).items()
             }
         )
+
+    def outline(self) -> gymnasium.Env:
+        env: gymnasium.Env = gymnasium.Env()
+        env.metadata, env.action_space, env.observation_space = self.metadata, self.action_space, self.observation_space
+        return env
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[dict, dict]:
         if seed is not None:

@@ -1,4 +1,5 @@
 import json
+import sys
 from contextlib import closing
 
 import numpy as np
@@ -17,6 +18,7 @@ def test_a_scripted_grasp_lifts_the_cube():
             action = np.r_[10 * way + [0, 0, step >= 50], 0, 0, 0, 1 if step >= 40 else -1]
             obs, _, terminated, _, info = env.step(action[None])
     assert terminated[0] and info["success"][0] and obs["state"][0, 10] > 0.84  # 4 cm above its table
+    assert "robosuite" not in sys.modules
 
 
 def test_grpo_trains_on_lift_from_pixels_and_eval_scores_it(opengl, tmp_path):

@@ -1,5 +1,4 @@
 import errno
-import functools
 import json
 import signal
 import subprocess
@@ -30,9 +29,7 @@ def metrics(out):
 
 def launch(*words):
     command = [sys.executable, "-P", "-m", "vla_rl", "train", *words]
-    # A shell starts background jobs with Ctrl-C ignored, and children inherit that.
-    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed)
+    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
 
 
 @pytest.mark.parametrize(("algorithm", "stop"), [("grpo", signal.SIGINT), ("ppo", signal.SIGKILL)])

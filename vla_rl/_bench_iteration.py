@@ -58,7 +58,7 @@ def _round(policy: BasePolicy, algorithm: GRPO, envs: tuple[Any, ...], specs: li
     ]
     return {
         "simulation_seconds": simulation,
-        "rendering_seconds": acting - actor.seconds - simulation,
+        "rendering_seconds": max(acting - actor.seconds - simulation, 0),  # noise can outweigh small frames
         "inference_seconds": actor.seconds,
         "update_seconds": _seconds(lambda: algorithm._update(episodes, advantages, np.random.default_rng(0))),
         "gain_from_batched_decoding": _seconds(lambda: [policy.sample(row, False) for row in rows])

@@ -1,6 +1,7 @@
 """Each fault strikes a moving arm. The guard and the mock driver are real rclpy processes."""
 
 import json
+import re
 import signal
 import subprocess
 import time
@@ -58,7 +59,7 @@ def assert_goes_on_once_armed(rig, policy, stopped):
     policy.send_signal(signal.SIGINT)
     policy.wait(60)
     takes = json.loads((rig.out / "result.json").read_text())["takes"]
-    assert stopped in takes[1]["stopped"]
+    assert re.search(stopped, takes[1]["stopped"])
     assert_recorded(rig, [True, False, False])
 
 
@@ -98,7 +99,7 @@ def test_the_link_is_cut_and_restored(moving):
         rig.wait(lambda: not rig.armed, 10)
         time.sleep(1)
     assert_holds(rig, struck, WATCHDOG, "commands stopped coming")
-    assert_goes_on_once_armed(rig, policy, "silent")
+    assert_goes_on_once_armed(rig, policy, "silent|stale")  # the guard and the joints time out together
 
 
 @pytest.mark.parametrize(("camera", "reason"), [("silent", "camera is stale"), ("frozen", "shows the same frame")])

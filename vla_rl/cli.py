@@ -72,15 +72,19 @@ def _help(command: str) -> str:
     head, _, keys = text(command.replace(" ", "_")).partition("\n\n")
     blocks = [block for block in keys.split("\n\n") if not block.startswith("defaults:")]
     if "- env: libero" in keys:
-        blocks.append("env:\n" + "".join(f"  {line}\n" for line in text("env/libero").splitlines()))
+        blocks.append(_section("env", text("env/libero").splitlines()))
     if command in ("train", "eval"):
         others = ", ".join(name for name in _config.choices("env") if name != "libero")
-        blocks.append(f"env={others}:\n" + "".join(f"  {line}\n" for line in text("env/gymnasium").splitlines()))
+        blocks.append(_section(f"env={others}", text("env/gymnasium").splitlines()))
     for group in {"train": ("algorithm", "reward", "curriculum"), "progress score": ("model",)}.get(command, ()):
         for name in _config.choices(group):
             lines = [line for line in text(f"{group}/{name}").splitlines() if not line.startswith("_target_")]
-            blocks.append(f"{group}={name}:\n" + "".join(f"  {line}\n" for line in lines))
+            blocks.append(_section(f"{group}={name}", lines))
     return "\n".join(line[2:] for line in head.splitlines()) + "\n\nKeys and defaults:\n\n" + "\n".join(blocks)
+
+
+def _section(title: str, lines: list[str]) -> str:
+    return f"{title}:\n" + "".join(f"  {line}\n" for line in lines)
 
 
 def _claim(config: Config, command: str) -> Path | None:

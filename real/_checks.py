@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl._errors import UserError
+from vla_rl._support.errors import UserError
 from vla_rl.real._dds import DdsNode, Endpoint
 from vla_rl.real._guard import PROTOCOL
 from vla_rl.real._images import message_type

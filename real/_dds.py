@@ -16,7 +16,7 @@ from cyclonedds.topic import Topic
 from rosbags.interfaces import Nodetype
 from rosbags.typesys import Stores, get_typestore
 
-from vla_rl._errors import UserError
+from vla_rl._support.errors import UserError
 from vla_rl.real._node import Publish
 
 _LOOPBACK = """<General><Interfaces><NetworkInterface address="127.0.0.1"/></Interfaces>

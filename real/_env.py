@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from vla_rl._errors import UserError
+from vla_rl._support.errors import UserError
 from vla_rl.real._actions import Actions
 from vla_rl.real._link import Link
 from vla_rl.real._operator import Joystick, Keyboard
@@ -20,12 +20,16 @@ class ArmEnv(VectorEnv):
 
     metadata: ClassVar = {"autoreset_mode": AutoresetMode.DISABLED}  # type: ignore[misc]
     num_envs, tasks = 1, ()
+    resets_rows_alone = True
+    repeats_starts = False
+    knows_truth = False
     pilot: Pilot
 
     def __init__(self, profile: Profile, cameras: tuple[str, ...], image_size: int, instruction: str) -> None:
         """It only listens until `open` is called."""
         self.link, self.actions, self._instruction = Link(profile, cameras, image_size), Actions(profile), instruction
         self.action_spec = self.actions.spec
+        self.cameras = cameras
         images = {camera: spaces.Box(0, 255, (image_size, image_size, 3), np.uint8) for camera in cameras}
         state = spaces.Box(-np.inf, np.inf, (self.actions.state_size,), np.float32)
         self.single_observation_space = spaces.Dict(images | {"state": state})
@@ -59,7 +63,7 @@ class ArmEnv(VectorEnv):
         if self._keyboard:
             self._keyboard.close()
 
-    def _halt(self, rows: list[int]) -> None:
+    def halt(self, rows: list[int]) -> None:
         self.pilot.end(False)
 
     def _info(self, steps: int) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from vla_rl._errors import UserError
+from vla_rl._support.errors import UserError
 from vla_rl.real._guard import TICK, Guard
 from vla_rl.real._node import Publish
 from vla_rl.real._operator import has_keyboard

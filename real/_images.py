@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vla_rl._errors import UserError
+from vla_rl._support.errors import UserError
 
 RAW, COMPRESSED = "sensor_msgs/msg/Image", "sensor_msgs/msg/CompressedImage"
 _MAX_PIXELS = 4096 * 4096

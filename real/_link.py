@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl._errors import UserError
+from vla_rl._support.errors import UserError
 from vla_rl.real import _images
 from vla_rl.real._dds import DdsNode
 from vla_rl.real._node import TEXT, ArmState, Freshness, Publish, stamp

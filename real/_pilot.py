@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl._errors import UserError
+from vla_rl._support.errors import UserError
 from vla_rl.real._actions import Actions
 from vla_rl.real._link import Link
 from vla_rl.real._node import TEXT

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from vla_rl._errors import UserError, check_choice, check_count, check_number
+from vla_rl._support.errors import UserError, check_choice, check_count, check_number
 from vla_rl.real._limits import Limits
 
 FORMAT = 1

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from vla_rl._errors import UserError, check_choice, unknown
+from vla_rl._support.errors import UserError, check_choice, unknown
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16

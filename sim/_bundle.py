@@ -21,9 +21,9 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from vla_rl._console import progress, say
-from vla_rl._errors import UserError
-from vla_rl._files import atomic, cache_dir
+from vla_rl._support.console import progress, say
+from vla_rl._support.errors import UserError
+from vla_rl._support.files import atomic, cache_dir
 from vla_rl.sim._assets import ensure_assets
 from vla_rl.sim._tier import EXACT_MUJOCO, exact_python, tier
 from vla_rl.sim._worker import Worker

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from vla_rl._errors import UserError
+from vla_rl._support.errors import UserError
 from vla_rl.sim._bundle import Bundle
 from vla_rl.sim._placement import Layout
 from vla_rl.sim._render.view import Look, View

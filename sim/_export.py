@@ -8,8 +8,8 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from vla_rl._errors import UserError
-from vla_rl._files import exclusive
+from vla_rl._support.errors import UserError
+from vla_rl._support.files import exclusive
 from vla_rl.sim import _libero
 from vla_rl.sim._assets import package_dir
 from vla_rl.sim._bundle import bundle_path, write_arrays

@@ -8,7 +8,7 @@ from typing import Any
 import numba
 from numba.core.caching import UserProvidedCacheLocator
 
-from vla_rl._files import cache_dir
+from vla_rl._support.files import cache_dir
 
 
 class Locator(UserProvidedCacheLocator):

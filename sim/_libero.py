@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl._errors import UserError
-from vla_rl._files import cache_dir
+from vla_rl._support.errors import UserError
+from vla_rl._support.files import cache_dir
 from vla_rl.sim._assets import package_dir
 from vla_rl.sim.tasks import Task
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl._console import say
+from vla_rl._support.console import say
 from vla_rl.sim import _goals, _libero
 from vla_rl.sim._assets import ensure_assets
 from vla_rl.sim._bundle import Bundle, load_bundles

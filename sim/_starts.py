@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from vla_rl._errors import UserError, check_choice, check_number, unknown
+from vla_rl._support.errors import UserError, check_choice, check_number, unknown
 from vla_rl.sim._bundle import Bundle
 from vla_rl.sim._engine import Start
 from vla_rl.sim._physics import simulator

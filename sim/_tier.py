@@ -9,7 +9,7 @@ from pathlib import Path
 
 import mujoco
 
-from vla_rl._errors import UserError
+from vla_rl._support.errors import UserError
 
 EXACT_MUJOCO, CURRENT_MUJOCO = "3.3.2", "4.2"
 

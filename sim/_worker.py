@@ -11,8 +11,8 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
 
-from vla_rl._errors import UserError
-from vla_rl._files import explain
+from vla_rl._support.errors import UserError
+from vla_rl._support.files import explain
 from vla_rl.sim._tier import exact_python
 
 

@@ -12,8 +12,8 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from vla_rl._errors import UserError, check_choice, check_count, check_flag, require
-from vla_rl._ranks import local_size
+from vla_rl._support.errors import UserError, check_choice, check_count, check_flag, require
+from vla_rl._support.ranks import local_size
 from vla_rl.sim import _goals
 from vla_rl.sim._bundle import Bundle, load_bundles, usable_cores
 from vla_rl.sim._engine import Engine, Reading, Start, checked_chunks, names
@@ -37,6 +37,9 @@ class LiberoEnv(VectorEnv):
 
     metadata: ClassVar = {"autoreset_mode": AutoresetMode.DISABLED, "render_fps": 20}  # type: ignore[misc]
     action_spec = LIBERO_ACTIONS
+    resets_rows_alone = True
+    repeats_starts = True
+    knows_truth = True
 
     def __init__(
         self,
@@ -124,15 +127,14 @@ class LiberoEnv(VectorEnv):
         self._episodes |= starts
         return self._engine.observe(), self._info(ran=[])
 
-    def step(self, actions: Any) -> tuple[dict, np.ndarray, np.ndarray, np.ndarray, dict]:
-        return self._step(actions, range(self.num_envs))
-
-    def _step(self, actions: Any, among: Iterable[int]) -> tuple[dict, np.ndarray, np.ndarray, np.ndarray, dict]:
+    def step(
+        self, actions: Any, rows: Sequence[int] | None = None
+    ) -> tuple[dict, np.ndarray, np.ndarray, np.ndarray, dict]:
         if not self._readings:
             raise UserError("Call reset() before step().")
         chunks = checked_chunks(actions, self.num_envs, 7)
         ended = np.logical_or(*self._ended())
-        rows = [row for row in among if not ended[row]]
+        rows = [row for row in (range(self.num_envs) if rows is None else rows) if not ended[row]]
         left = np.take(self.step_limits, self._task) - self._elapsed
         self._readings |= self._engine.step(chunks, {row: min(int(left[row]), chunks.shape[1]) for row in rows})
         info = self._info(ran=rows)
@@ -144,7 +146,7 @@ class LiberoEnv(VectorEnv):
         self._pool.shutdown(cancel_futures=True)
         self._engine.close()
 
-    def _halt(self, rows: list[int]) -> None:
+    def halt(self, rows: list[int]) -> None:
         """End these rows' episodes, so that no time is spent on them."""
         self._elapsed[rows] = max(self.step_limits)
 

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from vla_rl._errors import UserError
+from vla_rl._support.errors import UserError
 from vla_rl.sim._bundle import Bundle, load_bundles
 from vla_rl.sim._expert import plan
 from vla_rl.sim._expert.scene import scene_of
@@ -22,6 +22,7 @@ __all__ = ["ScriptedExpert"]
 class ScriptedExpert:
     """Picks and places, pushes, and works drawers, doors and knobs, as the task's goal asks."""
 
+    needs_simulator = True
     action_spec = LIBERO_ACTIONS
     cameras: tuple[str, ...] = ()
 

@@ -15,7 +15,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from vla_rl._errors import UserError, check_choice, check_count
+from vla_rl._support.errors import UserError, check_choice, check_count
 from vla_rl.sim._adapters import keys
 from vla_rl.sim._engine import checked_chunks, names
 from vla_rl.sim.tasks import OTHER_SIMULATORS, Task
@@ -28,7 +28,8 @@ class GymEnv(VectorEnv):
     """`simulator` is a name, or a function of the task and the number of rows that makes the vector environment."""
 
     metadata: ClassVar = {"autoreset_mode": AutoresetMode.DISABLED}  # type: ignore[misc]
-    _in_rounds = True
+    resets_rows_alone = False
+    knows_truth = False
 
     def __init__(
         self,
@@ -64,7 +65,7 @@ class GymEnv(VectorEnv):
         self._views, self._size = {camera: views[camera] for camera in self.cameras}, image_size
         self._vectors = {"state": names(state), "privileged": names(privileged)}
         self._success_key, self._progress_key, self._found = success, progress, {None, "terminated", "reward"}
-        declared = None if actions is None else ActionSpec._declared(actions)
+        declared = None if actions is None else ActionSpec.declared(actions)
         task = os.fspath(names(tasks)[0]).removeprefix(f"{kind}/")
         self.num_envs, self.tasks = num_envs, [Task(f"{kind}/{task}", instruction or task)]
         if callable(simulator):
@@ -129,11 +130,15 @@ class GymEnv(VectorEnv):
         if hasattr(self, "_inner"):
             self._inner.close()
 
-    def _halt(self, rows: list[int]) -> None:
+    def halt(self, rows: list[int]) -> None:
         self._ended[rows] = True
 
+    @property
+    def repeats_starts(self) -> bool:
+        return self.why_starts_differ is None
+
     @cached_property
-    def _cannot_repeat(self) -> str | None:
+    def why_starts_differ(self) -> str | None:
         """Why one placement does not always give one start, if it does not. This is tried, not taken on trust."""
         starts = []
         for _ in range(2):

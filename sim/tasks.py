@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 
-from vla_rl._errors import UserError, check_choice, unknown
+from vla_rl._support.errors import UserError, check_choice, unknown
 from vla_rl.sim import _bddl
 
 __all__ = ["PROTOCOLS", "Protocol", "Task", "resolve_tasks"]

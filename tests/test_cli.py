@@ -9,10 +9,11 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vla_rl import _config, _reproduce, algorithms
-from vla_rl._commands import COMMANDS
-from vla_rl._report import Report
-from vla_rl.cli import main
+from vla_rl import algorithms
+from vla_rl._benchmarks import reproduce
+from vla_rl._output.report import Report
+from vla_rl.cli import _config, main
+from vla_rl.cli._commands import COMMANDS
 from vla_rl.sim._starts import PERTURBATIONS
 
 
@@ -84,7 +85,7 @@ def test_a_refusal_is_short_and_leaves_nothing(refusal, tmp_path, words, message
 def test_an_existing_run_is_never_overwritten(demos, refusal):
     before = {path: path.stat().st_mtime_ns for path in demos.rglob("*")}
     assert "not empty" in refusal("demos", "env.tasks=libero_object/0", f"out={demos}")
-    assert _reproduce.main(["quickstart", f"out={demos}"]) == 2
+    assert reproduce.main(["quickstart", f"out={demos}"]) == 2
     assert {path: path.stat().st_mtime_ns for path in demos.rglob("*")} == before
 
 
@@ -125,7 +126,7 @@ def test_users_text_stays_text_in_a_report(tmp_path):
 
 
 def test_doctor_names_what_is_broken_and_the_remedy(tmp_path, monkeypatch, capsys):
-    from vla_rl import _doctor
+    from vla_rl.cli import _doctor
 
     monkeypatch.setattr(
         _doctor, "_CHECKS", {name: entry for name, entry in _doctor._CHECKS.items() if "official" not in name}

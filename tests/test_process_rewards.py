@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from vla_rl import _config, assess
-from vla_rl.cli import main
+from vla_rl import assess
+from vla_rl.cli import _config, main
 from vla_rl.sim.env import LiberoEnv
 
 SHORT = ["env.max_steps=16", "env.num_envs=4", "episodes=1", "validation_episodes=1", "iterations=2"]

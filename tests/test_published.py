@@ -7,10 +7,9 @@ import openvla_tiny
 import pytest
 from safetensors.torch import load_file, save_file
 
-from vla_rl import _config
-from vla_rl._stats import tally
+from vla_rl._support.stats import tally
 from vla_rl.checkpoint import load_policy
-from vla_rl.cli import main
+from vla_rl.cli import _config, main
 from vla_rl.evaluate import _against_published
 
 
@@ -40,7 +39,7 @@ def test_only_an_untouched_checkpoint_on_a_whole_suite_meets_its_published_score
     policy = load_policy(folder)
     assert "88.4%" in compare(policy) and "inside" in compare(policy) and "outside" in compare(policy, 340)
     assert compare(policy, tasks=9) is None and compare(policy, official=False) is None
-    policy._prepare()
+    policy.prepare_training()
     assert compare(policy) is None
 
 

@@ -13,7 +13,7 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import serve
 
 from vla_rl import UserError
-from vla_rl._wire import pack, unpack
+from vla_rl._wire.packing import pack, unpack
 from vla_rl.cli import main
 from vla_rl.remote import RemotePolicy
 from vla_rl.types import LIBERO_ACTIONS, Observation

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vla_rl import UserError
-from vla_rl._experience import exploitation
+from vla_rl._learning._experience import exploitation
 from vla_rl.algorithms import GRPO, PPO
 from vla_rl.algorithms._maths import group_advantages
 from vla_rl.curriculum import Curriculum

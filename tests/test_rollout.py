@@ -38,7 +38,7 @@ def test_episodes_do_not_depend_on_the_batch_size_or_on_overlap(make_env):
 
 def test_with_overlap_one_lane_moves_while_the_actor_decides_for_the_other(make_env, monkeypatch):
     env, actor, together = make_env(num_envs=2, max_steps=4, overlap=True), Wanderer(), threading.Barrier(2, timeout=60)
-    step, sample = env._step, actor.sample
+    step, sample = env.step, actor.sample
 
     def meeting(work, meets):
         def run(*arguments):
@@ -48,7 +48,7 @@ def test_with_overlap_one_lane_moves_while_the_actor_decides_for_the_other(make_
 
         return run
 
-    monkeypatch.setattr(env, "_step", meeting(step, lambda actions, rows: rows == [0]))
+    monkeypatch.setattr(env, "step", meeting(step, lambda actions, rows: rows == [0]))
     monkeypatch.setattr(actor, "sample", meeting(sample, lambda obs, greedy: obs.keys[0, 0] == 1))
     assert len(collect(env, actor, [EpisodeSpec(0, seed, placement=4) for seed in range(2)])) == 2
 

@@ -19,8 +19,8 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from vla_rl import UserError
-from vla_rl._files import atomic, cache_dir, exclusive
-from vla_rl._wire import pack, unpack
+from vla_rl._support.files import atomic, cache_dir, exclusive
+from vla_rl._wire.packing import pack, unpack
 from vla_rl.checkpoint import load_policy
 from vla_rl.evaluate import evaluation_specs
 from vla_rl.remote import RemotePolicy
@@ -264,7 +264,7 @@ def test_our_client_splits_a_batch_that_is_too_large_for_the_server(served, monk
     assert sample.actions[..., 0].tolist() == [[0], [1], [2], [3], [4]] and sample.done.tolist() == [0, 0, 0, 1, 0]
     assert np.array_equal(np.concatenate([seen.keys for seen, _ in spy.seen]), keys)
     assert all(np.array_equal(spy.seen[0][0].images[camera], frames[:3]) for camera in spy.cameras)
-    monkeypatch.setattr("vla_rl._openpi.MAX_MESSAGE_BYTES", 15_000)
+    monkeypatch.setattr("vla_rl._wire.openpi.MAX_MESSAGE_BYTES", 15_000)
     remote.sample(obs, False)
     assert [len(seen.state) for seen, _ in spy.seen] == [3, 2, 2, 2, 1]
 

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vla_rl._seeds import pool
-from vla_rl._stats import paired, tally, wilson
+from vla_rl._benchmarks._seeds import pool
+from vla_rl._support.stats import paired, tally, wilson
 
 
 def outcomes(both, wins, losses, neither):

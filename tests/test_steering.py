@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from vla_rl import UserError, checkpoint
-from vla_rl._hl_gauss import expectation, histogram
+from vla_rl._nn.hl_gauss import expectation, histogram
 from vla_rl.algorithms import GRPO
 from vla_rl.cli import main
 from vla_rl.critic import train_critic

@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 import gymnasium
 
-from vla_rl._errors import Unusable, UserError
+from vla_rl._support.errors import Unusable, UserError
 
 __all__ = ["Unusable", "UserError", "__version__"]
 __version__ = version("vla-rl")

@@ -14,15 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vla_rl import _collective, _ranks, _sharding, _weights
-from vla_rl._errors import UserError
-from vla_rl._files import atomic
-from vla_rl._weights import resolve_device
-from vla_rl.policies import Mini
-from vla_rl.policies._base import BasePolicy
-from vla_rl.policies._families import FAMILIES, open_pretrained, recognise
-from vla_rl.policies._pretrained import Pretrained
-from vla_rl.policies._source import Source, check_tensors
+from vla_rl._distributed import collective, sharding
+from vla_rl._nn import storage
+from vla_rl._nn.storage import resolve_device
+from vla_rl._support import ranks
+from vla_rl._support.errors import UserError
+from vla_rl._support.files import atomic
+from vla_rl.policies import FAMILIES, BasePolicy, Mini, Pretrained, Source, check_tensors, open_pretrained, recognise
 from vla_rl.types import ActionSpec
 
 __all__ = ["export_policy", "load_policy", "save_policy"]
@@ -48,7 +46,9 @@ def load_policy(source: str | os.PathLike, device: str = "cpu", **settings: Any)
         raise UserError(f"A mini checkpoint takes no settings. Leave out policy.{min(settings)}.")
     else:
         policy = build(header["config"], tensors["text_vectors"].clone()).to(target)
-        check_tensors(tensors.shapes(), {name: tuple(own.shape) for name, own in policy._stored().items()}, str(found))
+        check_tensors(
+            tensors.shapes(), {name: tuple(own.shape) for name, own in policy.stored_tensors().items()}, str(found)
+        )
     restore(policy, tensors)
     policy.trained_on = header["trained_on"]
     return policy
@@ -101,36 +101,38 @@ def write(
     policy: BasePolicy, folder: Path, trainer_tensors: Mapping[str, Tensor], trainer_state: dict[str, Any] | None
 ) -> None:
     """Every rank calls this. Shards are written first, so the one rename that points to them is still atomic."""
-    tensors: dict[str, Any] = policy._stored() | {TRAINER + name: tensor for name, tensor in trainer_tensors.items()}
-    header = {"format": FORMAT, "policy": policy.family, "config": policy._config, "trained_on": policy.trained_on}
-    shards = _collective.gather(f"shards-{uuid.uuid4().hex[:8]}")[0]
-    if own := {name: tensors.pop(name).to_local() for name in list(tensors) if _sharding.is_shard(tensors[name])}:
-        header["shards"] = names = [f"{shards}/{rank}.safetensors" for rank in range(_ranks.size())]
-        _weights.write(folder / names[_ranks.rank()], {"format": FORMAT, "shard": _ranks.rank()}, own)
-        _collective.gather()
-    if _ranks.leads():
+    tensors: dict[str, Any] = policy.stored_tensors() | {
+        TRAINER + name: tensor for name, tensor in trainer_tensors.items()
+    }
+    header = {"format": FORMAT, "policy": policy.family, "config": policy.config, "trained_on": policy.trained_on}
+    shards = collective.gather(f"shards-{uuid.uuid4().hex[:8]}")[0]
+    if own := {name: tensors.pop(name).to_local() for name in list(tensors) if sharding.is_shard(tensors[name])}:
+        header["shards"] = names = [f"{shards}/{rank}.safetensors" for rank in range(ranks.size())]
+        storage.write(folder / names[ranks.rank()], {"format": FORMAT, "shard": ranks.rank()}, own)
+        collective.gather()
+    if ranks.leads():
         if isinstance(policy, Pretrained):
             header["base_fingerprint"] = policy._source.fingerprint
-        _weights.write(folder / FILE, header | {"trainer": trainer_state}, tensors)
+        storage.write(folder / FILE, header | {"trainer": trainer_state}, tensors)
         for earlier in set(folder.glob("shards-*")) - {folder / shards}:
             shutil.rmtree(earlier, ignore_errors=True)
-    _collective.gather()
+    collective.gather()
 
 
 def read(path: Path) -> tuple[dict[str, Any], Stored]:
-    header, tensors = _weights.read(path, "policy", FORMAT, _MAKERS, mapped=True)
+    header, tensors = storage.read(path, "policy", FORMAT, _MAKERS, mapped=True)
     parts = {name: [tensor] for name, tensor in tensors.items()}
     for file in header.get("shards", ()):
-        for name, tensor in _weights.read(path.parent / file, "shard", FORMAT, _MAKERS, mapped=True)[1].items():
+        for name, tensor in storage.read(path.parent / file, "shard", FORMAT, _MAKERS, mapped=True)[1].items():
             parts.setdefault(name, []).append(tensor)
     return header, Stored(parts)
 
 
 @torch.no_grad()
 def restore(policy: BasePolicy, tensors: Stored) -> None:
-    own = policy._stored()
+    own = policy.stored_tensors()
     for name in tensors.shapes():
-        own[name].copy_(_sharding.place(tensors[name], own[name]))
+        own[name].copy_(sharding.place(tensors[name], own[name]))
 
 
 def build(config: dict[str, Any], text_vectors: Tensor) -> Mini:

@@ -10,17 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from vla_rl._console import progress, say
-from vla_rl._errors import Unusable, UserError, check_choice, check_count, check_number
-from vla_rl._report import Report
-from vla_rl._runs import CONFIG, check_unused, write_result
-from vla_rl._tracking import Tracker
+from vla_rl._output.report import Report
+from vla_rl._output.runs import CONFIG, check_unused, write_result
+from vla_rl._output.tracking import Tracker
+from vla_rl._support.console import progress, say
+from vla_rl._support.errors import Unusable, UserError, check_choice, check_count, check_number
 from vla_rl.critics import QCritic
 from vla_rl.critics._critic import decode
 from vla_rl.critics._offline import BINS, Learner
 from vla_rl.critics._transitions import Transitions, transitions
-from vla_rl.data import Recording, read_episodes
-from vla_rl.data._layout import find_layout
+from vla_rl.data import Recording, find_layout, read_episodes
 from vla_rl.policies import Mini
 from vla_rl.progress._metrics import auroc
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import softmax
 
-from vla_rl._errors import check_choice, check_count, check_number
+from vla_rl._support.errors import check_choice, check_count, check_number
 
 __all__ = ["Curriculum"]
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl._console import progress, say
-from vla_rl._errors import UserError, check_count, check_flag, check_number
-from vla_rl._files import atomic
-from vla_rl._report import Report
-from vla_rl._runs import CONFIG, add_video, check_unused, write_result
-from vla_rl._tracking import Tracker
-from vla_rl.data._lerobot_writer import LeRobotWriter
-from vla_rl.evaluate import MakeEnv
+from vla_rl._output.report import Report
+from vla_rl._output.runs import CONFIG, check_unused, write_result
+from vla_rl._output.tracking import Tracker
+from vla_rl._support.console import progress, say
+from vla_rl._support.errors import UserError, check_count, check_flag, check_number
+from vla_rl._support.files import atomic
+from vla_rl.data import LeRobotWriter
+from vla_rl.evaluate import MakeEnv, add_video
 from vla_rl.protocols import Actor
 from vla_rl.rollout import check_fit, collect
 from vla_rl.sim._mistakes import MISTAKES, MistakenExpert

@@ -15,9 +15,9 @@ from PIL import Image
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
-from vla_rl import _openpi
-from vla_rl._errors import UserError, check_count, check_number, read_key
-from vla_rl._wire import pack, unpack
+from vla_rl._support.errors import UserError, check_count, check_number, read_key
+from vla_rl._wire import openpi
+from vla_rl._wire.packing import pack, unpack
 from vla_rl.types import LIBERO_ACTIONS, ActionSpec, Observation, Sample
 
 __all__ = ["RemotePolicy"]
@@ -46,15 +46,15 @@ class RemotePolicy:
         check_number("policy.timeout", timeout, 0.01, 86400)
         check_count("policy.connections", connections, 1, 64)
         self._client = _Client(_checked(url), read_key(api_key_env, "policy.api_key_env"), timeout, connections)
-        self._network: _openpi.NetworkThread | None = None
+        self._network: openpi.NetworkThread | None = None
         self.action_spec, self.horizon = LIBERO_ACTIONS, horizon
         self.cameras: tuple[str, ...] = ("agentview", "wrist")
         self.trained_on: dict[str, Any] = {}
         try:
             metadata = self._run(self._client.greet())
-            self._ours = _openpi.OURS in metadata
+            self._ours = openpi.OURS in metadata
             if self._ours:
-                self._adopt(metadata[_openpi.OURS])
+                self._adopt(metadata[openpi.OURS])
             else:
                 self.image_size, self.horizon, self.decoding = _RENDERED, horizon or _HORIZON, "the server's own"
         except BaseException:
@@ -68,9 +68,9 @@ class RemotePolicy:
             replies = self._run(self._client.ask([pack(row) for row in rows]))
             return Sample(np.stack([self._actions(reply, ()) for reply in replies]))
         # A batch stays whole if it can: rounding depends on its size, and a local policy would see all of it at once.
-        most = min(self._batch_size, max((_openpi.MAX_MESSAGE_BYTES - 64) // max(len(pack(row)) for row in rows), 1))
+        most = min(self._batch_size, max((openpi.MAX_MESSAGE_BYTES - 64) // max(len(pack(row)) for row in rows), 1))
         parts = [rows[first : first + most] for first in range(0, len(rows), most)]
-        replies = self._run(self._client.ask([pack({_openpi.ROWS: part, _openpi.GREEDY: greedy}) for part in parts]))
+        replies = self._run(self._client.ask([pack({openpi.ROWS: part, openpi.GREEDY: greedy}) for part in parts]))
         answered = list(zip(replies, map(len, parts), strict=True))
         actions = np.concatenate([self._actions(reply, (count,)) for reply, count in answered])
         done = np.concatenate([self._done(reply, count) for reply, count in answered])
@@ -83,16 +83,16 @@ class RemotePolicy:
             self._network = None
 
     def _run(self, work: Coroutine) -> Any:
-        self._network = self._network or _openpi.NetworkThread()
+        self._network = self._network or openpi.NetworkThread()
         return self._network.run(work)
 
     def _adopt(self, conventions: Any) -> None:
         try:
             told = json.loads(json.dumps(conventions, allow_nan=False))  # results will record some of it
-            check_count("format", told["format"], _openpi.FORMAT, _openpi.FORMAT)
+            check_count("format", told["format"], openpi.FORMAT, openpi.FORMAT)
             for name in ("image_size", "horizon"):
                 check_count(name, 1 if told[name] is None else told[name])
-            check_count("batch_size", told["batch_size"], 1, _openpi.MAX_ROWS)
+            check_count("batch_size", told["batch_size"], 1, openpi.MAX_ROWS)
             self.action_spec, self.cameras = ActionSpec.from_json(told["action_spec"]), tuple(told["cameras"].keys())
             self.trained_on, self._batch_size, decoding = dict(told["trained_on"]), told["batch_size"], told["decoding"]
         except (KeyError, TypeError, ValueError, AttributeError, RecursionError):
@@ -106,11 +106,11 @@ class RemotePolicy:
     def _row(self, obs: Observation, index: int) -> dict[str, Any]:
         row: dict[str, Any] = {}
         for camera in self.cameras:
-            frame = _openpi.reorient(camera, obs.images[camera][index])
-            frame = frame if self._ours else _openpi.resize_with_pad(frame, _SENT, Image.Resampling.BILINEAR)
-            row[_openpi.image_key(camera)] = frame
-        row |= {_openpi.STATE: obs.state[index], _openpi.PROMPT: obs.instruction[index]}
-        return row | ({_openpi.KEY: obs.keys[index].tolist()} if self._ours else {})
+            frame = openpi.reorient(camera, obs.images[camera][index])
+            frame = frame if self._ours else openpi.resize_with_pad(frame, _SENT, Image.Resampling.BILINEAR)
+            row[openpi.image_key(camera)] = frame
+        row |= {openpi.STATE: obs.state[index], openpi.PROMPT: obs.instruction[index]}
+        return row | ({openpi.KEY: obs.keys[index].tolist()} if self._ours else {})
 
     def _actions(self, reply: dict, rows: tuple[int, ...]) -> np.ndarray:
         """[*rows, horizon, A]."""
@@ -225,12 +225,12 @@ class _Client:
                 compression=None,
                 open_timeout=None,
                 ping_interval=None,  # openpi's server answers none while it compiles its policy
-                max_size=_openpi.MAX_MESSAGE_BYTES,
-                logger=_openpi.SILENT,
+                max_size=openpi.MAX_MESSAGE_BYTES,
+                logger=openpi.SILENT,
             )
             self._open.append(connection)
             metadata = self._read(await connection.recv())
-        if self._metadata is not None and repr(metadata.get(_openpi.OURS)) != repr(self._metadata.get(_openpi.OURS)):
+        if self._metadata is not None and repr(metadata.get(openpi.OURS)) != repr(self._metadata.get(openpi.OURS)):
             raise self.fault("now has other conventions than at first. Run the command again.")
         self._metadata = metadata
 
@@ -239,7 +239,7 @@ class _Client:
             cause = message.strip().rpartition("\n")[2]
             raise self.fault(f"answered with an error: {self._quote(cause)}")
         try:
-            value = unpack(message, _openpi.MAX_ITEMS)
+            value = unpack(message, openpi.MAX_ITEMS)
         except ValueError:
             value = None
         if not isinstance(value, dict):

@@ -14,13 +14,8 @@ import numpy as np
 from scipy.spatial.distance import cdist
 from scipy.special import expit
 
-from vla_rl._errors import Unusable, UserError, check_count, check_flag, check_number
-from vla_rl.progress import Truth
-from vla_rl.progress._clips import Episodes
-from vla_rl.progress._judge import Judge
-from vla_rl.progress._latent import success_centres
-from vla_rl.progress._metrics import pair_score
-from vla_rl.progress._sampling import evenly
+from vla_rl._support.errors import Unusable, UserError, check_count, check_flag, check_number
+from vla_rl.progress import Episodes, Judge, Truth, evenly, pair_score, success_centres
 from vla_rl.protocols import ProgressModel
 from vla_rl.types import Clip, Episode, Example
 

@@ -23,10 +23,10 @@ from websockets.frames import CloseCode
 from websockets.http11 import Request, Response
 from websockets.protocol import State
 
-from vla_rl import _openpi
-from vla_rl._console import say
-from vla_rl._errors import UserError, check_count, check_flag, read_key
-from vla_rl._wire import pack, unpack
+from vla_rl._support.console import say
+from vla_rl._support.errors import UserError, check_count, check_flag, read_key
+from vla_rl._wire import openpi
+from vla_rl._wire.packing import pack, unpack
 from vla_rl.protocols import Actor
 from vla_rl.sim.expert import ScriptedExpert
 from vla_rl.types import Observation
@@ -52,7 +52,7 @@ def serve(
     """Answer requests until Ctrl-C or SIGTERM. The policy runs in the caller's thread, and the network in another."""
     check_count("port", port, 0, 65535)
     check_flag("greedy", greedy)
-    check_count("batch_size", batch_size, 1, _openpi.MAX_ROWS)
+    check_count("batch_size", batch_size, 1, openpi.MAX_ROWS)
     check_count("max_clients", max_clients, 1, 1000)
     if not (isinstance(host, str) and host):  # asyncio would take nothing to mean every address
         raise UserError("host must be an address of this machine, such as 127.0.0.1, or 0.0.0.0 for all of them.")
@@ -61,7 +61,7 @@ def serve(
     key = read_key(api_key_env, "api_key_env")
     batcher = _Batcher(policy, batch_size)
     server = _Server(policy, batcher, greedy, max_clients, key)
-    with closing(_openpi.NetworkThread()) as network:
+    with closing(openpi.NetworkThread()) as network:
         addresses = network.run(server.listen(host, port))
         with suppress(KeyboardInterrupt), _sigterm_as_ctrl_c():
             try:
@@ -185,7 +185,7 @@ class _Connection(websocket.ServerConnection):
 
         def explain(code: int, reason: str = "") -> None:
             if code == CloseCode.MESSAGE_TOO_BIG and self.state is State.OPEN:
-                limit = _openpi.MAX_MESSAGE_BYTES >> 20
+                limit = openpi.MAX_MESSAGE_BYTES >> 20
                 self.protocol.send_text(f"A message may have {limit} MiB at most. Send smaller frames.".encode())
                 code = CloseCode.INTERNAL_ERROR
             fail(code, reason)
@@ -199,7 +199,7 @@ class _Server:
     def __init__(self, policy: Actor, batcher: _Batcher, greedy: bool, max_clients: int, key: str) -> None:
         self._reader = _Reader(policy.cameras, getattr(policy, "image_size", None), greedy, batcher.size)
         self._inbox, self._max_clients, self._key = batcher.inbox, max_clients, key
-        self._metadata = pack({_openpi.OURS: _conventions(policy) | {"batch_size": batcher.size}})
+        self._metadata = pack({openpi.OURS: _conventions(policy) | {"batch_size": batcher.size}})
         self._clients: set[Any] = set()  # their tasks, which last until any request of theirs is answered
         self._seeds = itertools.count(_FIRST_SEED)
 
@@ -212,9 +212,9 @@ class _Server:
                 process_request=self._admit,
                 create_connection=_Connection,
                 compression=None,
-                max_size=_openpi.MAX_MESSAGE_BYTES,
+                max_size=openpi.MAX_MESSAGE_BYTES,
                 max_queue=1,
-                logger=_openpi.SILENT,
+                logger=openpi.SILENT,
             )
         except (OSError, UnicodeError) as error:
             cause = str(getattr(error, "strerror", None) or error).rpartition(": ")[2]
@@ -263,9 +263,9 @@ class _Server:
 
 def _conventions(policy: Actor) -> dict[str, Any]:
     return {
-        "format": _openpi.FORMAT,
-        "cameras": {name: _openpi.image_key(name) for name in policy.cameras},
-        "mirrored": [name for name in policy.cameras if _openpi.is_mirrored(name)],
+        "format": openpi.FORMAT,
+        "cameras": {name: openpi.image_key(name) for name in policy.cameras},
+        "mirrored": [name for name in policy.cameras if openpi.is_mirrored(name)],
         "image_size": getattr(policy, "image_size", None),
         "action_spec": asdict(policy.action_spec),
         "horizon": getattr(getattr(policy, "_actor", policy), "horizon", None),
@@ -287,33 +287,33 @@ class _Reader:
         if isinstance(message, str):
             raise UserError("A request is a binary frame of msgpack, not text.")
         try:
-            request = unpack(message, _openpi.MAX_ITEMS)
+            request = unpack(message, openpi.MAX_ITEMS)
         except ValueError as error:
             raise UserError(f"The request cannot be read ({error!s:.100}). Pack it as openpi-client does.") from None
         if not isinstance(request, dict):
             raise UserError("A request must be a map of frames, a state and a prompt.")
-        rows, greedy = request.get(_openpi.ROWS, [request]), request.get(_openpi.GREEDY, self.greedy)
+        rows, greedy = request.get(openpi.ROWS, [request]), request.get(openpi.GREEDY, self.greedy)
         if not (isinstance(rows, list) and 0 < len(rows) <= self.max_rows and all(type(row) is dict for row in rows)):
-            raise UserError(f"{_openpi.ROWS} must be a list of 1 to {self.max_rows} observations.")
+            raise UserError(f"{openpi.ROWS} must be a list of 1 to {self.max_rows} observations.")
         if not isinstance(greedy, bool):
-            raise UserError(f"{_openpi.GREEDY} must be true or false.")
-        return _Job([self._row(row, next(keys)) for row in rows], greedy, _openpi.ROWS in request)
+            raise UserError(f"{openpi.GREEDY} must be true or false.")
+        return _Job([self._row(row, next(keys)) for row in rows], greedy, openpi.ROWS in request)
 
     def _row(self, row: dict, default_key: tuple[int, int]) -> _Row:
-        needed = [*map(_openpi.image_key, self.cameras), _openpi.STATE, _openpi.PROMPT]
+        needed = [*map(openpi.image_key, self.cameras), openpi.STATE, openpi.PROMPT]
         if missing := [name for name in needed if name not in row]:
             raise UserError(f"The request lacks {missing[0]}. This policy reads {', '.join(needed)}.")
-        prompt, key = row[_openpi.PROMPT], row.get(_openpi.KEY, list(default_key))
+        prompt, key = row[openpi.PROMPT], row.get(openpi.KEY, list(default_key))
         if not (isinstance(prompt, str) and len(prompt) <= MAX_PROMPT_CHARACTERS):
-            raise UserError(f"{_openpi.PROMPT} must be text of {MAX_PROMPT_CHARACTERS} characters at most.")
+            raise UserError(f"{openpi.PROMPT} must be text of {MAX_PROMPT_CHARACTERS} characters at most.")
         if not (isinstance(key, list) and len(key) == 2 and all(type(n) is int and 0 <= n < 2**63 for n in key)):
-            raise UserError(f"{_openpi.KEY} must be a list of two whole numbers from 0 to 2**63 - 1.")
-        images = {camera: self._frame(camera, row[_openpi.image_key(camera)]) for camera in self.cameras}
-        return _Row(images, _state(row[_openpi.STATE]), prompt, (key[0], key[1]))
+            raise UserError(f"{openpi.KEY} must be a list of two whole numbers from 0 to 2**63 - 1.")
+        images = {camera: self._frame(camera, row[openpi.image_key(camera)]) for camera in self.cameras}
+        return _Row(images, _state(row[openpi.STATE]), prompt, (key[0], key[1]))
 
     def _frame(self, camera: str, frame: Any) -> np.ndarray:
         """openpi also takes floats from 0 to 1, and channels first."""
-        name = _openpi.image_key(camera)
+        name = openpi.image_key(camera)
         if not (isinstance(frame, np.ndarray) and frame.ndim == 3 and 3 in (frame.shape[0], frame.shape[2])):
             raise UserError(f"{name} must be an array of shape [height, width, 3].")
         frame = frame if frame.shape[2] == 3 else frame.transpose(1, 2, 0)
@@ -323,9 +323,9 @@ class _Reader:
             frame = (frame * 255).round().astype(np.uint8)
         if frame.dtype != np.uint8:
             raise UserError(f"{name} must hold uint8, or floats from 0 to 1.")
-        frame = _openpi.reorient(camera, frame)
+        frame = openpi.reorient(camera, frame)
         # From 224 px, this filter comes closer than openpi's bilinear one to a render at the policy's own size.
-        return _openpi.resize_with_pad(frame, self.image_size, Image.Resampling.BICUBIC) if self.image_size else frame
+        return openpi.resize_with_pad(frame, self.image_size, Image.Resampling.BICUBIC) if self.image_size else frame
 
 
 def _state(values: Any) -> np.ndarray:
@@ -333,11 +333,11 @@ def _state(values: Any) -> np.ndarray:
         values = np.array(values, np.float64)
     numbers = isinstance(values, np.ndarray) and values.dtype.kind in "iuf"
     if not (numbers and values.ndim == 1 and len(values) <= MAX_STATE_SIZE):
-        raise UserError(f"{_openpi.STATE} must be a flat array of {MAX_STATE_SIZE} numbers at most.")
+        raise UserError(f"{openpi.STATE} must be a flat array of {MAX_STATE_SIZE} numbers at most.")
     with np.errstate(over="ignore", invalid="ignore"):
         state = values.astype(np.float32)
     if not np.isfinite(state).all():
-        raise UserError(f"{_openpi.STATE} holds NaN or infinity.")
+        raise UserError(f"{openpi.STATE} holds NaN or infinity.")
     return state
 
 

@@ -11,23 +11,15 @@ import numpy as np
 import torch
 
 from vla_rl import checkpoint
-from vla_rl._console import progress, say
-from vla_rl._errors import UserError, check_choice, check_count, check_number
-from vla_rl._report import Report
-from vla_rl._runs import CONFIG, check_unused, write_result
-from vla_rl._tracking import Tracker, check_trackers
-from vla_rl.algorithms._sft import clone
-from vla_rl.data import Recording, read_episodes
-from vla_rl.data._curation import read_curation
-from vla_rl.data._frames import decoded
-from vla_rl.data._layout import Layout, find_layout
-from vla_rl.policies import Mini
-from vla_rl.policies._base import BasePolicy
-from vla_rl.policies._families import open_pretrained
-from vla_rl.policies._headed import Headed
-from vla_rl.policies._mini import SETTINGS
-from vla_rl.policies._noise import seeded
-from vla_rl.policies._vlm import VlmPolicy
+from vla_rl._nn.noise import seeded
+from vla_rl._output.report import Report
+from vla_rl._output.runs import CONFIG, check_unused, write_result
+from vla_rl._output.tracking import Tracker, check_trackers
+from vla_rl._support.console import progress, say
+from vla_rl._support.errors import UserError, check_choice, check_count, check_number
+from vla_rl.algorithms.loss_on_inputs import clone
+from vla_rl.data import Layout, Recording, decoded, find_layout, read_curation, read_episodes
+from vla_rl.policies import SETTINGS, BasePolicy, Headed, Mini, VlmPolicy, open_pretrained
 
 __all__ = ["sft"]
 
@@ -81,9 +73,9 @@ def sft(
             hint = " `vla-rl progress curate` and curation= can leave them out." * (curation is None)
             say(f"{failures} of the {len(frames.used)} episodes to clone are marked as failures.{hint}")
         if new and isinstance(model, Headed):
-            model._fit_scaling(frames.state, frames.actions)
+            model.fit_scaling(frames.state, frames.actions)
         model.trained_on = layout.scene or model.trained_on
-        model._prepare()
+        model.prepare_training()
         learning_rate = _usual_rate(model) if learning_rate is None else learning_rate
         with closing(Tracker(out, trackers)) as tracker, progress("Cloning", steps) as advance, seeded(seed):
             try:
@@ -138,9 +130,9 @@ def _model(
 
 def _usual_rate(policy: BasePolicy) -> float:
     """Pretrained weights bear far smaller steps than new ones."""
-    if policy.family == "mini" or (policy.family == "vlm" and policy._encodes_once):
+    if policy.family == "mini" or (policy.family == "vlm" and policy.encodes_once):
         return 1e-3
-    return 2e-4 if policy._config["settings"]["lora"] else 2e-5
+    return 2e-4 if policy.config["settings"]["lora"] else 2e-5
 
 
 def _write_report(out: Path, result: dict[str, Any], rows: list[dict[str, Any]], unusable: dict[str, str]) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from scipy.special import softmax
 
-from vla_rl._errors import UserError, check_count, check_number
+from vla_rl._support.errors import UserError, check_count, check_number
 from vla_rl.critics import QCritic
 from vla_rl.policies import Mini
 from vla_rl.protocols import Actor, Critic
@@ -44,8 +44,8 @@ class Steered:
         """Candidates are always sampled, whatever `greedy` says."""
         if self._shared:
             assert isinstance(self._actor, Mini) and isinstance(self._critic, QCritic)
-            features = self._actor._features(self._actor._inputs(obs))
-            chunks = self._actor._draw({"features": features}, obs.keys, self._count, False).actions  # type: ignore[dict-item]
+            features = self._actor.features_of(self._actor.prepare_inputs(obs))
+            chunks = self._actor.draw_chunks({"features": features}, obs.keys, self._count, False).actions  # type: ignore[dict-item]
             values = self._critic._q(features, chunks)
         else:
             chunks = self._candidates(obs)
@@ -64,9 +64,9 @@ class Steered:
             picks = np.array([np.random.default_rng([*key, 1]).choice(self._count, p=shares) for key, shares in rows])
         return Sample(chunks[np.arange(len(chunks)), picks])
 
-    def _check_tasks(self, tasks: list[str]) -> None:
-        if hasattr(self._actor, "_check_tasks"):
-            self._actor._check_tasks(tasks)
+    def check_tasks(self, tasks: list[str]) -> None:
+        if hasattr(self._actor, "check_tasks"):
+            self._actor.check_tasks(tasks)
 
     def _candidates(self, obs: Observation) -> np.ndarray:
         """[B, K, H, A]. An actor that cannot draw several at once is asked again, with other seeds."""
@@ -85,7 +85,7 @@ class Steered:
 def _same_backbone(first: Mini, second: Mini) -> bool:
     ours, theirs = ({k: v for k, v in p.state_dict().items() if not k.startswith("head.")} for p in (first, second))
     alike = all(
-        first._config[key] == second._config[key] for key in ("cameras", "image_size", "instructions", "text_encoder")
+        first.config[key] == second.config[key] for key in ("cameras", "image_size", "instructions", "text_encoder")
     )
     return (
         alike

@@ -5,18 +5,31 @@ Shapes: B rows, T decisions, H actions in a chunk, A numbers in an action, K ran
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from vla_rl._errors import UserError, check_count, check_number
+from vla_rl._support.errors import UserError, check_count, check_number
 
 if TYPE_CHECKING:  # the simulator imports this module, and must start without torch
     from torch import Tensor
 
-__all__ = ["ActionSpec", "Clip", "Episode", "EpisodeSpec", "Example", "Observation", "Sample", "Score"]
+__all__ = [
+    "LIBERO_ACTIONS",
+    "ActionSpec",
+    "Clip",
+    "Episode",
+    "EpisodeSpec",
+    "Example",
+    "Needs",
+    "Observation",
+    "RunInfo",
+    "Sample",
+    "Score",
+    "ScoredEpisode",
+]
 
 # Placement ids below this are for training. The next as many are reserved for tuning and for choosing checkpoints,
 # and those after them stand in for official starts where a task has none.
@@ -45,7 +58,7 @@ class ActionSpec:
         return replace(cls(**values), scale=tuple(values["scale"]))
 
     @classmethod
-    def _declared(cls, actions: str | Mapping[str, Any]) -> ActionSpec:
+    def declared(cls, actions: str | Mapping[str, Any]) -> ActionSpec:
         if actions == "libero":
             return LIBERO_ACTIONS
         names = [entry.name for entry in fields(cls)]
@@ -135,6 +148,7 @@ class Episode:
     images: dict[str, np.ndarray]  # [T + 1, h, w, 3], if they were asked for
     rewards: np.ndarray | None = None  # [T]: the environment's own
     failed: bool = False  # the environment ended it without success
+    objects: dict[str, np.ndarray] = field(default_factory=dict)  # [T + 1, 7]: position, and quaternion wxyz
 
     @property
     def terminal(self) -> bool:
@@ -143,9 +157,9 @@ class Episode:
 
     def until(self, decisions: int) -> Episode:
         """Its beginning."""
-        return self._part(0, decisions)
+        return self.part(0, decisions)
 
-    def _part(self, first: int, end: int) -> Episode:
+    def part(self, first: int, end: int) -> Episode:
         def cut(value: Any, extra: int) -> Any:
             if isinstance(value, dict):
                 return {name: cut(part, extra) for name, part in value.items()}
@@ -153,7 +167,9 @@ class Episode:
 
         decisions = ("costs", "actions", "steps", "trace", "log_prob", "rewards")
         parts = {name: cut(getattr(self, name), 0) for name in decisions}
-        parts |= {name: cut(getattr(self, name), 1) for name in ("state", "progress", "privileged", "images")}
+        parts |= {
+            name: cut(getattr(self, name), 1) for name in ("state", "progress", "privileged", "images", "objects")
+        }
         return replace(self, **parts)
 
     @property
@@ -192,3 +208,32 @@ class Example:
     clip: Clip
     instruction: str
     progress: np.ndarray  # [T]: the share of the episode's time that has passed
+
+
+class ScoredEpisode(NamedTuple):
+    """An episode with its rewards, as an algorithm gets it."""
+
+    episode: Episode
+    rewards: np.ndarray  # [T]: one for each decision
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What an algorithm asks of a run. It is checked before the first episode."""
+
+    repeated_starts: bool = False  # it compares episodes that begin alike
+    demonstrations: bool = False  # it cannot run without `demos=`
+    images: bool = False  # it reads `Episode.images`
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """What an algorithm is told of the run, before the first iteration."""
+
+    seed: int = 0
+    state_size: int = 8  # numbers in a row of `Episode.state`
+    privileged_size: int = 0  # numbers in a row of `Episode.privileged`; an arm has none
+    lagging: bool = False  # episodes may come from earlier weights, as an arm's do
+    # Given a generator, this yields the parts of the imitation loss on one batch of demonstrations or of an operator's
+    # takeovers. Each part must be differentiated before the next is taken. None if the run has neither.
+    imitation_losses: Callable[[np.random.Generator], Iterator[Tensor]] | None = None

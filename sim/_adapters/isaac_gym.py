@@ -10,8 +10,8 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from vla_rl._errors import UserError
-from vla_rl._ranks import local_rank
+from vla_rl._support.errors import UserError
+from vla_rl._support.ranks import local_rank
 from vla_rl.sim._adapters import vec_task
 
 _RUN = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"  # its neighbours stay off the path

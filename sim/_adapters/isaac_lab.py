@@ -5,8 +5,8 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from vla_rl._errors import UserError, check_choice
-from vla_rl._ranks import local_rank
+from vla_rl._support.errors import UserError, check_choice
+from vla_rl._support.ranks import local_rank
 
 _app: Any = None  # a process can start only one, and closing it ends the process
 

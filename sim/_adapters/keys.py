@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl._errors import UserError, unknown
+from vla_rl._support.errors import UserError, unknown
 
 WHOLE = "all"  # the key of an observation that is one array
 

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from vla_rl._errors import UserError, check_choice, require
+from vla_rl._support.errors import UserError, check_choice, require
 
 
 def make(task: str, rows: int, views: list[str], size: int, settings: dict[str, Any]) -> VectorEnv:

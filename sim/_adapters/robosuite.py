@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
-from vla_rl._errors import UserError, check_choice, require
+from vla_rl._support.errors import UserError, check_choice, require
 from vla_rl.sim._engine import arm_state
 from vla_rl.sim._libero import prepare_robosuite
 from vla_rl.sim._worker import Worker

@@ -7,7 +7,7 @@ import ctypes
 import os
 from collections.abc import Sequence
 
-from vla_rl._errors import UserError
+from vla_rl._support.errors import UserError
 
 REMEDY = "Install your GPU's EGL driver, or software OpenGL: apt install libegl1 libgl1 libgl1-mesa-dri libopengl0"
 _EGL_CUDA_DEVICE_NV = 0x323A

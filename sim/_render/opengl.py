@@ -7,7 +7,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from vla_rl._errors import UserError
+from vla_rl._support.errors import UserError
 from vla_rl.sim._assets import ensure_assets, package_dir
 from vla_rl.sim._bundle import Bundle
 from vla_rl.sim._physics import fixture_bodies, place_fixtures

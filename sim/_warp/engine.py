@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import warp as wp
 
-from vla_rl._console import say
-from vla_rl._errors import UserError
-from vla_rl._ranks import local_rank
+from vla_rl._support.console import say
+from vla_rl._support.errors import UserError
+from vla_rl._support.ranks import local_rank
 from vla_rl.sim import _goals
 from vla_rl.sim._bundle import Bundle
 from vla_rl.sim._cpu_engine import Snapshot, settled

@@ -8,7 +8,7 @@ import mujoco_warp as mjw
 import numpy as np
 import warp as wp
 
-from vla_rl._errors import UserError
+from vla_rl._support.errors import UserError
 from vla_rl.sim import _goals
 from vla_rl.sim._bundle import Bundle
 from vla_rl.sim._physics import fixture_bodies

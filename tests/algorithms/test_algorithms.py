@@ -164,7 +164,9 @@ def test_imitation_pulls_the_policy_where_no_advantage_does(iterate, new_policy,
         algorithm = GRPO(learning_rate=3e-3, clip_low=0, clip_high=0, max_kl=None, **settings)
         if demonstrated:
             wanted = np.full((4, 2, 7), demonstrated, np.float32)
-            algorithm._demonstration_losses = lambda rng: [policy._imitation(policy._inputs(obs), wanted, True).mean()]
+            algorithm._demonstration_losses = lambda rng: [
+                policy.loss_on_inputs(policy.prepare_inputs(obs), wanted, True).mean()
+            ]
         iterate(algorithm, policy, 4, lambda chunk: chunk[:, 0].mean() > before + 0.2)
         return policy.sample(obs, True).actions[..., 0].mean() - before
 

@@ -3,6 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from vla_rl.algorithms.loss_on_inputs import chunk_targets
 
 from vla_rl.algorithms._maths import (
     advantages_to_go,
@@ -12,7 +13,6 @@ from vla_rl.algorithms._maths import (
     loss_weights,
     pool_log_ratios,
 )
-from vla_rl.algorithms._sft import chunk_targets
 
 numbers = st.floats(-5, 5)
 

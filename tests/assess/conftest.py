@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
+from vla_rl._output.video import VideoWriter
 from vla_rl.cli import main
-from vla_rl.data._video import VideoWriter
 
 
 @pytest.fixture(scope="session")

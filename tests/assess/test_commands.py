@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vla_rl import UserError, _config, assess
+from vla_rl import UserError, assess
 from vla_rl.assess._bench import sample_frames
-from vla_rl.cli import main
+from vla_rl.cli import _config, main
 
 
 def test_bad_episodes_are_listed_and_the_rest_scored(progress, block_finder, blocks, film):

@@ -6,9 +6,9 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 from vla_rl import UserError, checkpoint
+from vla_rl._output.video import VideoWriter
 from vla_rl.assess import _fit
 from vla_rl.data import read_episodes
-from vla_rl.data._video import VideoWriter
 from vla_rl.progress import PairwiseCritic
 from vla_rl.types import Clip
 

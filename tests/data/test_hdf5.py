@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 
-from vla_rl._errors import Unusable, UserError
+from vla_rl._support.errors import Unusable, UserError
 from vla_rl.data import read_episodes
 from vla_rl.sim._bundle import load_bundles
 from vla_rl.sim._physics import fixture_bodies

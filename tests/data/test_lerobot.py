@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from vla_rl import UserError
-from vla_rl._errors import Unusable
+from vla_rl._support.errors import Unusable
 from vla_rl.data import _lerobot_writer, read_episodes
 from vla_rl.types import LIBERO_ACTIONS, RESERVED_PLACEMENTS
 

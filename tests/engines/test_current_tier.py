@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("current_tier")
 
 @pytest.mark.parametrize("task", ["libero_spatial/5", "libero_goal/0", "libero_10/2"])
 def test_motion_stays_close_to_the_exact_tiers(task, make_env):
-    with closing(Worker("vla_rl._warp_parity:Reference")) as reference:
+    with closing(Worker("vla_rl._benchmarks._warp_parity:Reference")) as reference:
         exact = reference.call("play", task, 0, 32)
     env = make_env(task)
     env.reset(options={"start": 0})
@@ -28,7 +28,7 @@ def test_motion_stays_close_to_the_exact_tiers(task, make_env):
 
 def test_fixtures_are_drawn_where_each_start_puts_them(make_env):
     env = make_env("libero_goal/0", 1, ("agentview", "wrist"), image_size=64)
-    with closing(Worker("vla_rl._warp_parity:Reference")) as reference:
+    with closing(Worker("vla_rl._benchmarks._warp_parity:Reference")) as reference:
         for start in (0, 1):
             (_, exact), *_ = reference.call("play", "libero_goal/0", start, 64)["frames"]
             obs, _ = env.reset(options={"start": start})

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from vla_rl import UserError
-from vla_rl._warp_parity import PIXEL_LIMIT, compare_task
+from vla_rl._benchmarks._warp_parity import PIXEL_LIMIT, compare_task
 from vla_rl.cli import main
 from vla_rl.sim._engine import IDLE
 from vla_rl.sim._worker import Worker
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("current_tier")
 
 @pytest.mark.parametrize("task", ["libero_spatial/5", "libero_object/0"])
 def test_motion_verdicts_and_pixels_agree_with_the_exact_engines(task):
-    with closing(Worker("vla_rl._warp_parity:Reference")) as reference:
+    with closing(Worker("vla_rl._benchmarks._warp_parity:Reference")) as reference:
         record = compare_task(reference, task, 0, 128, play=task == "libero_object/0")
     ours, exact = np.transpose(record["verdicts"])
     assert record["qpos"] < 2e-3 and record.get("success", True)  # a bowl that slid off would be centimetres away

@@ -39,7 +39,7 @@ def episodes(policy, rows):
 def update(policy, advantages=(1.0, -1.0), **settings):
     """Returns the metrics, and how each episode's log-probability changed."""
     algorithm = GRPO(**{"epochs": 1, "learning_rate": 1e-5, "temperature": 1.3} | settings)
-    policy._prepare()
+    policy.prepare_training()
     algorithm._bind(policy, 16)
     drawn = episodes(policy, range(len(advantages)))
     metrics = algorithm._update(drawn, [np.array([value]) for value in advantages], np.random.default_rng(0))
@@ -90,9 +90,9 @@ class Contract:
         assert not plain.equal(score(images=other.images)) and not plain.equal(score(instruction=other.instruction))
 
     def test_imitation_has_a_gradient(self, policy):
-        policy._prepare()
+        policy.prepare_training()
         wanted = np.full((2, policy.horizon, policy.action_spec.size), 0.1, np.float32)
-        loss = policy._imitation(policy._inputs(observe(policy, [0, 1])), wanted, during_rl=True)
+        loss = policy.loss_on_inputs(policy.prepare_inputs(observe(policy, [0, 1])), wanted, during_rl=True)
         loss.mean().backward()
         assert loss.shape == wanted.shape
         assert any(parameter.grad is not None and parameter.grad.any() for parameter in policy.rl_parameters())

@@ -115,7 +115,9 @@ def test_imitation_is_lerobots_loss(saved, kind):
     torch.manual_seed(1)
     theirs = reference.policy(batch, reduction="none")[0]
     torch.manual_seed(1)
-    torch.testing.assert_close(policy._imitation(policy._inputs(obs), actions).mean((1, 2)), theirs, atol=0, rtol=1e-4)
+    torch.testing.assert_close(
+        policy.loss_on_inputs(policy.prepare_inputs(obs), actions).mean((1, 2)), theirs, atol=0, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize(
@@ -143,7 +145,7 @@ def test_all_that_is_trained_has_a_gradient_and_checkpointing_keeps_it(saved, va
     for checkpointing in (False, True):
         policy = load_policy(saved(variant), flow="noise", freeze_backbone=False, checkpointing=checkpointing)
         trace = policy.sample(observe(policy, [0, 1]), False).trace
-        policy._blocks()[0].up_proj.register_forward_hook(lambda *_, on=checkpointing: calls.append(on))
+        policy.repeated_layers()[0].up_proj.register_forward_hook(lambda *_, on=checkpointing: calls.append(on))
         policy.score(trace).log_prob.sum().backward()
         gradients.append({name: part.grad for name, part in policy.named_parameters() if part.requires_grad})
     assert [name for name, gradient in gradients[0].items() if gradient is None] == []
@@ -168,7 +170,7 @@ def test_by_default_the_prefix_is_frozen_and_read_once(saved, kind):
 @pytest.mark.parametrize(("kind", "lora"), [("smolvla", None), ("pi0", 2)])
 def test_it_learns_in_bfloat16(saved, kind, lora):
     policy = load_policy(saved(kind), dtype="bfloat16", lora=lora, freeze_backbone=False)
-    assert policy._inputs(observe(policy, [0]))["features"].itemsize == 2
+    assert policy.prepare_inputs(observe(policy, [0]))["features"].itemsize == 2
     metrics, changes = update(policy, [1.0], learning_rate=2e-4)
     assert metrics["ratio_gap"] < 0.05 and changes[0] > 0
 
@@ -217,10 +219,10 @@ def test_unknown_cameras_need_a_mapping(saved, edited):
 def test_statistics_of_another_suite_are_refused(saved):
     policy = load_policy(saved("pi0"))
     assert policy.trained_on == {"tasks": ["libero_goal"]}
-    policy._check_tasks(["libero_goal/3"])
+    policy.check_tasks(["libero_goal/3"])
     with pytest.raises(UserError, match="for libero_goal, not libero_10"):
-        policy._check_tasks(["libero_goal/3", "libero_10/0"])
-    load_policy(saved("pi0"), trust_statistics=True)._check_tasks(["libero_10/0"])
+        policy.check_tasks(["libero_goal/3", "libero_10/0"])
+    load_policy(saved("pi0"), trust_statistics=True).check_tasks(["libero_10/0"])
 
 
 def test_a_tokenizer_that_is_out_of_reach_can_be_given(saved, edited, backbone):

@@ -7,8 +7,8 @@ from contract import Contract
 from scipy.stats import norm
 
 from vla_rl import UserError, checkpoint
+from vla_rl._nn.text import DEFAULT_ENCODER, embed
 from vla_rl.policies import Mini
-from vla_rl.policies._text import DEFAULT_ENCODER, embed
 from vla_rl.types import Observation
 
 HEADS = ["token", "gaussian", "residual", "flow_sde", "flow_noise"]

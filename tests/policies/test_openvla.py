@@ -53,8 +53,8 @@ def check_against_reference(policy, name, obs=SCENES, rows=slice(2)):
     """Through `score` as well, which for the causal variant is another path than its cached decoding."""
     np.testing.assert_allclose(greedy(policy, obs), REFERENCE[name][rows], atol=1e-4 if name == "oft" else 1e-6)
     if name != "oft":
-        inputs = policy._inputs(obs)
-        tokens = policy._draw(inputs, obs.keys, 1, True).choice[:, 0]
+        inputs = policy.prepare_inputs(obs)
+        tokens = policy.draw_chunks(inputs, obs.keys, 1, True).choice[:, 0]
         np.testing.assert_allclose(policy._score(inputs, tokens).log_prob, REFERENCE[f"{name}_best"][rows], atol=1e-3)
 
 
@@ -93,7 +93,7 @@ def test_the_comparison_notices_a_fault(folders, fault):
 
 
 def test_frames_equal_tensorflows(folders):
-    seen = load_policy(folders["openvla"])._inputs(SCENES)["frames"][:, 0, ::13, ::13]
+    seen = load_policy(folders["openvla"]).prepare_inputs(SCENES)["frames"][:, 0, ::13, ::13]
     assert (seen != REFERENCE["pixels"]).sum() <= 1
 
 
@@ -141,10 +141,10 @@ def test_the_imitation_loss_is_least_at_the_policys_own_actions(folders, variant
     """The gripper is left out: its sign does not tell which token was drawn."""
     policy = load_policy(folders[variant])
     own = REFERENCE[variant][:2]
-    loss = policy._imitation(policy._inputs(SCENES), own).numpy()[..., :6]
+    loss = policy.loss_on_inputs(policy.prepare_inputs(SCENES), own).numpy()[..., :6]
     if variant == "oft":
         assert loss.max() < 1e-4
-        moved = policy._imitation(policy._inputs(SCENES), own + 0.08)[..., 0]
+        moved = policy.loss_on_inputs(policy.prepare_inputs(SCENES), own + 0.08)[..., 0]
         np.testing.assert_allclose(moved, 0.1, atol=1e-4)  # q01 to q99 is 1.6 there
     else:
         np.testing.assert_allclose(loss, -REFERENCE[f"{variant}_best"][:2, :, :6], atol=1e-3)
@@ -242,17 +242,17 @@ def test_an_ambiguous_variant_is_refused(copy):
     check_against_reference(load_policy(folder, variant="rlinf"), "rlinf")
     (folder / "modeling_prismatic.py").unlink()
     edit(folder / "config.json", auto_map={"Auto": "openvla/openvla-7b--modeling_prismatic.OpenVLAForActionPrediction"})
-    assert load_policy(folder, "meta")._settings["variant"] == "openvla"
+    assert load_policy(folder, "meta").resolved_settings["variant"] == "openvla"
 
 
 def test_statistics_of_another_suite_or_robot_are_refused(copy):
     folder = copy("openvla")
     policy = load_policy(folder)
-    policy._check_tasks(["libero_object/3"])
+    policy.check_tasks(["libero_object/3"])
     assert policy.trained_on == {"tasks": ["libero_object"]}
     with pytest.raises(UserError, match=r"not for libero_goal.*policy\.statistics=libero_object_no_noops"):
-        policy._check_tasks(["libero_object/3", "libero_goal/3"])
-    load_policy(folder, statistics="libero_object")._check_tasks(["libero_goal/3"])
+        policy.check_tasks(["libero_object/3", "libero_goal/3"])
+    load_policy(folder, statistics="libero_object").check_tasks(["libero_goal/3"])
 
     bridge = load_policy(folder, statistics="bridge_orig", crop=True)
     with pytest.raises(UserError, match="bridge_orig"):

@@ -56,8 +56,8 @@ def test_checkpointing_and_accumulation_leave_the_gradient_alone(vlm):
 
     def gradient(microbatch, **settings):
         policy, found = new_policy(vlm, head="gaussian", **settings), []
-        policy._blocks()[-1].mlp.register_forward_pre_hook(lambda *_: passes.append(torch.is_grad_enabled()))
-        policy._blocks()[0].mlp.fc1.weight.register_hook(found.append)
+        policy.repeated_layers()[-1].mlp.register_forward_pre_hook(lambda *_: passes.append(torch.is_grad_enabled()))
+        policy.repeated_layers()[0].mlp.fc1.weight.register_hook(found.append)
         update(policy, (1.0, -1.0, 0.5), microbatch_size=microbatch)
         return sum(found)
 
@@ -67,12 +67,12 @@ def test_checkpointing_and_accumulation_leave_the_gradient_alone(vlm):
 
 def test_in_bfloat16_small_steps_are_kept_and_no_ratio_starts_clipped(vlm):
     policy = new_policy(vlm, head="token", dtype="bfloat16")
-    weight = policy._blocks()[-1].mlp.up_proj.weight
+    weight = policy.repeated_layers()[-1].mlp.up_proj.weight
     before = weight.detach().clone()
     metrics, _ = update(policy, learning_rate=1e-6, clip_low=1e-4, clip_high=1e-4)
     assert before.dtype == torch.bfloat16 and metrics["clipped"] == 0 and metrics["ratio_gap"] > 0
     assert (weight != before.float()).float().mean() > 0.9
-    (cloning := new_policy(vlm, head="residual", dtype="bfloat16"))._prepare()
+    (cloning := new_policy(vlm, head="residual", dtype="bfloat16")).prepare_training()
     assert {parameter.dtype for parameter in cloning.parameters()} == {torch.float32}
 
 

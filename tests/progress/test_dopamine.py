@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from PIL import Image
 
-from vla_rl._errors import Unusable, UserError
+from vla_rl._support.errors import Unusable, UserError
 from vla_rl.progress._dopamine import MODES, Dopamine, advance, fuse, read_hop
 from vla_rl.progress._prompts import Answer
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from vla_rl._errors import Unusable, UserError
+from vla_rl._support.errors import Unusable, UserError
 from vla_rl.progress._gvl import GVL
 from vla_rl.progress._prompts import Query, Settings
 from vla_rl.progress._topreward import TOPReward

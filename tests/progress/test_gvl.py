@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import spearmanr
 
-from vla_rl._errors import Unusable, UserError
+from vla_rl._support.errors import Unusable, UserError
 from vla_rl.progress._gvl import GVL, parse
 
 FORMS = [

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from vla_rl._errors import Unusable, UserError
+from vla_rl._support.errors import Unusable, UserError
 from vla_rl.progress._topreward import TOPReward, normalise
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from vla_rl._errors import Unusable
+from vla_rl._support.errors import Unusable
 from vla_rl.progress._prompts import Answer
 from vla_rl.progress._vlac import RULES, VLAC, accumulate, read_number, reference
 from vla_rl.types import Clip

@@ -14,8 +14,8 @@ from numpy.testing import assert_allclose
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from vla_rl._errors import UserError
-from vla_rl._vlms.loading import encode
+from vla_rl._nn.vlms.loading import encode
+from vla_rl._support.errors import UserError
 from vla_rl.progress._dopamine import Dopamine
 from vla_rl.progress._gvl import GVL
 from vla_rl.progress._prompts import Query, Settings

@@ -10,8 +10,8 @@ import torch
 from numpy.testing import assert_allclose
 from safetensors.torch import load_file, save_file
 
-from vla_rl._errors import Unusable, UserError
-from vla_rl._vlms.loading import encode, load_vlm
+from vla_rl._nn.vlms.loading import encode, load_vlm
+from vla_rl._support.errors import Unusable, UserError
 from vla_rl.progress._prompts import Query, Settings
 from vla_rl.progress._vlac import VLAC
 

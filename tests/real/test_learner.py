@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from vla_rl._learner import Learner, unaided_parts
 from vla_rl.algorithms import GRPO, PPO
+from vla_rl.deploy._learner import Learner, unaided_parts
 from vla_rl.real._pilot import Step, Take, View
 
 VIEW = View({"wrist": np.zeros((16, 16, 3), np.uint8)}, np.zeros(8, np.float32))

@@ -8,7 +8,7 @@ import mujoco
 import pytest
 
 from vla_rl import UserError
-from vla_rl._files import cache_dir
+from vla_rl._support.files import cache_dir
 from vla_rl.sim import _assets, _bundle, _libero
 from vla_rl.sim.tasks import resolve_tasks
 

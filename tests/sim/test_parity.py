@@ -6,7 +6,7 @@ import signal
 import numpy as np
 import pytest
 
-from vla_rl._parity import compare_episode, compare_tasks, random_actions
+from vla_rl._benchmarks._parity import compare_episode, compare_tasks, random_actions
 from vla_rl.sim._assets import ensure_assets
 from vla_rl.sim.tasks import resolve_tasks
 from vla_rl.types import EpisodeSpec

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from vla_rl import _collective
-from vla_rl._errors import UserError
+from vla_rl._distributed import collective
+from vla_rl._support.errors import UserError
 from vla_rl.algorithms._maths import loss_weights, pool_log_ratios
 from vla_rl.types import Episode
 
@@ -43,7 +43,7 @@ class Batch:
         """One row, from whichever rank has any, for a rank that must run the policy and has nothing to score."""
         own = np.flatnonzero(self.held)[:1]
         return next(
-            {k: v.copy() for k, v in t.items()} for t in _collective.gather(self.trace(own) if len(own) else {}) if t
+            {k: v.copy() for k, v in t.items()} for t in collective.gather(self.trace(own) if len(own) else {}) if t
         )
 
 
@@ -51,5 +51,5 @@ def microbatches(rows: np.ndarray, size: int | None, in_step: bool = False) -> I
     """With `in_step`, every rank yields as many, some of them empty: sharded ranks run each pass together."""
     size = size or max(len(rows), 1)
     count = -(-len(rows) // size)
-    for index in range(max(_collective.gather(count)) if in_step else count):
+    for index in range(max(collective.gather(count)) if in_step else count):
         yield rows[index * size : (index + 1) * size]

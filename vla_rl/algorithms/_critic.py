@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vla_rl._hl_gauss import expectation, histogram
+from vla_rl._nn.hl_gauss import expectation, histogram
 from vla_rl.algorithms._maths import value_loss
 from vla_rl.types import Episode
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vla_rl._errors import check_count, check_flag
+from vla_rl._support.errors import check_count, check_flag
 from vla_rl.algorithms._maths import advantages_to_go, group_advantages
 from vla_rl.algorithms._update import OnPolicy, Run
 from vla_rl.types import Episode

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vla_rl._errors import UserError, check_count, check_flag, check_number
+from vla_rl._support.errors import UserError, check_count, check_flag, check_number
 from vla_rl.algorithms._critic import ValueNetwork, critic_inputs
 from vla_rl.algorithms._maths import adaptive_lambda, gae
 from vla_rl.algorithms._update import OnPolicy, Run

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vla_rl import _collective, _sharding
-from vla_rl._errors import UserError, check_choice, check_count, check_flag, check_number
+from vla_rl._distributed import collective, sharding
+from vla_rl._support.errors import UserError, check_choice, check_count, check_flag, check_number
 from vla_rl.algorithms._batch import Batch, microbatches
 from vla_rl.algorithms._maths import RATIO_LEVELS, clipped_loss, pool_log_ratios
 from vla_rl.protocols import Policy
@@ -69,7 +69,7 @@ class OnPolicy(abc.ABC):
         """Begin training `policy`. `truth_size` counts the numbers in the arm's state and the privileged one."""
         policy.temperature = self.temperature
         self._policy = policy
-        rate = getattr(policy, "_rl_rate", 3e-4) if self.learning_rate is None else self.learning_rate
+        rate = getattr(policy, "rl_learning_rate", 3e-4) if self.learning_rate is None else self.learning_rate
         self._optimizers = {"actor": torch.optim.Adam(policy.rl_parameters(), rate)}
         self._multiplier = torch.tensor(0.001, dtype=torch.float64)  # Lagrange's, on the safety cost
         self._modules: dict[str, torch.nn.Module] = {"constraint": torch.nn.Module()}
@@ -93,8 +93,8 @@ class OnPolicy(abc.ABC):
     ) -> dict[str, float]:
         """`advantages` has one [T] array for each episode. Any number of ranks take the same steps."""
         batch, policy = Batch(episodes, advantages, self.ratio, self.length_normalised), self._policy
-        spare = batch.spare_trace() if _sharding.is_sharded(policy) else None
-        gap = None if getattr(policy, "_exact", True) and not self._lagging else self._rescore(batch)
+        spare = batch.spare_trace() if sharding.is_sharded(policy) else None
+        gap = None if getattr(policy, "scores_exactly", True) and not self._lagging else self._rescore(batch)
         parts = max(round(len(batch) / self.minibatch_size), 1)
         minibatches = [rows for _ in range(self.epochs) for rows in np.array_split(rng.permutation(len(batch)), parts)]
         history: list[dict[str, float]] = []
@@ -107,14 +107,14 @@ class OnPolicy(abc.ABC):
                     shares = np.r_[shares, [share]]
                 else:
                     loss = 0 * policy.score(spare or {}).log_prob.sum()
-                _sharding.backward(policy, loss)
-            shares = np.concatenate(_collective.gather(shares))
+                sharding.backward(policy, loss)
+            shares = np.concatenate(collective.gather(shares))
             kl, clipped, entropy = shares[:, :3].sum(0).tolist()
             gap = float(shares[:, 3].max()) if gap is None else gap  # before any step, sampling and scoring must agree
             if history and self.max_kl is not None and kl > self.max_kl:
                 break
             self._imitate(rng)
-            _sharding.sum_gradients(policy, self._optimizers["actor"].param_groups[0]["params"])
+            sharding.sum_gradients(policy, self._optimizers["actor"].param_groups[0]["params"])
             history.append({"kl": kl, "clipped": clipped, "entropy": entropy, "grad_norm": self._step("actor")})
         means = {name: float(np.mean([entry[name] for entry in history])) for name in history[0]}
         return means | {"ratio_gap": gap or 0.0, "updates": len(history)}
@@ -123,7 +123,7 @@ class OnPolicy(abc.ABC):
         """Add the gradient of the loss on a batch of demonstrations. False if there are none."""
         parts = 0
         for loss in self._demonstration_losses(rng) if self._demonstration_losses else ():
-            _sharding.backward(self._policy, self.imitation * loss)
+            sharding.backward(self._policy, self.imitation * loss)
             parts += 1
         return bool(parts)
 
@@ -151,12 +151,12 @@ class OnPolicy(abc.ABC):
         So the old log-probabilities come from the scoring pass. Returns how far the draws' own were from them.
         """
         gap = 0.0
-        with _sharding.whole(self._policy):
+        with sharding.whole(self._policy):
             for rows in microbatches(np.flatnonzero(batch.held), self.microbatch_size or self.minibatch_size):
                 log_prob = self._policy.score(batch.trace(rows)).log_prob.float().cpu()
                 log_ratio = pool_log_ratios(log_prob - batch.old[rows], batch.ran[rows], self.ratio)[0]
                 gap, batch.old[rows] = max(gap, float(log_ratio.clamp(max=20).expm1().abs().max())), log_prob
-        return max(_collective.gather(gap))
+        return max(collective.gather(gap))
 
     def _step(self, name: str) -> float:
         optimizer = self._optimizers[name]
@@ -188,7 +188,7 @@ class OnPolicy(abc.ABC):
             module.load_state_dict(dict(under(f"{name}.")))
         for name, optimizer in self._optimizers.items():
             moments = {
-                index: {key: _sharding.place(value, parameter) for key, value in under(f"{name}_adam.{index}.")}
+                index: {key: sharding.place(value, parameter) for key, value in under(f"{name}_adam.{index}.")}
                 for index, parameter in enumerate(optimizer.param_groups[0]["params"])
             }
             kept = {index: entry for index, entry in moments.items() if entry}

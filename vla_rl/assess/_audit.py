@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl._console import progress, say
-from vla_rl._errors import Unusable, UserError, check_count
-from vla_rl._report import Report
-from vla_rl._runs import CONFIG, check_unused, write_result
+from vla_rl._output.report import Report
+from vla_rl._output.runs import CONFIG, check_unused, write_result
+from vla_rl._support.console import progress, say
+from vla_rl._support.errors import Unusable, UserError, check_count
 from vla_rl.assess._score import cell, plain
 from vla_rl.assess._trials import KINDS, LOOPS, Trial, loop_frames, recorded, simulated
 from vla_rl.progress._clips import Episodes, Source, check_frames

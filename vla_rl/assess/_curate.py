@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl._console import say
-from vla_rl._errors import check_number
-from vla_rl._files import write_json
-from vla_rl._report import Report
-from vla_rl._runs import CONFIG, check_unused, write_result
+from vla_rl._output.report import Report
+from vla_rl._output.runs import CONFIG, check_unused, write_result
+from vla_rl._support.console import say
+from vla_rl._support.errors import check_number
+from vla_rl._support.files import write_json
 from vla_rl.assess._score import Entry, list_episodes, score_all
-from vla_rl.data._curation import FORMAT
+from vla_rl.data import FORMAT
 from vla_rl.progress._clips import Episodes, Source
 from vla_rl.progress._judge import Judge
 from vla_rl.progress._metrics import step_weights

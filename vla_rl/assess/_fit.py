@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from vla_rl._console import progress, say
-from vla_rl._errors import Unusable, UserError, check_choice, check_count
-from vla_rl._report import Report
-from vla_rl._runs import CONFIG, check_unused, write_result
-from vla_rl._tracking import Tracker
+from vla_rl._output.report import Report
+from vla_rl._output.runs import CONFIG, check_unused, write_result
+from vla_rl._output.tracking import Tracker
+from vla_rl._support.console import progress, say
+from vla_rl._support.errors import Unusable, UserError, check_choice, check_count
 from vla_rl.data import Recording
 from vla_rl.progress import PairwiseCritic
 from vla_rl.progress._base import Model

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from vla_rl._errors import Unusable
+from vla_rl._support.errors import Unusable
 from vla_rl.progress._base import Model
 from vla_rl.progress._clips import Episodes
 from vla_rl.progress._sampling import evenly, spread

@@ -9,8 +9,9 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from vla_rl import _weights, checkpoint
-from vla_rl._hl_gauss import expectation
+from vla_rl import checkpoint
+from vla_rl._nn import storage
+from vla_rl._nn.hl_gauss import expectation
 from vla_rl.policies import Mini
 from vla_rl.types import Observation
 
@@ -52,22 +53,22 @@ class QCritic(nn.Module):
         self.policy, self._bins = policy.requires_grad_(False), bins
         self.action_spec, self.cameras, self.horizon = policy.action_spec, policy.cameras, policy.horizon
         self.image_size = policy.image_size
-        self.twins = TwinQ(policy._config["width"], policy.horizon * policy.action_spec.size, bins)
+        self.twins = TwinQ(policy.config["width"], policy.horizon * policy.action_spec.size, bins)
         self.twins.to(policy.action_scaling.device)
 
     @classmethod
     def load(cls, source: str | os.PathLike, device: str = "cpu") -> "QCritic":
         """From the folder that `vla-rl critic` wrote, its checkpoint, or a hub id."""
-        header, tensors = _weights.read(_weights.locate(str(source), FILE, _MAKERS), "critic", FORMAT, _MAKERS)
+        header, tensors = storage.read(storage.locate(str(source), FILE, _MAKERS), "critic", FORMAT, _MAKERS)
         critic = cls(checkpoint.build(header["config"], tensors["policy.text_vectors"]), header["bins"])
         critic.load_state_dict(tensors)
-        return critic.to(_weights.resolve_device(device))
+        return critic.to(storage.resolve_device(device))
 
     @torch.no_grad()
     def q(self, obs: Observation, actions: np.ndarray) -> np.ndarray:
         """[B, N]: from -1, for a chunk that will never lead to success, to 0."""
         images = {camera: _shrunk(obs.images[camera], self.image_size) for camera in self.cameras}
-        return self._q(self.policy._features(self.policy._inputs(replace(obs, images=images))), actions)
+        return self._q(self.policy.features_of(self.policy.prepare_inputs(replace(obs, images=images))), actions)
 
     def _q(self, features: Tensor, actions: np.ndarray) -> np.ndarray:
         return decode(self.twins(features, self._scaled(actions))).amin(0).cpu().numpy()
@@ -75,11 +76,11 @@ class QCritic(nn.Module):
     def _scaled(self, actions: np.ndarray) -> Tensor:
         """The environment clips at 1, so a chunk that asks for more is no different."""
         centre, spread = self.policy.action_scaling
-        return (self.policy._tensor(actions).float().clamp(-1, 1) - centre) / spread
+        return (self.policy.on_device(actions).float().clamp(-1, 1) - centre) / spread
 
     def _save(self, folder: Path, method: str) -> None:
-        header = {"format": FORMAT, "critic": method, "config": self.policy._config, "bins": self._bins}
-        _weights.write(folder / FILE, header, self.state_dict())
+        header = {"format": FORMAT, "critic": method, "config": self.policy.config, "bins": self._bins}
+        storage.write(folder / FILE, header, self.state_dict())
 
 
 def _shrunk(frames: np.ndarray, size: int) -> np.ndarray:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vla_rl._errors import UserError
-from vla_rl._hl_gauss import histogram
+from vla_rl._nn.hl_gauss import histogram
+from vla_rl._support.errors import UserError
 from vla_rl.critics._critic import SUPPORT, QCritic, decode, value_network
 from vla_rl.critics._transitions import Transitions
 
@@ -42,9 +42,7 @@ class Learner:
         self._critic, self._method, self._expectile, self._conservatism = critic, method, expectile, conservatism
         self._unit = 1 / (1 - discount)  # Cal-QL's weight is for a reward of -1 a decision, not for scaled returns
         self._target = copy.deepcopy(critic.twins).requires_grad_(False)
-        self._value = value_network(critic.policy._config["width"], BINS[method]).to(
-            critic.policy.action_scaling.device
-        )
+        self._value = value_network(critic.policy.config["width"], BINS[method]).to(critic.policy.action_scaling.device)
 
     def train(self, data: Transitions, steps: int) -> Iterator[dict[str, float]]:
         twins = self._critic.twins

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vla_rl._errors import Unusable
+from vla_rl._support.errors import Unusable
 from vla_rl.critics._critic import QCritic
-from vla_rl.data import Recording
-from vla_rl.data._layout import read_steps
+from vla_rl.data import Recording, read_steps
 from vla_rl.types import Observation
 
 _BATCH = 256
@@ -64,7 +63,7 @@ def transitions(recording: Recording, critic: QCritic, discount: float, inner_di
     for rows in np.split(starts, range(_BATCH, len(starts), _BATCH)):
         images = {camera: recording.frames(camera, rows, critic.image_size) for camera in critic.cameras}
         obs = Observation(images, state[rows], [recording.instruction] * len(rows), rows)
-        features.append(policy._features(policy._inputs(obs)))
+        features.append(policy.features_of(policy.prepare_inputs(obs)))
     last = starts + horizon >= length
     costs = -1.0 * (starts[:, None] + np.arange(horizon) < length - 1)
     never = chunk_reward(np.ones(horizon), inner_discount) / (1 - discount)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from vla_rl._errors import Unusable, UserError
-from vla_rl._files import read_json
+from vla_rl._support.errors import Unusable, UserError
+from vla_rl._support.files import read_json
 from vla_rl.data._recording import Recording
 
 FORMAT = 1

@@ -12,7 +12,7 @@ from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
 from PIL import Image, ImageOps
 
-from vla_rl._errors import Unusable
+from vla_rl._support.errors import Unusable
 from vla_rl.data._recording import stamp
 
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".wmv", ".gif")

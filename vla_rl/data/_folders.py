@@ -10,8 +10,8 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from vla_rl._console import say
-from vla_rl._errors import Unusable, UserError
+from vla_rl._support.console import say
+from vla_rl._support.errors import Unusable, UserError
 from vla_rl.data._decode import VIDEO_SUFFIXES, read_still, read_video, timeline
 from vla_rl.data._labels import TABLE_SUFFIXES, Label, read_labels
 from vla_rl.data._names import clean, is_camera, natural, order_cameras, outcome_of, read_name

@@ -10,9 +10,9 @@ from typing import IO
 
 import numpy as np
 
-from vla_rl._console import progress, say
-from vla_rl._errors import Unusable, UserError
-from vla_rl._files import explain
+from vla_rl._support.console import progress, say
+from vla_rl._support.errors import Unusable, UserError
+from vla_rl._support.files import explain
 from vla_rl.data._layout import Layout, read_steps
 from vla_rl.data._recording import Recording
 

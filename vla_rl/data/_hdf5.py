@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import h5py
 import numpy as np
 
-from vla_rl._errors import Unusable, UserError
+from vla_rl._support.errors import Unusable, UserError
 from vla_rl.data._names import clean, natural, order_cameras
 from vla_rl.data._recording import Broken, Conventions, Recording, reading
 from vla_rl.types import LIBERO_ACTIONS

@@ -7,8 +7,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from vla_rl._errors import UserError
-from vla_rl._files import explain
+from vla_rl._support.errors import UserError
+from vla_rl._support.files import explain
 from vla_rl.data._decode import VIDEO_SUFFIXES
 from vla_rl.data._names import clean, outcome_of
 

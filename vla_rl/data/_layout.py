@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl._errors import Unusable, UserError, check_choice, check_count, unknown
+from vla_rl._support.errors import Unusable, UserError, check_choice, check_count, unknown
 from vla_rl.data._recording import Recording
 from vla_rl.types import ActionSpec
 
@@ -94,7 +94,7 @@ def _cameras(episodes: Sequence[Recording], asked: Sequence[str] | Mapping[str, 
 
 
 def _action_spec(episode: Recording, actions: str | Mapping[str, Any] | None, orientation: str | None) -> ActionSpec:
-    declared = None if actions is None else ActionSpec._declared(actions)
+    declared = None if actions is None else ActionSpec.declared(actions)
     if episode._conventions:
         if declared not in (None, episode._conventions.action_spec):
             raise UserError("actions differs from the conventions that the data record. Leave it out.")

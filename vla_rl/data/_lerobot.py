@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl._console import say
-from vla_rl._errors import Unusable, UserError
-from vla_rl._files import read_json
+from vla_rl._support.console import say
+from vla_rl._support.errors import Unusable, UserError
+from vla_rl._support.files import read_json
 from vla_rl.data._decode import read_still, read_video, timeline
 from vla_rl.data._names import clean, order_cameras
 from vla_rl.data._parquet import Rows, read_records

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vla_rl._files import atomic, write_json
+from vla_rl._output.video import VideoWriter
+from vla_rl._support.files import atomic, write_json
 from vla_rl.data._lerobot import FORMAT, IMAGE_PREFIX, SIDECAR
-from vla_rl.data._video import VideoWriter
 from vla_rl.types import ActionSpec
 
 _DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"

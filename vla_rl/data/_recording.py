@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from vla_rl._errors import Unusable, check_count
+from vla_rl._support.errors import Unusable, check_count
 from vla_rl.types import ActionSpec
 
 MAX_SIZE = 4096

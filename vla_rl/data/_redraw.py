@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from vla_rl._errors import UserError
+from vla_rl._support.errors import UserError
 from vla_rl.sim._bundle import load_bundles
 from vla_rl.sim._engine import arm_state
 from vla_rl.sim._physics import fixture_bodies, simulator

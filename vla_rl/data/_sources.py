@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from vla_rl._errors import UserError
-from vla_rl._files import explain
+from vla_rl._support.errors import UserError
+from vla_rl._support.files import explain
 from vla_rl.data._decode import STILL_SUFFIXES, VIDEO_SUFFIXES
 from vla_rl.data._folders import read_lone_video, read_stills, read_videos
 from vla_rl.data._hdf5 import HDF5_SUFFIXES, read_hdf5

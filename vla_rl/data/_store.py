@@ -2,8 +2,8 @@
 
 from pathlib import Path, PurePosixPath
 
-from vla_rl._console import say
-from vla_rl._errors import Unusable, UserError
+from vla_rl._support.console import say
+from vla_rl._support.errors import Unusable, UserError
 
 
 class Store:

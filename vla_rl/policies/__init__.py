@@ -1,5 +1,16 @@
 """Policies: a backbone that reads the scene, and a head that draws action chunks."""
 
+from vla_rl.policies._base import BasePolicy as BasePolicy
+from vla_rl.policies._base import Inputs as Inputs
+from vla_rl.policies._families import FAMILIES as FAMILIES
+from vla_rl.policies._families import open_pretrained as open_pretrained
+from vla_rl.policies._families import recognise as recognise
+from vla_rl.policies._headed import Headed as Headed
+from vla_rl.policies._mini import SETTINGS as SETTINGS
 from vla_rl.policies._mini import Mini
+from vla_rl.policies._pretrained import Pretrained as Pretrained
+from vla_rl.policies._source import Source as Source
+from vla_rl.policies._source import check_tensors as check_tensors
+from vla_rl.policies._vlm import VlmPolicy as VlmPolicy
 
 __all__ = ["Mini"]

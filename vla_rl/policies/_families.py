@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from vla_rl._errors import UserError, check_choice, check_settings
+from vla_rl._support.errors import UserError, check_choice, check_settings
 from vla_rl.policies._lerobot import LeRobot
 from vla_rl.policies._openvla import OpenVLA
 from vla_rl.policies._pretrained import Pretrained
@@ -40,5 +40,5 @@ def open_pretrained(
         torch.manual_seed(seed)
         policy = family(source, device, _DTYPES[tuning["dtype"]], **own)  # type: ignore[call-arg]
         policy._tune(tuning["lora"], tuning["checkpointing"])
-    policy._config = {"base": source.name, "revision": source.revision, "settings": policy._settings | tuning}
+    policy.config = {"base": source.name, "revision": source.revision, "settings": policy.resolved_settings | tuning}
     return policy

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Normal
 
-from vla_rl._errors import check_choice, check_count, check_number
-from vla_rl.policies._noise import Keys, noise, stream
+from vla_rl._nn.noise import Keys, noise, stream
+from vla_rl._support.errors import check_choice, check_count, check_number
 from vla_rl.types import Score
 
 Velocity = Callable[[Tensor, Tensor], Tensor]  # of x [n, L, D] and t [n]: noise minus action, [n, L, D]

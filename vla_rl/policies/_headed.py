@@ -30,22 +30,24 @@ class Headed(BasePolicy):
         for name, size in (("state_scaling", state_size), ("action_scaling", self.action_spec.size)):
             self.register_buffer(name, torch.stack([torch.zeros(size), torch.ones(size)]))
 
-    def _fit_scaling(self, states: np.ndarray, actions: np.ndarray) -> None:
+    def fit_scaling(self, states: np.ndarray, actions: np.ndarray) -> None:
         low, high = actions.min(0), actions.max(0)
-        self.state_scaling[:] = self._tensor(np.stack([states.mean(0), states.std(0).clip(_MIN_STATE_SPREAD)]))
-        self.action_scaling[:] = self._tensor(np.stack([(low + high) / 2, ((high - low) / 2).clip(_MIN_ACTION_SPREAD)]))
+        self.state_scaling[:] = self.on_device(np.stack([states.mean(0), states.std(0).clip(_MIN_STATE_SPREAD)]))
+        self.action_scaling[:] = self.on_device(
+            np.stack([(low + high) / 2, ((high - low) / 2).clip(_MIN_ACTION_SPREAD)])
+        )
 
     def _state(self, inputs: Inputs) -> Tensor:
-        return (self._tensor(inputs["state"]) - self.state_scaling[0]) / self.state_scaling[1]
+        return (self.on_device(inputs["state"]) - self.state_scaling[0]) / self.state_scaling[1]
 
-    def _features(self, inputs: Inputs) -> Tensor:
-        return self._tensor(inputs["features"]) if "features" in inputs else self._encode(inputs).float()
+    def features_of(self, inputs: Inputs) -> Tensor:
+        return self.on_device(inputs["features"]) if "features" in inputs else self._encode(inputs).float()
 
     def _trace(self, inputs: Inputs) -> Inputs:
-        return {"features": self._features(inputs).cpu().numpy()} if self.head.freezes_backbone else inputs
+        return {"features": self.features_of(inputs).cpu().numpy()} if self.head.freezes_backbone else inputs
 
-    def _draw(self, inputs: Inputs, keys: np.ndarray, count: int, greedy: bool) -> Draw:
-        features = self._features(inputs)
+    def draw_chunks(self, inputs: Inputs, keys: np.ndarray, count: int, greedy: bool) -> Draw:
+        features = self.features_of(inputs)
         with _full_precision(features):
             scaled, choice = self.head.draw(features, None if greedy else keys, self.temperature, count)
             single = count == 1 and not greedy
@@ -53,14 +55,14 @@ class Headed(BasePolicy):
         return Draw((self.action_scaling[0] + self.action_scaling[1] * scaled).cpu().numpy(), choice, log_prob)
 
     def _score(self, inputs: Inputs, choice: Tensor) -> Score:
-        features = self._features(inputs)
+        features = self.features_of(inputs)
         with _full_precision(features):
             return self.head.score(features, choice, self.temperature)
 
     def _imitation_loss(self, inputs: Inputs, actions: np.ndarray, during_rl: bool = False) -> Tensor:
-        scaled = (self._tensor(actions) - self.action_scaling[0]) / self.action_scaling[1]
+        scaled = (self.on_device(actions) - self.action_scaling[0]) / self.action_scaling[1]
         with torch.set_grad_enabled(not (during_rl and self.head.freezes_backbone)):
-            features = self._features(inputs)
+            features = self.features_of(inputs)
         with _full_precision(features):
             return self.head.imitation_loss(features, scaled.clamp(-1, 1), during_rl)
 

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.distributions import Categorical, Normal
 from torch.nn import functional as F
 
-from vla_rl._errors import check_choice, check_count
+from vla_rl._nn.noise import Keys, noise
+from vla_rl._support.errors import check_choice, check_count
 from vla_rl.policies._flow import Flow
-from vla_rl.policies._noise import Keys, noise
 from vla_rl.types import Score
 
 _BINS = 64

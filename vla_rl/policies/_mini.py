@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from vla_rl._nn.text import DEFAULT_ENCODER, embed
 from vla_rl.policies._base import Inputs
 from vla_rl.policies._headed import Headed
 from vla_rl.policies._heads import check_head, make_head
-from vla_rl.policies._text import DEFAULT_ENCODER, embed
 from vla_rl.types import LIBERO_ACTIONS, ActionSpec, Observation
 
 SETTINGS = ("head", "horizon", "width", "text_encoder")  # that a user chooses; the rest follows from the scene
@@ -44,13 +44,14 @@ class Mini(Headed):
         super().__init__()
         check_head(head, width, horizon)
         self.cameras, self.image_size, self.horizon, self.action_spec = tuple(cameras), image_size, horizon, action_spec
-        self._config = {
+        self.config = {
             "instructions": list(instructions),
             "cameras": list(cameras),
             "image_size": image_size,
         }
-        self._config |= {"head": head, "horizon": horizon, "width": width, "text_encoder": text_encoder}
-        self._config |= {"state_size": state_size, "action_spec": asdict(action_spec)}
+        self.config |= {"head": head, "horizon": horizon, "width": width, "text_encoder": text_encoder}
+        self.config |= {"state_size": state_size, "action_spec": asdict(action_spec)}
+        self.instructions = tuple(instructions)
         self._text_encoder, self._known = text_encoder, {text: row for row, text in enumerate(instructions)}
 
         if _text_vectors is None:
@@ -69,8 +70,8 @@ class Mini(Headed):
         )
         self.head = make_head(head, width, horizon, action_spec.size)
 
-    def _inputs(self, obs: Observation) -> Inputs:
-        self._check_state(obs, self._config["state_size"])
+    def prepare_inputs(self, obs: Observation) -> Inputs:
+        self._check_state(obs, self.config["state_size"])
         stored = self.text_vectors.cpu()
         text = [
             stored[self._known[text]] if text in self._known else embed(self._text_encoder, text)
@@ -82,9 +83,9 @@ class Mini(Headed):
         }
 
     def _encode(self, inputs: Inputs) -> Tensor:
-        text = self.text(self._tensor(inputs["text"]))
+        text = self.text(self.on_device(inputs["text"]))
         views = [
-            view(self._tensor(inputs[camera]), text) for camera, view in zip(self.cameras, self.views, strict=True)
+            view(self.on_device(inputs[camera]), text) for camera, view in zip(self.cameras, self.views, strict=True)
         ]
         arm = self.arm(self._state(inputs))
         return self.trunk(torch.cat([*views, arm, text], -1))

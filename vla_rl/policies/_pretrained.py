@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vla_rl._errors import UserError, check_count, check_flag, require
+from vla_rl._support.errors import UserError, check_count, check_flag, require
 from vla_rl.policies._base import BasePolicy
 from vla_rl.policies._source import Source
 
@@ -22,7 +22,7 @@ class Pretrained(BasePolicy):
     """
 
     checkpoint_parameters: int  # all that the source's weight files hold, used or not
-    _settings: dict[str, Any]  # the constructor's own, as it resolved them
+    resolved_settings: dict[str, Any]  # the constructor's own, as it resolved them
 
     def __init__(self, source: Source) -> None:
         super().__init__()
@@ -52,14 +52,14 @@ class Pretrained(BasePolicy):
         """Fill `folder` in the source's layout. `changed` has this module's own names, with LoRA merged."""
 
     @property
-    def _released_as(self) -> str | None:
+    def released_as(self) -> str | None:
         """The name of its repository or folder, while it has not been trained."""
         return None if self._changed else Path(self._source.name).name
 
     @property
-    def _rl_rate(self) -> float:
+    def rl_learning_rate(self) -> float:
         """RLinf's with LoRA, and SimpleVLA-RL's without."""
-        return 2e-5 if self._config["settings"]["lora"] else 5e-6
+        return 2e-5 if self.config["settings"]["lora"] else 5e-6
 
     def _use_checkpointing(self) -> None:
         from torch.utils.checkpoint import checkpoint
@@ -72,7 +72,7 @@ class Pretrained(BasePolicy):
 
             return run
 
-        for block in self._blocks():
+        for block in self.repeated_layers():
             block.forward = recomputed(block.forward)  # type: ignore[method-assign]
 
     def _tune(self, lora: int | None, checkpointing: bool) -> None:
@@ -100,23 +100,23 @@ class Pretrained(BasePolicy):
         inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=targets), self)
         self.eval()
 
-    def _prepare(self) -> None:
+    def prepare_training(self) -> None:
         """A step of 1e-5 would vanish in bfloat16, so what is trained is kept in float32."""
-        self._mixed = not self._exact
+        self._mixed = not self.scores_exactly
         for name, parameter in self.named_parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()
                 self._changed.add(_plain(name))
 
-    def _precision(self) -> AbstractContextManager:
+    def precision(self) -> AbstractContextManager:
         device = next(self.parameters()).device.type
         return torch.autocast(device, torch.bfloat16, enabled=self._mixed, cache_enabled=False)
 
     @property
-    def _exact(self) -> bool:
+    def scores_exactly(self) -> bool:
         return not self._mixed and all(parameter.dtype == torch.float32 for parameter in self.parameters())
 
-    def _stored(self) -> dict[str, Tensor]:
+    def stored_tensors(self) -> dict[str, Tensor]:
         heads = {id(tensor) for head in self._heads() for tensor in head.state_dict(keep_vars=True).values()}
         tensors = {_plain(name): tensor for name, tensor in self.state_dict(keep_vars=True).items()}
         return {name: own.detach() for name, own in tensors.items() if name in self._changed or id(own) in heads}
@@ -134,7 +134,7 @@ class Pretrained(BasePolicy):
     @torch.no_grad()
     def _merged(self) -> dict[str, Tensor]:
         """What training changed, with each adapter folded into its layer's weight."""
-        changed = {name: tensor for name, tensor in self._stored().items() if ".lora_" not in name}
+        changed = {name: tensor for name, tensor in self.stored_tensors().items() if ".lora_" not in name}
         for name, module in self.named_modules():
             if hasattr(module, "lora_A"):
                 layer: Any = module

@@ -13,8 +13,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from vla_rl._errors import UserError
-from vla_rl._files import read_json
+from vla_rl._support.errors import UserError
+from vla_rl._support.files import read_json
 
 Shapes = Mapping[str, tuple[int, ...] | None]  # None: only the index is here, and it gives no shapes
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vla_rl._errors import UserError, check_flag
-from vla_rl._vlms.loading import encode, load_vlm
+from vla_rl._nn.vlms.loading import encode, load_vlm
+from vla_rl._support.errors import UserError, check_flag
 from vla_rl.policies._base import Inputs
 from vla_rl.policies._headed import Headed
 from vla_rl.policies._heads import check_head, make_head
@@ -40,8 +40,8 @@ class VlmPolicy(Headed, Pretrained):
         super().__init__(source)
         check_head(head, width, horizon)
         check_flag("policy.freeze_backbone", freeze_backbone)
-        self._settings = {"head": head, "horizon": horizon, "width": width, "freeze_backbone": freeze_backbone}
-        self._settings["_layout"] = _layout
+        self.resolved_settings = {"head": head, "horizon": horizon, "width": width, "freeze_backbone": freeze_backbone}
+        self.resolved_settings["_layout"] = _layout
         self.cameras, self.image_size, self.horizon = tuple(_layout["cameras"]), _layout["image_size"], horizon
         self.action_spec, self._frozen = ActionSpec.from_json(_layout["action_spec"]), freeze_backbone
 
@@ -68,15 +68,15 @@ class VlmPolicy(Headed, Pretrained):
         return False
 
     @property
-    def _encodes_once(self) -> bool:
+    def encodes_once(self) -> bool:
         return self._frozen
 
     @property
-    def _rl_rate(self) -> float:
-        return 3e-4 if self._frozen or self.head.freezes_backbone else super()._rl_rate
+    def rl_learning_rate(self) -> float:
+        return 3e-4 if self._frozen or self.head.freezes_backbone else super().rl_learning_rate
 
-    def _inputs(self, obs: Observation) -> Inputs:
-        self._check_state(obs, self._settings["_layout"]["state_size"])
+    def prepare_inputs(self, obs: Observation) -> Inputs:
+        self._check_state(obs, self.resolved_settings["_layout"]["state_size"])
         inputs = {camera: obs.images[camera] for camera in self.cameras} | {"text": np.array(obs.instruction)}
         if self._frozen:
             with torch.no_grad():
@@ -84,7 +84,7 @@ class VlmPolicy(Headed, Pretrained):
         return inputs | {"state": obs.state}
 
     def _encode(self, inputs: Inputs) -> Tensor:
-        pooled = self._tensor(inputs["pooled"]) if self._frozen else self._pooled(inputs)
+        pooled = self.on_device(inputs["pooled"]) if self._frozen else self._pooled(inputs)
         return self.top["trunk"](torch.cat([self.top["scene"](pooled), self.top["arm"](self._state(inputs))], -1))
 
     def _pooled(self, inputs: Inputs) -> Tensor:
@@ -108,13 +108,18 @@ class VlmPolicy(Headed, Pretrained):
     def _heads(self) -> list[nn.Module]:
         return [self.top, self.head]
 
-    def _blocks(self) -> list[nn.Module]:
+    def repeated_layers(self) -> list[nn.Module]:
         from transformers.modeling_layers import GradientCheckpointingLayer
 
         return [module for module in self.vlm.modules() if isinstance(module, GradientCheckpointingLayer)]
 
     def _conventions(self) -> dict[str, Any]:
-        return {"backbone": self._source.name, "head": self._settings["head"], "prompt": _PROMPT, "frames": "upright"}
+        return {
+            "backbone": self._source.name,
+            "head": self.resolved_settings["head"],
+            "prompt": _PROMPT,
+            "frames": "upright",
+        }
 
     def _export(self, folder: Path, changed: dict[str, Tensor]) -> None:
         raise UserError("A VLM's layout has no place for an action head. Share the checkpoint's folder as it is.")

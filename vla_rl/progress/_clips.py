@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from vla_rl._errors import Unusable, check_count
+from vla_rl._support.errors import Unusable, check_count
 from vla_rl.data import Recording, read_episodes
 from vla_rl.progress._base import Model
 from vla_rl.progress._sampling import evenly

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from vla_rl._errors import Unusable, UserError, check_choice, check_count, check_number
+from vla_rl._support.errors import Unusable, UserError, check_choice, check_count, check_number
 from vla_rl.progress._prompts import Answer, Query, Settings, as_text, fill, read_template
 from vla_rl.progress._vlm import VLMModel, chain, confidence
 from vla_rl.types import Clip

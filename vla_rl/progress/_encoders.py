@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vla_rl._errors import UserError
+from vla_rl._support.errors import UserError
 from vla_rl.progress._sampling import spread
 
 _BATCH = 32

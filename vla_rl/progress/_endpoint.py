@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 import numpy as np
 from PIL import Image
 
-from vla_rl._errors import UserError, read_key, require
+from vla_rl._support.errors import UserError, read_key, require
 from vla_rl.progress._prompts import Answer, Query, shorten
 
 # Servers give status 400 both for one bad request and for a set-up under which every request fails.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vla_rl._errors import Unusable, check_count, check_number
+from vla_rl._support.errors import Unusable, check_count, check_number
 from vla_rl.progress._prompts import Prompt, Query, Settings, as_text, builtin, fill, read_template
 from vla_rl.progress._vlm import VLMModel, confidence
 from vla_rl.types import Clip

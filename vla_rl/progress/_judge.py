@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from vla_rl._errors import Unusable, UserError
+from vla_rl._support.errors import Unusable, UserError
 from vla_rl.progress._base import Model
 from vla_rl.protocols import ProgressModel
 from vla_rl.types import Clip

@@ -6,8 +6,8 @@ import numpy as np
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import cdist
 
-from vla_rl._errors import Unusable, check_count
-from vla_rl._weights import resolve_device
+from vla_rl._nn.storage import resolve_device
+from vla_rl._support.errors import Unusable, check_count
 from vla_rl.progress._base import Model
 from vla_rl.progress._encoders import Encoder
 from vla_rl.progress._sampling import spread

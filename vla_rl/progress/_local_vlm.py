@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vla_rl._errors import UserError
-from vla_rl._vlms.loading import encode, load_vlm
+from vla_rl._nn.vlms.loading import encode, load_vlm
+from vla_rl._support.errors import UserError
 from vla_rl.progress._prompts import Answer, Query
 
 # Models whose vision tower treats each image alone and hands on only its last layer, with the tower's name.

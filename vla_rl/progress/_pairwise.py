@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vla_rl import _weights
-from vla_rl._errors import UserError
-from vla_rl.policies._text import DEFAULT_ENCODER
+from vla_rl._nn import storage
+from vla_rl._nn.text import DEFAULT_ENCODER
+from vla_rl._support.errors import UserError
 from vla_rl.progress._base import Model
 from vla_rl.progress._encoders import Encoder
 from vla_rl.progress._labels import changed
@@ -51,7 +51,7 @@ class PairwiseCritic(Model):
             "image_size": image_size,
         }
         self._config |= {"encoder": encoder, "vlm": vlm, "few_shot": few_shot}
-        target = _weights.resolve_device(device)
+        target = storage.resolve_device(device)
         self._reader: GridReader | VlmReader = (
             VlmReader(vlm, target)
             if vlm
@@ -65,8 +65,8 @@ class PairwiseCritic(Model):
     @classmethod
     def load(cls, source: str | os.PathLike, device: str = "auto") -> "PairwiseCritic":
         """From the folder that `progress fit` wrote, its checkpoint, or a hub id."""
-        path = _weights.locate(str(source), FILE, _MAKERS)
-        header, tensors = _weights.read(path, "progress", FORMAT, _MAKERS)
+        path = storage.locate(str(source), FILE, _MAKERS)
+        header, tensors = storage.read(path, "progress", FORMAT, _MAKERS)
         with torch.random.fork_rng([]):
             critic = cls(**header["config"], device=device, _text_vectors=tensors.get("reader.text_vectors"))
         if {name: own.shape for name, own in critic._learned().items()} != {n: t.shape for n, t in tensors.items()}:
@@ -94,7 +94,7 @@ class PairwiseCritic(Model):
 
     def _save(self, folder: Path) -> None:
         header = {"format": FORMAT, "progress": "pairwise", "config": self._config, "trained_on": self.trained_on}
-        _weights.write(folder / FILE, header, self._learned())
+        storage.write(folder / FILE, header, self._learned())
 
     def _learned(self) -> dict[str, Tensor]:
         """A pretrained model's own weights stay where they came from."""

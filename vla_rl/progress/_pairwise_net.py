@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from vla_rl._hl_gauss import centres, histogram
-from vla_rl.policies._text import embed
+from vla_rl._nn.hl_gauss import centres, histogram
+from vla_rl._nn.text import embed
 from vla_rl.progress._encoders import Encoder
 
 WIDTH = 128

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
-from vla_rl._errors import UserError
+from vla_rl._support.errors import UserError
 from vla_rl.progress._labels import done_labels
 from vla_rl.progress._pairwise import PairwiseCritic
 from vla_rl.progress._pairwise_net import GridReader

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vla_rl._errors import UserError, require
-from vla_rl._vlms.loading import encode, load_vlm
+from vla_rl._nn.vlms.loading import encode, load_vlm
+from vla_rl._support.errors import UserError, require
 from vla_rl.progress._pairwise_net import WIDTH
 
 _RANK = 16

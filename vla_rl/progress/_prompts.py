@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from vla_rl._errors import UserError
-from vla_rl._vlms import Prompt
+from vla_rl._nn.vlms import Prompt
+from vla_rl._support.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vla_rl._errors import Unusable, UserError, check_count, check_flag, check_number
+from vla_rl._support.errors import Unusable, UserError, check_count, check_flag, check_number
 from vla_rl.progress._prompts import Answer, Query, Settings, as_text, builtin, fill, read_template
 from vla_rl.progress._sampling import evenly
 from vla_rl.progress._vlm import VLMModel

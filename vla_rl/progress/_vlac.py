@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from vla_rl._errors import Unusable, check_choice, check_count, check_flag
+from vla_rl._support.errors import Unusable, check_choice, check_count, check_flag
 from vla_rl.progress._prompts import Answer, Prompt, Query, Settings, as_text, builtin, fill
 from vla_rl.progress._vlm import VLMModel, chain, confidence
 from vla_rl.types import Clip

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl._errors import Unusable, UserError, check_count, check_number
-from vla_rl._files import cache_dir, write_text
+from vla_rl._support.errors import Unusable, UserError, check_count, check_number
+from vla_rl._support.files import cache_dir, write_text
 from vla_rl.progress._base import Model
 from vla_rl.progress._endpoint import Endpoint
 from vla_rl.progress._prompts import Answer, Query

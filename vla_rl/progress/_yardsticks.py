@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vla_rl._errors import Unusable
+from vla_rl._support.errors import Unusable
 from vla_rl.progress._base import Model
 from vla_rl.types import Clip
 

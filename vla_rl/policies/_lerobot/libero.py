@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from vla_rl._errors import UserError, check_choice
+from vla_rl._support.errors import UserError, check_choice
 from vla_rl.policies._source import Source
 from vla_rl.types import LIBERO_ACTIONS, ActionSpec
 

@@ -24,7 +24,7 @@ from lerobot.utils.hub import split_hub_reference
 from torch import Tensor, nn
 from transformers import SmolVLMConfig
 
-from vla_rl._errors import UserError, check_count
+from vla_rl._support.errors import UserError, check_count
 from vla_rl.policies._flow import Velocity
 from vla_rl.policies._source import Source
 

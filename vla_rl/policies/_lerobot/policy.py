@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vla_rl._errors import UserError, check_count, check_flag
+from vla_rl._support.errors import UserError, check_count, check_flag
 from vla_rl.policies._base import Draw, Inputs
 from vla_rl.policies._flow import Flow, Velocity
 from vla_rl.policies._lerobot import libero
@@ -90,7 +90,7 @@ class LeRobot(Pretrained):
         if acting:
             self._network.use_tokenizer(self._processors.start(tokenizer, backbone, self._network.vocabulary))
             weights.load(source, self.model, self._stored_as, device)
-        self._settings = {
+        self.resolved_settings = {
             "flow": flow,
             "flow_steps": flow_steps,
             "noise_level": noise_level,
@@ -108,11 +108,11 @@ class LeRobot(Pretrained):
     def recognises(cls, config: dict[str, Any]) -> bool:
         return config.get("type") in list(_NAMES)
 
-    def _check_tasks(self, tasks: list[str]) -> None:
-        if not self._settings["trust_statistics"]:
+    def check_tasks(self, tasks: list[str]) -> None:
+        if not self.resolved_settings["trust_statistics"]:
             libero.check_suites(self._suites, tasks)
 
-    def _inputs(self, obs: Observation) -> Inputs:
+    def prepare_inputs(self, obs: Observation) -> Inputs:
         self._check_state(obs, libero.STATE_SIZE)
         # lerobot's LIBERO data is the official frame turned by 180 degrees: the upright one, mirrored.
         frames = {
@@ -129,20 +129,20 @@ class LeRobot(Pretrained):
 
     def _velocity(self, inputs: Inputs, count: int = 1) -> Velocity:
         length = inputs["mask"].sum(1).max()  # nothing attends to padding, and pi0.5's prompts are mostly that
-        features = self._tensor(inputs["features"])
+        features = self.on_device(inputs["features"])
         return self._network.velocity(
             features.view(torch.bfloat16) if features.itemsize == 2 else features,
-            self._tensor(inputs["tokens"][:, :length]),
-            self._tensor(inputs["mask"][:, :length]),
-            self._tensor(inputs["state"]),
+            self.on_device(inputs["tokens"][:, :length]),
+            self.on_device(inputs["mask"][:, :length]),
+            self.on_device(inputs["state"]),
             count,
         )
 
     def _blank(self, rows: int) -> Tensor:
         """What the flow runs on: [rows, L, D], with the actions' numbers padded to D."""
-        return self._tensor(np.zeros((rows, self.model.config.chunk_size, self.model.config.max_action_dim), "f"))
+        return self.on_device(np.zeros((rows, self.model.config.chunk_size, self.model.config.max_action_dim), "f"))
 
-    def _draw(self, inputs: Inputs, keys: np.ndarray, count: int, greedy: bool) -> Draw:
+    def draw_chunks(self, inputs: Inputs, keys: np.ndarray, count: int, greedy: bool) -> Draw:
         velocity, like = self._velocity(inputs, count), self._blank(len(keys))
         ends, choice, log_prob = self.flow.draw(velocity, like, keys, self.temperature, count, greedy)
         actions = self._processors.unscale(ends[:, :, : self.horizon, : LIBERO_ACTIONS.size].cpu())
@@ -166,12 +166,15 @@ class LeRobot(Pretrained):
         return error[:, :horizon, :size] ** 2
 
     def _backbone(self) -> list[nn.Module]:
-        return [self._network.expert, *([] if self._settings["freeze_backbone"] else self._network.prefix_layers())]
+        return [
+            self._network.expert,
+            *([] if self.resolved_settings["freeze_backbone"] else self._network.prefix_layers()),
+        ]
 
     def _heads(self) -> list[nn.Module]:
-        return [*self._network.projections(self._settings["freeze_backbone"]), self.flow]
+        return [*self._network.projections(self.resolved_settings["freeze_backbone"]), self.flow]
 
-    def _blocks(self) -> list[nn.Module]:
+    def repeated_layers(self) -> list[nn.Module]:
         """The MLPs, which hold most of a layer. lerobot takes SmolVLA's layers apart, and attention writes a cache."""
         layers = (layer for module in self._backbone() for layer in module.modules())
         return [layer.get_submodule("mlp") for layer in layers if hasattr(layer, "mlp")]
@@ -193,7 +196,7 @@ class LeRobot(Pretrained):
         """The network that sets flow-noise's deviations only explores, and has no place in this layout."""
         own = {name.removeprefix("model."): tensor for name, tensor in changed.items() if name.startswith("model.")}
         self._source.copy_to(folder, {self._stored_as[name]: tensor for name, tensor in own.items()})
-        acting = {"n_action_steps": self.horizon, self._network.steps_field: self._settings["flow_steps"]}
+        acting = {"n_action_steps": self.horizon, self._network.steps_field: self.resolved_settings["flow_steps"]}
         (folder / "config.json").write_text(json.dumps(self._source.json("config.json") | acting, indent=4))
 
 

@@ -21,7 +21,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from vla_rl._errors import UserError, check_count
+from vla_rl._support.errors import UserError, check_count
 from vla_rl.policies._base import Inputs
 from vla_rl.policies._lerobot.libero import ACTION, STATE
 from vla_rl.policies._source import Source

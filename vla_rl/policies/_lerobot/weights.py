@@ -5,7 +5,7 @@ import math
 import torch
 from torch import nn
 
-from vla_rl._errors import UserError
+from vla_rl._support.errors import UserError
 from vla_rl.policies._source import Source, check_tensors
 
 _EMBEDDINGS = "paligemma_with_expert.paligemma.model.language_model.embed_tokens.weight"

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from vla_rl._errors import UserError
+from vla_rl._support.errors import UserError
 from vla_rl.policies._source import Shapes, Source, check_tensors
 
 ADAPTER = "lora_adapter/"

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical, Normal
 
-from vla_rl._errors import UserError, check_flag
-from vla_rl._files import write_json
+from vla_rl._nn.noise import Keys, noise
+from vla_rl._support.errors import UserError, check_flag
+from vla_rl._support.files import write_json
 from vla_rl.policies._base import Draw, Inputs
-from vla_rl.policies._noise import Keys, noise
 from vla_rl.policies._openvla import files, frames, units
 from vla_rl.policies._openvla.network import LM_HEAD, Backbone, l1_head, shapes_of
 from vla_rl.policies._openvla.recipe import NOTE, Recipe
@@ -55,7 +55,7 @@ class OpenVLA(Pretrained):
         config = source.json("config.json")
         given = {"variant": variant, "statistics": statistics, "libero": libero}
         self._recipe = recipe = Recipe(source, config, given | {"cameras": cameras, "crop": crop, "adapter": adapter})
-        self._settings, self._frozen = recipe.settings | {"freeze_backbone": freeze_backbone}, freeze_backbone
+        self.resolved_settings, self._frozen = recipe.settings | {"freeze_backbone": freeze_backbone}, freeze_backbone
         self._causal, self._gaussian = recipe.variant in (None, "openvla"), recipe.variant == "oft"
         self.cameras, self.horizon = tuple(recipe.cameras), 1 if self._causal else _CHUNK
         # Of another robot, no file tells more than the data set's name.
@@ -156,7 +156,7 @@ class OpenVLA(Pretrained):
         if config.get(NOTE, {}) != recipe.unusual:
             write_json(folder / "config.json", config | {NOTE: recipe.unusual})
 
-    def _inputs(self, obs: Observation) -> Inputs:
+    def prepare_inputs(self, obs: Observation) -> Inputs:
         if missing := [camera for camera in self.cameras if camera not in obs.images]:
             raise UserError(f"The policy needs the camera {missing[0]}. Supply it, or rename it with policy.cameras=.")
         views = np.stack([self._frames(obs.images[camera]) for camera in self.cameras], 1)
@@ -164,7 +164,7 @@ class OpenVLA(Pretrained):
         if self.proprio_projector:
             self._check_state(obs, STATE_SIZE)
             inputs["state"] = self._state_bounds.scale(obs.state).astype(np.float32)
-        if self._encodes_once:
+        if self.encodes_once:
             with torch.no_grad():
                 return {"hidden": self._hidden(inputs).float().cpu().numpy()}
         return inputs
@@ -190,15 +190,17 @@ class OpenVLA(Pretrained):
         """Embeddings [B, T, D] of BOS, patches, state, padding and text, and which are real. All rows end together."""
         prompts = [self._prompt(text) for text in inputs["text"]]
         length = max(map(len, prompts))
-        ids = self._tensor(np.array([row[:1] + [-1] * (length - len(row)) + row[1:] for row in prompts]))
-        text, views = self._embed(ids.clamp(min=0)), self._tensor(inputs["frames"]).flatten(0, 1)
+        ids = self.on_device(np.array([row[:1] + [-1] * (length - len(row)) + row[1:] for row in prompts]))
+        text, views = self._embed(ids.clamp(min=0)), self.on_device(inputs["frames"]).flatten(0, 1)
         pixels = [
             ((frames.bicubic(views, tower.side) / 255 - mean) / deviation).movedim(3, 1)
-            for tower, (mean, deviation) in zip(self.backbone.towers, self._tensor(self._pixel_statistics), strict=True)
+            for tower, (mean, deviation) in zip(
+                self.backbone.towers, self.on_device(self._pixel_statistics), strict=True
+            )
         ]
         seen = [self.backbone.see(pixels).reshape(len(ids), -1, self.backbone.width)]
         if self.proprio_projector:
-            seen.append(_apply(self.proprio_projector, self._tensor(inputs["state"]))[:, None])
+            seen.append(_apply(self.proprio_projector, self.on_device(inputs["state"]))[:, None])
         sequence = torch.cat([text[:, :1], *(part.to(text.dtype) for part in seen), text[:, 1:]], 1)
         return sequence, nn.functional.pad(ids[:, 1:] >= 0, (sequence.shape[1] - length + 1, 0), value=True)
 
@@ -208,7 +210,7 @@ class OpenVLA(Pretrained):
     def _hidden(self, inputs: Inputs, tokens: Tensor | None = None) -> Tensor:
         """[B, H, A, D]. Each number is read one position before its own. Only the causal variant needs its `tokens`."""
         if "hidden" in inputs:
-            return self._tensor(inputs["hidden"])
+            return self.on_device(inputs["hidden"])
         prefix, real = self._prefix(inputs)
         count = self.horizon * ACTION_SIZE
         if self._causal and tokens is not None:
@@ -248,7 +250,7 @@ class OpenVLA(Pretrained):
                 state = self.backbone.read(latest, _longer(real, step + 1), True, cache)[:, 0]
         return torch.stack(tokens, 1).view(-1, count, 1, ACTION_SIZE), torch.stack(logits, 1)[::count, None]
 
-    def _draw(self, inputs: Inputs, keys: np.ndarray, count: int, greedy: bool) -> Draw:
+    def draw_chunks(self, inputs: Inputs, keys: np.ndarray, count: int, greedy: bool) -> Draw:
         seeds = None if greedy else keys
         if self._causal:
             choice, outputs = self._decode(inputs, seeds, count)
@@ -271,12 +273,12 @@ class OpenVLA(Pretrained):
     def _imitation_loss(self, inputs: Inputs, actions: np.ndarray, during_rl: bool = False) -> Tensor:
         scaled = self._action_bounds.scale(units.from_libero(actions) if self._recipe.libero else actions)
         if self._gaussian:
-            return (self._outputs(self._hidden(inputs)) - self._tensor(scaled.astype(np.float32))).abs()
-        tokens = self._tensor(units.to_tokens(scaled))
+            return (self._outputs(self._hidden(inputs)) - self.on_device(scaled.astype(np.float32))).abs()
+        tokens = self.on_device(units.to_tokens(scaled))
         return -Categorical(logits=self._outputs(self._hidden(inputs, tokens)), validate_args=False).log_prob(tokens)
 
     @property
-    def _encodes_once(self) -> bool:
+    def encodes_once(self) -> bool:
         """The causal variant's hidden states depend on the tokens that are drawn."""
         return self._frozen and not self._causal
 
@@ -287,10 +289,10 @@ class OpenVLA(Pretrained):
         before = [self.proprio_projector] if self.proprio_projector and not self._frozen else []
         return [*before, self.action_head, self.spread]
 
-    def _blocks(self) -> list[nn.Module]:
+    def repeated_layers(self) -> list[nn.Module]:
         return [*(block for tower in self.backbone.towers for block in tower.blocks), *self.backbone.llama.layers]
 
-    def _check_tasks(self, tasks: list[str]) -> None:
+    def check_tasks(self, tasks: list[str]) -> None:
         self._recipe.check_tasks(tasks)
 
     def _conventions(self) -> dict[str, Any]:

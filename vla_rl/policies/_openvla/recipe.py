@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from vla_rl._errors import UserError, check_choice, check_flag
+from vla_rl._support.errors import UserError, check_choice, check_flag
 from vla_rl.policies._openvla.files import ADAPTER, side_file
 from vla_rl.policies._source import Source
 

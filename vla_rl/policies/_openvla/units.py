@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl._errors import UserError
+from vla_rl._support.errors import UserError
 
 ACTION_SIZE, STATE_SIZE, BINS = 7, 8, 256
 _EDGES = np.linspace(-1, 1, BINS)

@@ -1,0 +1,76 @@
+"""Any actor's optional members, and the check of what it returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from vla_rl._adapters.members import class_name, require_members
+from vla_rl._support.errors import UserError
+from vla_rl.protocols import Actor
+from vla_rl.types import ActionSpec, Observation, Sample
+
+_REQUIRED = {
+    "action_spec": "an ActionSpec that says what its actions mean",
+    "cameras": "a tuple with the names of the cameras that it reads",
+    "sample(obs, greedy)": "which returns a Sample",
+}
+
+
+@dataclass(frozen=True)
+class ActorTraits:
+    """The optional members of `protocols.Actor`, and those that only built-in actors have."""
+
+    image_size: int | None
+    horizon: int | None
+    takes_tensors: bool
+    instructions: tuple[str, ...]
+    trained_on: dict[str, Any]
+    needs_simulator: bool
+    check_tasks: Callable[[list[str]], None]
+    candidates: Callable[[Observation, int], np.ndarray] | None
+    has_temperature: bool
+    can_learn: bool
+    decoding: str | None  # how it picks a chunk, if that is neither greedy nor one sample
+    released_as: str | None  # the name of the published checkpoint that it still equals
+    resolved_settings: dict[str, Any] | None  # a published checkpoint's settings, with defaults filled in
+
+
+def actor_traits(actor: Actor) -> ActorTraits:
+    """Check that `actor` is one, and return what else it offers."""
+    require_members(actor, "Actor", _REQUIRED)
+    if not isinstance(actor.action_spec, ActionSpec):
+        raise UserError(f"{class_name(actor)}.action_spec must be an ActionSpec, such as vla_rl.types.LIBERO_ACTIONS.")
+    if isinstance(actor.cameras, str):
+        raise UserError(f"{class_name(actor)}.cameras must be a tuple of names, as in ({actor.cameras!r},).")
+    return ActorTraits(
+        image_size=getattr(actor, "image_size", None),
+        horizon=getattr(actor, "horizon", None),
+        takes_tensors=getattr(actor, "takes_tensors", False),
+        instructions=tuple(getattr(actor, "instructions", ())),
+        trained_on=getattr(actor, "trained_on", {}),
+        needs_simulator=getattr(actor, "needs_simulator", False),
+        check_tasks=getattr(actor, "check_tasks", lambda names: None),
+        candidates=getattr(actor, "candidates", None),
+        has_temperature=hasattr(actor, "temperature"),
+        can_learn=hasattr(actor, "score"),
+        decoding=getattr(actor, "decoding", None),
+        released_as=getattr(actor, "released_as", None),
+        resolved_settings=getattr(actor, "resolved_settings", None),
+    )
+
+
+def check_sample(actor: Actor, sample: Sample, rows: int) -> None:
+    """Refuse what `actor.sample` returned for `rows` rows, unless it has the protocol's types and shapes."""
+    method = f"{class_name(actor)}.sample"
+    if not isinstance(sample, Sample):
+        raise UserError(f"{method} must return a vla_rl.types.Sample, not a {type(sample).__name__}.")
+    if not isinstance(sample.actions, np.ndarray):
+        raise UserError(f"{method} must return `actions` as a NumPy array, not a {type(sample.actions).__name__}.")
+    shape = sample.actions.shape
+    size = actor.action_spec.size
+    if len(shape) not in (2, 3) or shape[0] != rows or shape[-1] != size or 0 in shape:
+        raise UserError(f"{method} returned `actions` of shape {list(shape)}, not [B, H, A] = [{rows}, H, {size}].")
+    if not np.isfinite(sample.actions).all():
+        raise UserError(f"{method} returned `actions` that hold NaN or infinity. They must be finite.")

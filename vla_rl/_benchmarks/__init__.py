@@ -1,0 +1,1 @@
+"""Speed, parity, and the experiments behind the docs' figures."""

@@ -1,0 +1,1 @@
+"""Several ranks: messages between them, and one policy divided among them."""

@@ -1,0 +1,1 @@
+"""Layers, pretrained encoders and weight files that several kinds of model share."""

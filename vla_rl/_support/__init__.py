@@ -1,0 +1,1 @@
+"""What every part needs: errors, files, the console, statistics, and this process's rank."""

@@ -1,0 +1,86 @@
+"""The cache folder, and writes that leave either the whole file or nothing."""
+
+import errno
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from vla_rl._support.errors import UserError
+
+
+def cache_dir() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "vla-rl"
+    return Path(os.environ.get("VLA_RL_CACHE") or default).expanduser().absolute()
+
+
+def explain(error: OSError, path: object = None) -> UserError:
+    """A failed write, as a message with its remedy."""
+    where = path or error.filename or "a file"
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return UserError(f"The disk is full while writing {where}. Free space, or move out= or VLA_RL_CACHE.")
+    return UserError(f"Cannot use {where}: {error.strerror or error}. Check the path and its permissions.")
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path beside `path`, and move it there if the block succeeds. A folder must be new."""
+    scratch = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield scratch
+        if scratch.is_file():
+            with scratch.open("rb") as file:
+                os.fsync(file.fileno())
+        scratch.replace(path)
+    except OSError as error:
+        raise explain(error, path) from error
+    finally:
+        if scratch.is_dir():
+            shutil.rmtree(scratch, ignore_errors=True)
+        elif scratch.exists():
+            scratch.unlink()
+
+
+@contextmanager
+def exclusive(path: Path, wait: bool = True) -> Iterator[None]:
+    """Hold the lock for `path`, so that one process at a time fills it."""
+    lock = FileLock(path.with_name(f".{path.name}.lock"))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=wait)
+    except Timeout:
+        raise UserError(f"Another process is writing {path.parent}. Wait for it, or choose another out=.") from None
+    except OSError as error:
+        raise explain(error, path.parent) from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
+    write_text(path, json.dumps(value, indent=indent, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def read_json(path: Path, remedy: str) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())  # from bytes, json detects UTF-16 and a byte-order mark
+    except FileNotFoundError:
+        raise UserError(f"{path} is missing. {remedy}") from None
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} is damaged ({error}). {remedy}") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} is damaged (not a JSON object). {remedy}")
+    return value

@@ -1,0 +1,1 @@
+"""openpi's websocket protocol, as the server and the client both need it."""

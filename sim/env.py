@@ -17,6 +17,7 @@ from vla_rl._support.ranks import local_size
 from vla_rl.sim import _goals
 from vla_rl.sim._bundle import Bundle, load_bundles, usable_cores
 from vla_rl.sim._engine import Engine, Reading, Start, checked_chunks, names
+from vla_rl.sim._objects import object_poses
 from vla_rl.sim._render.view import CAMERAS
 from vla_rl.sim._row_engine import RowEngine
 from vla_rl.sim._starts import Shift, Starts
@@ -201,6 +202,10 @@ class LiberoEnv(VectorEnv):
             "instruction": [self._episodes[row].instruction for row in range(self.num_envs)],
             "sim_state": [state.copy() for state in self._column("sim_state")],
             "fixtures": [poses.copy() for poses in self._column("fixtures")],
+            "objects": [
+                object_poses(self._bundles[task], self._readings[row].sim_state, self._readings[row].fixtures)
+                for row, task in enumerate(self._task)
+            ],
             "progress": reports[:, _goals.PROGRESS].copy(),
             "stage": [_goals.STAGES[int(stage)] for stage in reports[:, _goals.STAGE]],
             "cost": moved * reports[:, _goals.COST],

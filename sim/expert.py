@@ -33,9 +33,11 @@ class ScriptedExpert:
         rows = zip(obs.info["task"], obs.info["sim_state"], obs.info["fixtures"], strict=True)
         return Sample(np.array([[self._act(*row)] for row in rows], np.float32))
 
-    def _check_tasks(self, tasks: list[str]) -> None:
+    def check_tasks(self, tasks: list[str]) -> None:
         if any(task.partition("/")[0] in OTHER_SIMULATORS for task in tasks):
             raise UserError("The scripted expert knows only LIBERO's tasks. Give another policy=.")
+
+    _check_tasks = check_tasks  # TRANSITIONAL
 
     def _act(self, task: str, state: np.ndarray, fixtures: np.ndarray) -> np.ndarray:
         with self._simulator(task) as sim:

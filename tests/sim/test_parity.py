@@ -31,7 +31,7 @@ def test_states_and_verdicts_equal_the_official_ones(task):
     assert records[-1]["official"], "the expert's actions should solve the task in the official simulator too"
 
 
-def test_start_seed_and_draw_mean_what_the_published_harnesses_do(make_env, run_python, tmp_path):
+def test_start_seed_draw_and_object_poses_mean_what_they_do_in_libero(make_env, run_python, tmp_path):
     """Against LIBERO driven directly, without our official engine in between."""
     code = """
 import sys, numpy as np
@@ -50,7 +50,10 @@ for _ in range(4):
 env.set_init_state(_libero.read_starts(root / "init_files/libero_spatial" / task.init_states_file)[11])
 for action in [[0, 0, 0, 0, 0, 0, -1]] * 10 + [[0.5, -0.5, -1, 0.2, 0, 0, 1]] * 5:
     obs = env.step(action)[0]
-np.savez(sys.argv[2], state=env.get_sim_state(), hand=obs["robot0_eef_pos"], fingers=obs["robot0_gripper_qpos"])
+env.sim.forward()
+poses = {name: np.r_[env.sim.data.xpos[body], env.sim.data.xquat[body]] for name, body in env.env.obj_body_id.items()}
+arm = {"hand": obs["robot0_eef_pos"], "fingers": obs["robot0_gripper_qpos"]}
+np.savez(sys.argv[2], state=env.get_sim_state(), names=list(poses), poses=list(poses.values()), **arm)
 """
     run_python(code, ensure_assets(), tmp_path / "official.npz")
     official = np.load(tmp_path / "official.npz")
@@ -61,6 +64,9 @@ np.savez(sys.argv[2], state=env.get_sim_state(), hand=obs["robot0_eef_pos"], fin
     np.testing.assert_allclose(
         obs["state"][0, [0, 1, 2, 6, 7]], np.r_[official["hand"], official["fingers"]], atol=1e-6
     )
+    (objects,) = info["objects"]
+    assert set(objects) == set(official["names"]) > {"akita_black_bowl_1", "wooden_cabinet_1", "flat_stove_1"}
+    np.testing.assert_allclose([objects[name] for name in official["names"]], official["poses"], atol=1e-6)
 
 
 def test_spatial_5_settles_with_its_bowl_on_the_ramekin(make_env):

@@ -17,7 +17,7 @@ from vla_rl._output.runs import CONFIG, check_unused, write_result
 from vla_rl._output.tracking import Tracker, check_trackers
 from vla_rl._support.console import progress, say
 from vla_rl._support.errors import UserError, check_choice, check_count, check_number
-from vla_rl.algorithms.loss_on_inputs import clone
+from vla_rl.algorithms._imitation import clone
 from vla_rl.data import Layout, Recording, decoded, find_layout, read_curation, read_episodes
 from vla_rl.policies import SETTINGS, BasePolicy, Headed, Mini, VlmPolicy, open_pretrained
 

@@ -1,0 +1,20 @@
+"""The settings of `vla-rl demos`."""
+
+from dataclasses import dataclass
+
+from vla_rl._settings.fields import Settings, setting
+
+
+@dataclass(kw_only=True)
+class DemosSettings(Settings):
+    """What `record_demos` records."""
+
+    episodes: int = setting(50, "successes to keep, for each task", low=1, high=100_000)
+    mistakes: int = setting(
+        0, "more episodes for each task, with a stall, a drop, a retry or the wrong object", high=100_000
+    )
+    rollouts: bool = setting(
+        False, "true: record the policy's sampled episodes as they come, failures too, with no pushes"
+    )
+    disturbance: float = setting(0.2, "the share of the time during which the arm is pushed", high=0.8)
+    seed: int = setting(0, "of the placements and the pushes")

@@ -1,0 +1,48 @@
+"""The settings of `vla-rl sft`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vla_rl._settings.fields import MAX_SEED, PathLike, Settings, setting
+
+TRACKERS = ("tensorboard", "wandb")
+ORIENTATIONS = ("upright", "mirrored", "upside_down", "rotated")
+
+
+@dataclass(kw_only=True)
+class LayoutSettings(Settings):
+    """How a policy will see a data set."""
+
+    cameras: Sequence[str] | Mapping[str, str] | None = setting(
+        None, "null: the data's. [a, b] chooses; {agentview: a, wrist: b} also renames"
+    )
+    image_size: int | None = setting(None, "null: the data's, which must then be square", low=16, high=1024)
+    actions: str | Mapping[str, Any] | None = setting(
+        None, "for data that do not record it: libero, or the fields of an ActionSpec"
+    )
+    orientation: str | None = setting(
+        None,
+        "for data that do not record it, how the stored frames look: upright, mirrored, upside_down or rotated",
+        choices=ORIENTATIONS,
+    )
+
+
+@dataclass(kw_only=True)
+class SftSettings(LayoutSettings):
+    """What `sft` clones, into which policy, and for how long."""
+
+    data: PathLike | None = setting(None, "a run of `vla-rl demos`, a LeRobot folder or hub id, or LIBERO HDF5")
+    curation: PathLike | None = setting(None, "a run of `vla-rl progress curate`, or its curation.json")
+    policy: Any = setting(
+        "mini", "or the folder or hub id of a VLM, which gets a new head, or of a policy to go on training"
+    )
+    steps: int = setting(3000, "optimiser steps", low=1, high=100_000_000)
+    batch_size: int = setting(64, "frames in one optimiser step, over all ranks", low=1, high=65_536)
+    microbatch_size: int | None = setting(
+        None, "the most frames in one pass; null: as many of a batch as fit", low=1, high=100_000_000
+    )
+    learning_rate: float | None = setting(None, "null: 1e-3 for new weights, 2e-4 with LoRA, 2e-5 for pretrained ones")
+    seed: int = setting(0, "of the new weights and the batches", high=MAX_SEED)
+    device: str = setting("auto", "cpu, cuda, cuda:N or mps; auto takes a GPU if there is one")
+    trackers: Sequence[str] = setting((), "tensorboard, wandb", choices=TRACKERS, kind="tracker")

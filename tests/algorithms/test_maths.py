@@ -3,8 +3,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from vla_rl.algorithms.loss_on_inputs import chunk_targets
 
+from vla_rl.algorithms._imitation import chunk_targets
 from vla_rl.algorithms._maths import (
     advantages_to_go,
     clipped_loss,

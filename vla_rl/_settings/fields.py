@@ -62,6 +62,11 @@ class Settings:
             check_value(f"{self.section}{name}", getattr(self, name), annotation, rule)
 
 
+def with_default(settings: type[Settings], name: str, default: Any) -> Any:
+    """Declare an inherited field again, with another default and the same rule."""
+    return dataclasses.field(default=default, metadata={"rule": rules(settings)[name][1]})
+
+
 def rules(settings: type[Settings]) -> dict[str, tuple[Any, Rule]]:
     """Return the annotation and rule of each field that `setting` declared."""
     declared = [field for field in dataclasses.fields(settings) if "rule" in field.metadata]

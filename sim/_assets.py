@@ -115,3 +115,6 @@ def _unpack(wheel: Path, folder: Path) -> None:
                     (folder / name).write_bytes(archive.read(member))
     except zipfile.BadZipFile:
         raise UserError(f"The download of {wheel.name} is damaged. Run `pip cache purge`, then try again.") from None
+
+
+asset_digests = digests

@@ -11,6 +11,8 @@ import numpy as np
 from vla_rl._support.errors import UserError
 from vla_rl.sim._bundle import Bundle, load_bundles
 from vla_rl.sim._expert import plan
+from vla_rl.sim._expert.mistakes import MISTAKES as MISTAKES
+from vla_rl.sim._expert.mistakes import Mistake
 from vla_rl.sim._expert.scene import scene_of
 from vla_rl.sim._physics import Simulator, simulator
 from vla_rl.sim.tasks import OTHER_SIMULATORS, resolve_tasks
@@ -30,10 +32,13 @@ class ScriptedExpert:
         self._bundles: dict[str, Bundle] = {}
 
     def sample(self, obs: Observation, greedy: bool = True) -> Sample:
+        """Return one action for each row, from the simulator's state in `obs.info`. It is never random."""
         rows = zip(obs.info["task"], obs.info["sim_state"], obs.info["fixtures"], strict=True)
-        return Sample(np.array([[self._act(*row)] for row in rows], np.float32))
+        chunks = [[self._act(task, state, fixtures)] for task, state, fixtures in rows]
+        return Sample(np.array(chunks, np.float32))
 
     def check_tasks(self, tasks: list[str]) -> None:
+        """Refuse the tasks of other simulators."""
         if any(task.partition("/")[0] in OTHER_SIMULATORS for task in tasks):
             raise UserError("The scripted expert knows only LIBERO's tasks. Give another policy=.")
 
@@ -49,3 +54,33 @@ class ScriptedExpert:
         if task not in self._bundles:
             self._bundles[task] = load_bundles(resolve_tasks(task))[0]
         return simulator(self._bundles[task])
+
+
+class MistakenExpert(ScriptedExpert):
+    """The expert, made to go wrong in one of the ways that policies do. Progress models are audited on its episodes.
+
+    | `mistake` | What happens |
+    |---|---|
+    | `stall` | It stops for good |
+    | `drop` | It lets go, and travels on with an empty hand |
+    | `retry` | It lets go, and tries again |
+    | `wrong_object` | It does the task with a bystander. With no bystander, or nothing to carry, it drops instead |
+    """
+
+    def __init__(self, mistake: str) -> None:
+        super().__init__()
+        self._kind = mistake
+        self._episodes: dict[int, Mistake] = {}  # by the episode's seed
+
+    def sample(self, obs: Observation, greedy: bool = True) -> Sample:
+        """Return one action for each row, and end each episode some steps after its mistake."""
+        actions = []
+        done = []
+        for row, (seed, step) in enumerate(obs.keys.tolist()):
+            if step == 0:
+                self._episodes[seed] = Mistake(self._kind, seed)
+            with self._simulator(obs.info["task"][row]) as sim:
+                decision = self._episodes[seed].decide(sim, obs.info, row, step)
+            actions.append([decision.action])
+            done.append(decision.done)
+        return Sample(np.array(actions, np.float32), done=np.array(done))

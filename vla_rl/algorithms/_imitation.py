@@ -1,4 +1,5 @@
 """Behaviour cloning of action chunks."""
+# TRANSITIONAL: the whole file. Its contents are in vla_rl._imitation.
 
 from collections.abc import Callable, Iterator
 

@@ -20,7 +20,7 @@ from vla_rl._support.files import atomic
 
 
 def write(path: Path, header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    tensors = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     text = json.dumps(header)
     with atomic(path) as scratch:
         scratch.write_bytes(save(tensors, {"vla_rl": text, "sha256": _digest(text, tensors)}))
@@ -57,7 +57,7 @@ def locate(source: str, file: str, makers: str) -> Path:
     for candidate in (path, path / file, path / "checkpoint" / file):
         if candidate.is_file():
             return candidate
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not path.parent.exists():
+    if is_hub_id(source):
         from huggingface_hub import hf_hub_download
 
         try:
@@ -69,7 +69,12 @@ def locate(source: str, file: str, makers: str) -> Path:
     raise UserError(f"There is no checkpoint at {source}. Give a folder that {makers} wrote.")
 
 
-def resolve_device(name: str | torch.device) -> torch.device:
+def is_hub_id(name: str) -> bool:
+    """Return whether `name` has the form OWNER/NAME, where OWNER is no folder here."""
+    return re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) is not None and not Path(name).parent.exists()
+
+
+def resolve_device(name: str | torch.device, allow_meta: bool = False) -> torch.device:
     try:
         device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
         if device == torch.device("cuda") and ranks.size() > 1:

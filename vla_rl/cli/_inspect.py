@@ -22,12 +22,12 @@ def inspect(source: str, settings: dict[str, Any], out: Path | None, gpus: int) 
     conventions = {"cameras": list(policy.cameras), "image_size": policy.image_size, "horizon": policy.horizon}
     conventions["actions"] = asdict(policy.action_spec)  # type: ignore[assignment]
     if isinstance(policy, Pretrained):
-        shapes = policy._source.shapes()
+        shapes = policy.source.shapes()
         checked = "names and shapes fit" if None not in shapes.values() else "names fit; shapes need the weight files"
         result |= {"checkpoint_parameters": policy.checkpoint_parameters, "checkpoint_tensors": len(shapes) or None}
         result |= {"tensors": checked if shapes else "not checked: there is no weight file or index"}
         result |= {"base": policy.config["base"], "settings": _public(policy.config["settings"])}
-        conventions |= policy._conventions()
+        conventions |= policy.conventions()
     else:
         result |= {"checkpoint_parameters": _count(policy.parameters()), "tensors": "names and shapes fit"}
         conventions |= {"head": policy.config["head"], "frames": "upright"}

@@ -1,11 +1,14 @@
 """Open a published checkpoint as the family that it belongs to."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 import torch
 
-from vla_rl._support.errors import UserError, check_choice, check_settings
+from vla_rl._settings.fields import rules
+from vla_rl._settings.policies import TuningSettings
+from vla_rl._support.errors import UserError, check_settings
 from vla_rl.policies._lerobot import LeRobot
 from vla_rl.policies._openvla import OpenVLA
 from vla_rl.policies._pretrained import Pretrained
@@ -14,31 +17,34 @@ from vla_rl.policies._vlm import VlmPolicy
 
 FAMILIES: dict[str, Any] = {family.family: family for family in (OpenVLA, LeRobot, VlmPolicy)}
 _DTYPES = {"auto": None, "float32": torch.float32, "bfloat16": torch.bfloat16}
-_TUNING = {"dtype": "auto", "lora": None, "checkpointing": False}
 
 
 def recognise(source: Source) -> type[Pretrained]:
-    config = source.json("config.json") if "config.json" in source.files else {}
+    """Return the family that these files belong to."""
     for family in FAMILIES.values():
-        if family.recognises(config):
+        if family.recognises_files(source):
             return family
+    config = source.config()
     kind = config.get("model_type") or config.get("type")
+    lacking = f"policy, but a {kind} model," if kind else "checkpoint"
     raise UserError(
-        f"There is no {f'policy, but a {kind} model,' if kind else 'checkpoint'} at {source.name}. Give a folder that "
-        "`vla-rl sft` or `vla-rl train` wrote, or an OpenVLA, SmolVLA, pi0 or pi0.5 checkpoint."
+        f"There is no {lacking} at {source.name}. Give a folder that `vla-rl sft` or `vla-rl train` wrote, or an "
+        "OpenVLA, SmolVLA, pi0 or pi0.5 checkpoint."
     )
 
 
 def open_pretrained(
     family: type[Pretrained], source: Source, device: torch.device, settings: Mapping[str, Any], seed: int = 0
 ) -> Pretrained:
-    check_settings(family, settings.keys() - {"_layout"}, _TUNING)
-    tuning = {key: settings.get(key, default) for key, default in _TUNING.items()}
-    check_choice("policy.dtype", tuning["dtype"], _DTYPES)
-    own = {key: value for key, value in settings.items() if key not in _TUNING}
+    """Return `source` as a policy of `family`. `settings` holds the family's own, and those of `TuningSettings`."""
+    shared = rules(TuningSettings)
+    check_settings(family, settings.keys() - {"_layout"}, shared)
+    tuning = TuningSettings(**{key: value for key, value in settings.items() if key in shared})
+    own = {key: value for key, value in settings.items() if key not in shared}
     with torch.random.fork_rng([]):  # new heads and adapters start alike on every rank
         torch.manual_seed(seed)
-        policy = family(source, device, _DTYPES[tuning["dtype"]], **own)  # type: ignore[call-arg]
-        policy._tune(tuning["lora"], tuning["checkpointing"])
-    policy.config = {"base": source.name, "revision": source.revision, "settings": policy.resolved_settings | tuning}
+        policy = family(source, device, _DTYPES[tuning.dtype], **own)  # type: ignore[call-arg]
+        policy.set_trainable(tuning)
+    all_settings = policy.resolved_settings | asdict(tuning)
+    policy.config = {"base": source.name, "revision": source.revision, "settings": all_settings}
     return policy

@@ -87,7 +87,7 @@ class Mini(Headed):
         views = [
             view(self.on_device(inputs[camera]), text) for camera, view in zip(self.cameras, self.views, strict=True)
         ]
-        arm = self.arm(self._state(inputs))
+        arm = self.arm(self._scaled_state(inputs))
         return self.trunk(torch.cat([*views, arm, text], -1))
 
 

@@ -85,7 +85,9 @@ class VlmPolicy(Headed, Pretrained):
 
     def _encode(self, inputs: Inputs) -> Tensor:
         pooled = self.on_device(inputs["pooled"]) if self._frozen else self._pooled(inputs)
-        return self.top["trunk"](torch.cat([self.top["scene"](pooled), self.top["arm"](self._state(inputs))], -1))
+        return self.top["trunk"](
+            torch.cat([self.top["scene"](pooled), self.top["arm"](self._scaled_state(inputs))], -1)
+        )
 
     def _pooled(self, inputs: Inputs) -> Tensor:
         """[B, 2 * hidden]. Padding goes on the right, where a causal model cannot see it and no position shifts."""
@@ -113,9 +115,9 @@ class VlmPolicy(Headed, Pretrained):
 
         return [module for module in self.vlm.modules() if isinstance(module, GradientCheckpointingLayer)]
 
-    def _conventions(self) -> dict[str, Any]:
+    def conventions(self) -> dict[str, Any]:
         return {
-            "backbone": self._source.name,
+            "backbone": self.source.name,
             "head": self.resolved_settings["head"],
             "prompt": _PROMPT,
             "frames": "upright",

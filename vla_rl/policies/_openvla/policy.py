@@ -85,7 +85,7 @@ class OpenVLA(Pretrained):
         return config.get("model_type") == "openvla"
 
     def _build(self, config: dict[str, Any]) -> None:
-        source, found = self._source, self._source.shapes()
+        source, found = self.source, self.source.shapes()
         try:
             self.backbone = Backbone(config, found)
             end = self.backbone.vocabulary - config.get("pad_to_multiple_of", 64)
@@ -107,7 +107,7 @@ class OpenVLA(Pretrained):
         self.checkpoint_parameters = sum(map(math.prod, [*self.backbone.stored_shapes.values(), *beside]))
 
     def _load(self, device: torch.device, dtype: torch.dtype) -> None:
-        source, recipe = self._source, self._recipe
+        source, recipe = self.source, self._recipe
         self._action_bounds = Bounds.read(recipe.statistics, str(recipe.key), "action", ACTION_SIZE)
         if self.proprio_projector:
             self._state_bounds = Bounds.read(recipe.statistics, str(recipe.key), "proprio", STATE_SIZE)
@@ -129,20 +129,20 @@ class OpenVLA(Pretrained):
         return {
             f"{part}.{key}": tensor
             for part, name in self._recipe.side_files.items()
-            for key, tensor in files.read_side_file(self._source, name, shapes_of(self.get_submodule(part))).items()
+            for key, tensor in files.read_side_file(self.source, name, shapes_of(self.get_submodule(part))).items()
         }
 
     def _adapter(self) -> files.Adapter | None:
-        return files.Adapter(self._source, self.backbone.stored_shapes) if self._recipe.adapter else None
+        return files.Adapter(self.source, self.backbone.stored_shapes) if self._recipe.adapter else None
 
     def _weights(self, adapter: files.Adapter | None) -> Iterator[tuple[str, Tensor]]:
-        return ((name, adapter.fold(name, tensor) if adapter else tensor) for name, tensor in self._source.tensors())
+        return ((name, adapter.fold(name, tensor) if adapter else tensor) for name, tensor in self.source.tensors())
 
     def _export(self, folder: Path, changed: dict[str, Tensor]) -> None:
         def under(part: str) -> dict[str, Tensor]:
             return {name.partition(".")[2]: own for name, own in changed.items() if name.startswith(f"{part}.")}
 
-        source, recipe, adapter, replaced = self._source, self._recipe, self._adapter(), under("backbone")
+        source, recipe, adapter, replaced = self.source, self._recipe, self._adapter(), under("backbone")
         for name, tensor in self._weights(adapter):
             if name == LM_HEAD and not self._gaussian:
                 replaced[name] = tensor.clone()
@@ -295,7 +295,7 @@ class OpenVLA(Pretrained):
     def check_tasks(self, tasks: list[str]) -> None:
         self._recipe.check_tasks(tasks)
 
-    def _conventions(self) -> dict[str, Any]:
+    def conventions(self) -> dict[str, Any]:
         recipe = self._recipe
         resize = "bicubic to 224 px" if recipe.variant == "rlinf" else "JPEG, Lanczos-3 to 224 px"
         steps = ["mirrored"] * recipe.libero + [resize] + ["centre crop of 90% of the area"] * recipe.crop

@@ -1,0 +1,22 @@
+"""Save and load policies: vla-rl's own checkpoints, those of a user's class, and published ones.
+
+A checkpoint says how to rebuild a policy, and holds its weights; of a pretrained one, only those that training changed.
+It never decides what is imported: a class of the user's is built only if the caller names it.
+"""
+
+from vla_rl._nn.storage import resolve_device as resolve_device
+from vla_rl.checkpoint._custom import new_policy
+from vla_rl.checkpoint._file import FILE as FILE
+from vla_rl.checkpoint._file import FORMAT as FORMAT
+from vla_rl.checkpoint._file import TRAINER as TRAINER
+from vla_rl.checkpoint._file import Stored as Stored
+from vla_rl.checkpoint._file import read as read
+from vla_rl.checkpoint._loading import build as build
+from vla_rl.checkpoint._loading import find_vlm as find_vlm
+from vla_rl.checkpoint._loading import load_policy
+from vla_rl.checkpoint._loading import restore as restore
+from vla_rl.checkpoint._saving import check_savable as check_savable
+from vla_rl.checkpoint._saving import export_policy, save_policy
+from vla_rl.checkpoint._saving import write as write
+
+__all__ = ["export_policy", "load_policy", "new_policy", "save_policy"]

@@ -1,0 +1,112 @@
+"""A policy checkpoint on disk: one file with a header, and the shard files that the header lists.
+
+A run's latest checkpoint also holds the trainer's tensors, under the prefix "trainer.". docs/formats.md has the layout.
+"""
+
+import re
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vla_rl._distributed import collective, sharding
+from vla_rl._nn import storage
+from vla_rl._support import ranks
+from vla_rl._support.errors import UserError
+
+FORMAT = 1  # of a built-in policy
+CUSTOM_FORMAT = 2  # of a user's class: the header adds `class` and `arguments`
+FILE = "policy.safetensors"
+TRAINER = "trainer."
+SHARD_FILE = re.compile(r"shards-[\w-]+/\d+\.safetensors")
+_MAKERS = "`vla-rl sft` or `vla-rl train`"
+
+
+class Stored(Mapping[str, Tensor]):
+    """A checkpoint's tensors, left in their files. Each is put together from the ranks' shards when it is asked for."""
+
+    def __init__(self, parts: dict[str, list[Tensor]]) -> None:
+        self._parts = parts
+
+    def __getitem__(self, name: str) -> Tensor:
+        parts = self._parts[name]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._parts
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parts)
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def under(self, prefix: str) -> "Stored":
+        """Return the tensors whose names start with `prefix`, named without it."""
+        names = [name for name in self._parts if name.startswith(prefix)]
+        return Stored({name.removeprefix(prefix): self._parts[name] for name in names})
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Return the shape of each of the policy's tensors. The trainer's are left out."""
+        return {name: _joined_shape(parts) for name, parts in self._parts.items() if not name.startswith(TRAINER)}
+
+
+def read(path: Path) -> tuple[dict[str, Any], Stored]:
+    """Return the header and tensors of the checkpoint file at `path`, once its checksums hold."""
+    header, tensors = storage.read(path, "policy", CUSTOM_FORMAT, _MAKERS, mapped=True)
+    parts = {name: [tensor] for name, tensor in tensors.items()}
+    for file in _shard_files(header, path):
+        _, shard = storage.read(path.parent / file, "shard", FORMAT, _MAKERS, mapped=True)
+        for name, tensor in shard.items():
+            parts.setdefault(name, []).append(tensor)
+    return header, Stored(parts)
+
+
+def write_files(folder: Path, header: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    """Write a checkpoint. Every rank calls this, and only the first one's header is kept.
+
+    Shards are written first, so the one rename that points to them is still atomic.
+    """
+    sharded = {name: tensor for name, tensor in tensors.items() if sharding.is_shard(tensor)}
+    whole = {name: tensor for name, tensor in tensors.items() if name not in sharded}
+    shard_files = _write_rank_shards(folder, sharded) if sharded else []
+    if ranks.leads():
+        if shard_files:
+            header = header | {"shards": shard_files}
+        storage.write(folder / FILE, header, whole)
+        _remove_other_shards(folder, shard_files)
+    collective.gather()
+
+
+def _write_rank_shards(folder: Path, sharded: Mapping[str, Any]) -> list[str]:
+    """Write this rank's part of each tensor. Return every rank's file, once all are there."""
+    subfolder = collective.gather(f"shards-{uuid.uuid4().hex[:8]}")[0]
+    files = [f"{subfolder}/{rank}.safetensors" for rank in range(ranks.size())]
+    own = {name: tensor.to_local() for name, tensor in sharded.items()}
+    storage.write(folder / files[ranks.rank()], {"format": FORMAT, "shard": ranks.rank()}, own)
+    collective.gather()
+    return files
+
+
+def _remove_other_shards(folder: Path, shard_files: list[str]) -> None:
+    in_use = {(folder / file).parent for file in shard_files}
+    for subfolder in set(folder.glob("shards-*")) - in_use:
+        shutil.rmtree(subfolder, ignore_errors=True)
+
+
+def _shard_files(header: dict[str, Any], path: Path) -> list[str]:
+    """A header may point only into its own folder."""
+    files = header.get("shards", [])
+    if not isinstance(files, list) or not all(SHARD_FILE.fullmatch(str(file)) for file in files):
+        raise UserError(f"The checkpoint {path} names files that are not its own shards. Use another.")
+    return files
+
+
+def _joined_shape(parts: list[Tensor]) -> tuple[int, ...]:
+    if len(parts) == 1:
+        return tuple(parts[0].shape)
+    return (sum(len(part) for part in parts), *parts[0].shape[1:])

@@ -1,0 +1,86 @@
+"""Write a policy as a checkpoint, or in the layout that it was published in."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from vla_rl._adapters.actor import actor_traits
+from vla_rl._support import ranks
+from vla_rl._support.errors import UserError
+from vla_rl._support.files import atomic
+from vla_rl.checkpoint._card import write_policy_card
+from vla_rl.checkpoint._custom import class_of, dotted_name, remembered_arguments
+from vla_rl.checkpoint._file import CUSTOM_FORMAT, FORMAT, TRAINER, write_files
+from vla_rl.policies import Mini, Pretrained
+from vla_rl.protocols import Actor
+
+
+def save_policy(policy: Actor, folder: str | os.PathLike) -> None:
+    """Write `folder`/policy.safetensors, replacing one that is there, and a model card beside it.
+
+    The policy is a built-in one, or any `torch.nn.Module` that is an `Actor`.
+    """
+    write(policy, Path(folder), {}, None)
+
+
+def export_policy(policy: Actor, folder: str | os.PathLike) -> None:
+    """Write a published policy into a new folder, in the layout that it came in, with what it has learned."""
+    if not isinstance(policy, Pretrained):
+        raise UserError("Only a published policy has another layout. Share this checkpoint's folder as it is.")
+    if Path(folder).exists():
+        raise UserError(f"{folder} exists, and nothing is ever overwritten. Give a new folder.")
+    with atomic(Path(folder)) as scratch:
+        scratch.mkdir()
+        policy.export(scratch)
+        write_policy_card(scratch, policy, _header(policy), exported=True)
+
+
+def write(
+    policy: Actor, folder: Path, trainer_tensors: Mapping[str, Tensor], trainer_state: dict[str, Any] | None
+) -> None:
+    """Write a checkpoint that also holds a trainer's tensors and its plain state. Every rank calls this."""
+    tensors = stored_tensors(policy)
+    for name, tensor in trainer_tensors.items():
+        tensors[TRAINER + name] = tensor
+    header = _header(policy) | {"trainer": trainer_state}
+    if ranks.leads():
+        write_policy_card(folder, policy, header, exported=False)
+    write_files(folder, header, tensors)
+
+
+def check_savable(policy: Actor) -> None:
+    """Refuse a policy that no checkpoint can hold. Call this before long work."""
+    stored_tensors(policy)
+
+
+def stored_tensors(policy: object) -> dict[str, Tensor]:
+    """Return the live tensors that a checkpoint of `policy` holds."""
+    if isinstance(policy, Pretrained):
+        return policy.stored_tensors()
+    name = type(policy).__name__
+    if not isinstance(policy, nn.Module):
+        raise UserError(f"{name} cannot be saved. Make it a torch.nn.Module: a checkpoint holds its state_dict().")
+    tensors = dict(policy.state_dict())
+    for key, value in tensors.items():
+        if not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
+            raise UserError(f"`{key}` in the state_dict() of {name} must be a tensor of known shape, to be saved.")
+        if key.startswith(TRAINER):
+            raise UserError(f"Checkpoints reserve the name `trainer`. Rename that attribute of {name}.")
+    return tensors
+
+
+def _header(policy: Any) -> dict[str, Any]:
+    header: dict[str, Any] = {"format": FORMAT, "policy": "custom", "config": {}}
+    if isinstance(policy, Mini | Pretrained):
+        header.update(policy=policy.family, config=policy.config)
+    header["trained_on"] = actor_traits(policy).trained_on
+    if isinstance(policy, Pretrained):
+        header["base_fingerprint"] = policy.source.fingerprint
+    elif class_of(policy) is not Mini:
+        header["format"] = CUSTOM_FORMAT
+        header["class"] = dotted_name(class_of(policy))
+        header["arguments"] = remembered_arguments(policy)
+    return header

@@ -10,7 +10,7 @@ import torch
 from vla_rl import UserError
 from vla_rl.checkpoint import load_policy
 from vla_rl.cli import main
-from vla_rl.data import _frames, _lerobot_writer, read_episodes
+from vla_rl.data import LeRobotWriter, _frames, read_episodes
 from vla_rl.data._layout import find_layout
 from vla_rl.policies import _mini
 from vla_rl.sft import sft
@@ -28,7 +28,7 @@ def no_text_encoder(monkeypatch):
 
 def record(root, commands=(1.0, -1.0), length=8, picture=PICTURE, instructions=None):
     """An episode for each command, all in the same scene. Those with a negative one fail."""
-    writer = _lerobot_writer.LeRobotWriter(root, LIBERO_ACTIONS, {"tasks": ["libero_object/0"]}, episodes_a_file=1)
+    writer = LeRobotWriter(root, LIBERO_ACTIONS, {"tasks": ["libero_object/0"]}, episodes_a_file=1)
     for command, instruction in zip(commands, instructions or ["lift"] * len(commands), strict=True):
         columns = {"observation.state": np.zeros((length, 8), np.float32)}
         columns["action"] = np.zeros((length, 7), np.float32) + np.reshape(command, (-1, 1))

@@ -15,8 +15,7 @@ from vla_rl.critic import train_critic
 from vla_rl.critics import QCritic
 from vla_rl.critics._offline import conservative_gap, expectile_weights
 from vla_rl.critics._transitions import chunk_reward, discounted_returns, transitions
-from vla_rl.data import read_episodes
-from vla_rl.data._lerobot_writer import LeRobotWriter
+from vla_rl.data import LeRobotWriter, read_episodes
 from vla_rl.rewards import SuccessReward
 from vla_rl.steering import Steered
 from vla_rl.train import train

@@ -14,7 +14,7 @@ from PIL import Image
 
 from vla_rl import UserError
 from vla_rl._support.errors import Unusable
-from vla_rl.data import _lerobot_writer, read_episodes
+from vla_rl.data import LeRobotWriter, read_episodes
 from vla_rl.types import LIBERO_ACTIONS, RESERVED_PLACEMENTS
 
 
@@ -44,7 +44,7 @@ def test_the_layout_is_that_of_a_real_v3_data_set(demos, data_dir):
 
 
 def test_episodes_span_files_and_are_found_by_their_timestamps(tmp_path):
-    writer = _lerobot_writer.LeRobotWriter(tmp_path, LIBERO_ACTIONS, {}, episodes_a_file=2)
+    writer = LeRobotWriter(tmp_path, LIBERO_ACTIONS, {}, episodes_a_file=2)
     texts = ["=SUM(1,2)", "<b>caf\xe9</b>", "=SUM(1,2)", "third", "third"]
     for index, text in enumerate(texts):
         vectors = {name: np.full((3 + index, 7), index, np.float32) for name in ("observation.state", "action")}

@@ -1,14 +1,16 @@
 """Recorded episodes: data sets, videos and stills, read as they are needed."""
 
-from vla_rl.data._curation import FORMAT as FORMAT
+from vla_rl.data._curation import CURATION_FORMAT as CURATION_FORMAT
 from vla_rl.data._curation import read_curation as read_curation
 from vla_rl.data._frames import Frames as Frames
 from vla_rl.data._frames import decoded as decoded
 from vla_rl.data._layout import Layout as Layout
 from vla_rl.data._layout import find_layout as find_layout
 from vla_rl.data._layout import read_steps as read_steps
-from vla_rl.data._lerobot_writer import LeRobotWriter as LeRobotWriter
+from vla_rl.data._lerobot.writer import LeRobotWriter as LeRobotWriter
 from vla_rl.data._recording import Recording
 from vla_rl.data._sources import read_episodes
+
+FORMAT = CURATION_FORMAT  # TRANSITIONAL
 
 __all__ = ["Recording", "read_episodes"]

@@ -1,8 +1,8 @@
 """The episodes that `vla-rl progress curate` keeps, and the weights of their steps."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,29 +10,22 @@ from vla_rl._support.errors import Unusable, UserError
 from vla_rl._support.files import read_json
 from vla_rl.data._recording import Recording
 
-FORMAT = 1
+CURATION_FORMAT = 1
 _REMEDY = "Run `vla-rl progress curate` on this data."
 
 
 def read_curation(path: Path, episodes: Sequence[Recording]) -> dict[str, np.ndarray | None]:
-    """The names to keep, each with its steps' weights if it has any. `path` is the file, or the run that holds it."""
-    path = path / "curation.json" if path.is_dir() else path
+    """Return the names to keep, each with its steps' weights if it has any. `path` is the file, or its folder."""
+    if path.is_dir():
+        path = path / "curation.json"
     curation = read_json(path, _REMEDY)
     try:
-        if curation["format"] > FORMAT:
+        if curation["format"] > CURATION_FORMAT:
             raise UserError(f"{path} was written by a newer vla-rl. Upgrade vla-rl.")
         rows = {row["name"]: row for row in curation["episodes"]}
         if len(rows) != len(curation["episodes"]):
             raise ValueError("an episode is listed twice")
-        if odd := rows.keys() ^ {episode.name for episode in episodes}:
-            raise UserError(f"{path} is of other data: only one of the two has {min(odd)}. {_REMEDY}")
-        for episode in episodes:
-            with suppress(Unusable):  # it is listed when it is read
-                row = rows[episode.name]
-                counts = (row["length"], None if row.get("weights") is None else len(row["weights"]))
-                if other := [count for count in counts if count not in (None, episode.length)]:
-                    cause = f"{episode.name} has {episode.length} frames, not {other[0]}"
-                    raise UserError(f"{path} is of other data: {cause}. {_REMEDY}")
+        _check_same_data(path, rows, episodes)
         kept = {name: _weights(row) for name, row in rows.items() if _keep(row)}
     except UserError:
         raise
@@ -42,6 +35,24 @@ def read_curation(path: Path, episodes: Sequence[Recording]) -> dict[str, np.nda
     if not kept:
         raise UserError(f"{path} keeps nothing. Curate less strictly, or leave curation out.")
     return kept
+
+
+def _check_same_data(path: Path, rows: dict[str, Any], episodes: Sequence[Recording]) -> None:
+    unmatched = rows.keys() ^ {episode.name for episode in episodes}
+    if unmatched:
+        raise UserError(f"{path} is of other data: only one of the two has {min(unmatched)}. {_REMEDY}")
+    for episode in episodes:
+        row = rows[episode.name]
+        stated = [row["length"]]
+        if row.get("weights") is not None:
+            stated.append(len(row["weights"]))
+        try:
+            length = episode.length
+        except Unusable:  # it is listed when it is read
+            continue
+        for count in stated:
+            if count not in (None, length):
+                raise UserError(f"{path} is of other data: {episode.name} has {length} frames, not {count}. {_REMEDY}")
 
 
 def _keep(row: dict) -> bool:

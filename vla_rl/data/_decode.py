@@ -13,13 +13,15 @@ from av.video.reformatter import VideoReformatter
 from PIL import Image, ImageOps
 
 from vla_rl._support.errors import Unusable
-from vla_rl.data._recording import stamp
+from vla_rl.data._recording import FileVersion
 
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".wmv", ".gif")
 STILL_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff")
 # FFmpeg goes by content, and would follow a playlist that is named .mp4 to other files and hosts.
 _ONLY_VIDEOS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts,mpegvideo,asf,gif,h264", "protocol_whitelist": "file"}
 _ONLY_STILLS = ("PNG", "JPEG", "BMP", "WEBP", "TIFF")
+_SEEKABLE = ("mov", "matroska")  # containers whose packets have exact times
+_PACKET = np.dtype([("time", np.int64), ("is_key", bool), ("duration", np.int64)])
 
 
 @dataclass(frozen=True)
@@ -30,41 +32,54 @@ class Timeline:
     fps: float | None
     tick: float  # seconds
     times: np.ndarray | None  # in ticks, for each frame; None if the container cannot seek exactly
-    keys: np.ndarray  # the frames from which decoding can start
+    keyframes: np.ndarray  # the frames from which decoding can start
 
     def frame_at(self, seconds: float) -> int:
-        """The frame that is shown `seconds` after the first."""
+        """Return the frame that is shown `seconds` after the first."""
         if self.times is None:
             return round(seconds * (self.fps or 0))
-        return int(np.searchsorted(self.times, self.times[0] + (seconds - 0.5 / (self.fps or 1000)) / self.tick))
+        half_a_frame = 0.5 / (self.fps or 1000)
+        return int(np.searchsorted(self.times, self.times[0] + (seconds - half_a_frame) / self.tick))
+
+    def keyframe_for(self, index: int) -> int:
+        """Return the last frame up to `index` from which decoding can start."""
+        return int(self.keyframes[np.searchsorted(self.keyframes, index, "right") - 1])
 
 
-def timeline(path: Path) -> Timeline:
-    return _timeline(path, stamp(path))
+def read_timeline(path: Path) -> Timeline:
+    """Return a video's timeline. The last few are remembered."""
+    return _read_timeline(FileVersion.of(path))
 
 
 def read_video(path: Path, indices: list[int]) -> Iterator[np.ndarray]:
-    """The frames at ascending `indices`. It seeks past what it need not decode."""
-    line, converter = timeline(path), VideoReformatter()
-    if indices[-1] >= line.count:
-        raise Unusable(f"{path.name} ends after {line.count} frames, and frame {indices[-1]} is needed.")
+    """Yield the frames at ascending `indices`, seeking past those that need not be decoded."""
+    timeline = read_timeline(path)
+    if indices[-1] >= timeline.count:
+        raise Unusable(f"{path.name} ends after {timeline.count} frames, and frame {indices[-1]} is needed.")
+    converter = VideoReformatter()
     with _open(path) as video:
-        frames, at = video.decode(video=0), -1
+        frames = video.decode(video=0)
+        position = -1  # of the frame that was decoded last
         for index in indices:
-            key = line.keys[np.searchsorted(line.keys, index, "right") - 1]
-            if line.times is not None and key > at + 1:
-                video.seek(int(line.times[key]), stream=video.streams.video[0])
+            keyframe = timeline.keyframe_for(index)
+            if timeline.times is not None and keyframe > position + 1:
+                video.seek(int(timeline.times[keyframe]), stream=video.streams.video[0])
                 frames = video.decode(video=0)
             for frame in frames:
-                at = at + 1 if line.times is None else int(np.searchsorted(line.times, frame.pts or 0))
-                if at >= index:
+                if timeline.times is None:
+                    position += 1
+                else:
+                    position = int(np.searchsorted(timeline.times, frame.pts or 0))
+                if position >= index:
                     break
-            if at != index or frame.is_corrupt:
+            if position != index or frame.is_corrupt:
                 raise Unusable(f"{path.name} is damaged at frame {index}.")
-            yield np.rot90(converter.reformat(frame, format="rgb24").to_ndarray(), round(frame.rotation / 90))
+            pixels = converter.reformat(frame, format="rgb24").to_ndarray()
+            yield np.rot90(pixels, round(frame.rotation / 90))
 
 
 def read_still(file: Path | IO[bytes]) -> np.ndarray:
+    """Return a picture as uint8 [h, w, 3], turned as its metadata say."""
     with Image.open(file, formats=_ONLY_STILLS) as stored:
         image = ImageOps.exif_transpose(stored) or stored
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
@@ -83,23 +98,34 @@ def _open(path: Path) -> InputContainer:
 
 
 @functools.lru_cache(32)
-def _timeline(path: Path, _: tuple[int, int]) -> Timeline:
-    with _open(path) as video:
+def _read_timeline(file: FileVersion) -> Timeline:
+    with _open(file.path) as video:
         stream = video.streams.video[0]
-        rate, tick = stream.average_rate or stream.guessed_rate, float(stream.time_base or 1)
+        rate = stream.average_rate or stream.guessed_rate
         fps = float(rate) if rate else None
-        if video.format.name.startswith(("mov", "matroska")):
-            packets = [
-                (packet.pts or 0, packet.is_keyframe, packet.duration or 0)
-                for packet in video.demux(stream)
-                if packet.size and not packet.is_discard  # a trimmed video keeps packets that it never shows
-            ]
-            times, keys, spans = np.array(sorted(packets), np.int64).reshape(-1, 3).T
-            if not len(times):
-                raise Unusable(f"{path.name} has no frames.")
-            if len(times) < stream.frames and times[-1] + 2 * spans[-1] - times[0] < (stream.duration or 0):
-                raise Unusable(f"{path.name} ends after {len(times)} of its {stream.frames} frames. Copy it again.")
-            if np.diff(times).all():
-                return Timeline(len(times), fps, tick, times.copy(), np.union1d(np.flatnonzero(keys), [0]))
-    with _open(path) as video:
-        return Timeline(sum(1 for _ in video.decode(video=0)), fps, tick, None, np.zeros(1, np.int64))
+        tick = float(stream.time_base or 1)
+        if video.format.name.startswith(_SEEKABLE):
+            packets = _read_packets(video, file.path.name)
+            if np.diff(packets["time"]).all():  # each frame has a time of its own
+                keyframes = np.union1d(np.flatnonzero(packets["is_key"]), [0])
+                return Timeline(len(packets), fps, tick, packets["time"].copy(), keyframes)
+    with _open(file.path) as video:
+        count = sum(1 for _ in video.decode(video=0))
+    return Timeline(count, fps, tick, times=None, keyframes=np.zeros(1, np.int64))
+
+
+def _read_packets(video: InputContainer, name: str) -> np.ndarray:
+    """Return a `_PACKET` for each frame, in the order in which they are shown."""
+    stream = video.streams.video[0]
+    shown = [
+        (packet.pts or 0, packet.is_keyframe, packet.duration or 0)
+        for packet in video.demux(stream)
+        if packet.size and not packet.is_discard  # a trimmed video keeps packets that it never shows
+    ]
+    if not shown:
+        raise Unusable(f"{name} has no frames.")
+    packets = np.array(sorted(shown), _PACKET)
+    span = packets["time"][-1] - packets["time"][0] + 2 * packets["duration"][-1]  # with one frame of slack
+    if len(packets) < stream.frames and span < (stream.duration or 0):
+        raise Unusable(f"{name} ends after {len(packets)} of its {stream.frames} frames. Copy it again.")
+    return packets

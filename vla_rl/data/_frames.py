@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -18,56 +18,71 @@ from vla_rl.data._recording import Recording
 
 _BLOCK_BYTES = 32 << 20  # decoded at a time
 _SPARE_BYTES = 100 << 20  # for the checkpoint
-_WARNINGS = 10
+_MAX_WARNINGS = 10
 
 
-class Images:
-    """uint8 [N, h, w, 3] in a file. It is read, not mapped: mapped pages would count as the process's memory."""
+class ImageFile:
+    """uint8 [N, size, size, 3] in a file. It is read, not mapped: mapped pages would count as the process's memory."""
 
     def __init__(self, file: IO[bytes], size: int) -> None:
-        self._file, self._bytes, self.frame_shape = file, 3 * size * size, (size, size, 3)
+        self._file = file
+        self._frame_shape = (size, size, 3)
+        self._frame_bytes = 3 * size * size
 
     def write(self, row: int, frames: np.ndarray) -> None:
-        self._file.seek(row * self._bytes)
+        """Store `frames` from `row` on."""
+        self._file.seek(row * self._frame_bytes)
         self._file.write(np.ascontiguousarray(frames).data)
         self._file.flush()
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        frames = np.empty((len(rows), *self.frame_shape), np.uint8)
+        frames = np.empty((len(rows), *self._frame_shape), np.uint8)
         for frame, row in zip(frames, rows.tolist(), strict=True):
-            self._file.seek(row * self._bytes)
+            self._file.seek(row * self._frame_bytes)
             self._file.readinto(frame.data)  # type: ignore[attr-defined]
         return frames
 
 
 @dataclass(frozen=True)
 class Frames:
-    """A row for each frame of the episodes in `used`."""
+    """A row for each of the N frames of the episodes in `used`."""
 
-    images: dict[str, Images]
-    state: np.ndarray
-    actions: np.ndarray  # what the expert asked for
-    disturbed: np.ndarray  # whether another action ran instead
-    weight: np.ndarray  # of each action's loss; their mean is 1
-    episode: np.ndarray  # an index into `used`
+    images: Mapping[str, ImageFile | np.ndarray]  # uint8 [N, h, w, 3]
+    state: np.ndarray  # [N, S]
+    actions: np.ndarray  # [N, A]: what the expert asked for
+    disturbed: np.ndarray  # [N]: whether another action ran instead
+    weight: np.ndarray  # [N]: of each action's loss; their mean is 1
+    episode: np.ndarray  # [N]: an index into `used`
     used: list[Recording]
     unusable: dict[str, str]  # names and causes
+
+
+class _Columns(NamedTuple):
+    """One episode's rows of `Frames`, without its images."""
+
+    state: np.ndarray
+    actions: np.ndarray
+    disturbed: np.ndarray
+    weight: np.ndarray
 
 
 @contextmanager
 def decoded(
     episodes: Sequence[Recording], layout: Layout, weights: Mapping[str, np.ndarray | None], folder: Path
 ) -> Iterator[Frames]:
-    """The scratch files in `folder` have no names, so they go even if the process is killed."""
+    """Yield the frames of the episodes that can be read. `weights` has, by episode, those of its steps.
+
+    The scratch files in `folder` have no names, so they go even if the process is killed.
+    """
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             _check_space(episodes, layout, folder)
             images = {
-                camera: Images(stack.enter_context(tempfile.TemporaryFile(dir=folder)), layout.image_size)
+                camera: ImageFile(stack.enter_context(tempfile.TemporaryFile(dir=folder)), layout.image_size)
                 for camera in layout.cameras
             }
-            frames = _fill(images, episodes, layout, weights)
+            frames = _decode(episodes, layout, weights, images)
         except OSError as error:
             with suppress(OSError):  # closing tries the failed write again
                 stack.close()
@@ -80,54 +95,75 @@ def _check_space(episodes: Sequence[Recording], layout: Layout, folder: Path) ->
     for episode in episodes:
         with suppress(Unusable):
             needed += episode.length * len(layout.cameras) * 3 * layout.image_size**2
-    if needed > (free := shutil.disk_usage(folder).free):
+    free = shutil.disk_usage(folder).free
+    if needed > free:
         raise UserError(
             f"The decoded frames need {needed / 1e9:.1f} GB in {folder}, and {free / 1e9:.1f} GB is free. "
             "Lower image_size, use fewer cameras, or move out=."
         )
 
 
-def _fill(
-    images: dict[str, Images], episodes: Sequence[Recording], layout: Layout, weights: Mapping[str, np.ndarray | None]
+def _decode(
+    episodes: Sequence[Recording],
+    layout: Layout,
+    weights: Mapping[str, np.ndarray | None],
+    images: dict[str, ImageFile],
 ) -> Frames:
     used: list[Recording] = []
-    parts, unusable, rows = [], {}, 0
+    parts: list[_Columns] = []
+    unusable: dict[str, str] = {}
+    rows = 0
     with progress("Decoding", len(episodes)) as advance:
         for episode in episodes:
             try:
-                columns = _columns(episode, layout)
+                columns = _read_columns(episode, layout, weights.get(episode.name))
                 _copy_images(episode, layout, images, rows)  # the next episode overwrites a part that is left
             except Unusable as error:
                 unusable[episode.name] = str(error)
-                if len(unusable) <= _WARNINGS:
+                if len(unusable) <= _MAX_WARNINGS:
                     say(f"Warning: skipping {episode.name}. {error}")
             else:
-                weight = np.ones(episode.length) if (given := weights.get(episode.name)) is None else given
-                parts.append((*columns, weight, np.full(episode.length, len(used), np.int32)))
                 used.append(episode)
+                parts.append(columns)
                 rows += episode.length
             advance()
     if not used:
         raise UserError(f"No episode can be cloned. {next(iter(unusable.values()))}")
-    state, actions, disturbed, weight, owner = map(np.concatenate, zip(*parts, strict=True))
-    return Frames(images, state, actions, disturbed, (weight / weight.mean()).astype(np.float32), owner, used, unusable)
+    weight = np.concatenate([part.weight for part in parts])
+    return Frames(
+        images=images,
+        state=np.concatenate([part.state for part in parts]),
+        actions=np.concatenate([part.actions for part in parts]),
+        disturbed=np.concatenate([part.disturbed for part in parts]),
+        weight=(weight / weight.mean()).astype(np.float32),
+        episode=np.repeat(np.arange(len(used), dtype=np.int32), [episode.length for episode in used]),
+        used=used,
+        unusable=unusable,
+    )
 
 
-def _columns(episode: Recording, layout: Layout) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _read_columns(episode: Recording, layout: Layout, weight: np.ndarray | None) -> _Columns:
     actions, state = read_steps(episode)
     if not episode.instruction:
         raise Unusable(f"{episode.name} has no instruction.")
-    if (actions.shape[1], state.shape[1]) != (layout.action_spec.size, layout.state_size):
+    if actions.shape[1] != layout.action_spec.size or state.shape[1] != layout.state_size:
         raise Unusable(f"{episode.name} has actions or states of another size than the first episode's.")
-    if not (episode._conventions.action_spec == layout.action_spec if episode._conventions else layout.declared):
+    fits = episode.conventions.action_spec == layout.action_spec if episode.conventions else layout.declared
+    if not fits:
         raise Unusable(f"{episode.name} has other conventions than the first episode's.")
     disturbed = episode.column("disturbed")
-    return state, actions, np.zeros(len(state), bool) if disturbed is None else disturbed.ravel().astype(bool)
+    return _Columns(
+        state=state,
+        actions=actions,
+        disturbed=np.zeros(episode.length, bool) if disturbed is None else disturbed.ravel().astype(bool),
+        weight=np.ones(episode.length) if weight is None else weight,
+    )
 
 
-def _copy_images(episode: Recording, layout: Layout, images: dict[str, Images], row: int) -> None:
-    block = max(_BLOCK_BYTES // (3 * layout.image_size**2), 1)
+def _copy_images(episode: Recording, layout: Layout, images: dict[str, ImageFile], row: int) -> None:
     for name, camera in layout.cameras.items():
+        block = max(_BLOCK_BYTES // (3 * layout.image_size**2), 1)
         for first in range(0, episode.length, block):
-            frames = episode.frames(camera, range(first, min(first + block, episode.length)), layout.image_size)
+            end = min(first + block, episode.length)
+            frames = episode.frames(camera, range(first, end), layout.image_size)
             images[name].write(row + first, np.flip(frames, layout.flips))

@@ -6,6 +6,7 @@ import io
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from vla_rl._support.errors import UserError
 from vla_rl._support.files import explain
@@ -13,7 +14,10 @@ from vla_rl.data._decode import VIDEO_SUFFIXES
 from vla_rl.data._names import clean, outcome_of
 
 TABLE_SUFFIXES = (".csv", ".tsv")
-_MAX_BYTES, _HEAD_BYTES, _HEAD_LINES = 64 << 20, 16 << 10, 20
+_MAX_BYTES = 64 << 20
+# The header is looked for in this much of a file's beginning.
+_HEAD_BYTES = 16 << 10
+_HEAD_LINES = 20
 # For each column, patterns for its header without spaces and signs. The earlier pattern wins.
 _HEADERS = {
     "video": ("(video|file|clip|videofile)(s|name|path)?|path", "episode(s|name|id)?|folder|name"),
@@ -25,21 +29,31 @@ _HEADERS = {
     ),
     "success": ("(is|task)?success(ful)?|succeeded", "outcome|result", "status|label"),
 }
-_OUTCOMES: dict[str, bool | None] = dict.fromkeys(("true", "t", "yes", "y", "pass", "passed", "ok"), True)
-_OUTCOMES |= dict.fromkeys(("false", "f", "no", "n"), False)
-_OUTCOMES |= dict.fromkeys(("", "-", "?", "na", "n/a", "#n/a", "nan", "none", "null", "unknown"))
+_YES = ("true", "t", "yes", "y", "pass", "passed", "ok")
+_NO = ("false", "f", "no", "n")
+_UNKNOWN = ("", "-", "?", "na", "n/a", "#n/a", "nan", "none", "null", "unknown")
+_ZERO_OR_ONE = re.compile(r"([01])([.,]0+)?([eE]\+?0+)?")
 
 
 @dataclass(frozen=True)
 class Label:
+    """One row of a table."""
+
     video: str  # as written
     instruction: str
     success: bool | None
+    folder: Path  # the table's, from which `video` is a path
     where: str  # the file and line
 
 
+class _Header(NamedTuple):
+    line: int  # from 1
+    separator: str
+    cells: list[str]
+
+
 def read_labels(path: Path) -> list[Label]:
-    """The rows of a table of videos. A table of something else, such as joint angles, has none."""
+    """Return the rows of a table of videos. A table of something else, such as joint angles, has none."""
     try:
         with path.open("rb") as file:
             data = file.read(_HEAD_BYTES)
@@ -50,7 +64,7 @@ def read_labels(path: Path) -> list[Label]:
             data += file.read(_MAX_BYTES)
         if len(data) > _MAX_BYTES:
             raise UserError(f"{path} is larger than {_MAX_BYTES >> 20} MiB, the limit for a table of videos.")
-        return _rows(path, data.decode(encoding), *header)
+        return _read_rows(path, data.decode(encoding), header)
     except OSError as error:
         raise explain(error, path) from None
     except UnicodeError:
@@ -59,14 +73,18 @@ def read_labels(path: Path) -> list[Label]:
         raise UserError(f"{path} is damaged ({error}). Check its quotation marks.") from None
 
 
-def _find_header(path: Path, head: str) -> tuple[int, str, list[str]] | None:
-    """The header's line, the separator and the header's cells. Titles may come before it."""
-    for number, line in enumerate(io.StringIO(head, newline="").readlines()[:_HEAD_LINES]):
+def _lines(text: str) -> list[str]:
+    return io.StringIO(text, newline="").readlines()
+
+
+def _find_header(path: Path, head: str) -> _Header | None:
+    """Titles may come before the header."""
+    for number, line in enumerate(_lines(head)[:_HEAD_LINES], start=1):
         for separator in ",;\t|":
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            columns = _columns(cells)
+            columns = _possible_columns(cells)
             if "video" in columns and len(columns) > 1:
-                return number, separator, cells
+                return _Header(number, separator, cells)
     if any(suffix in head.lower().replace("\0", "") for suffix in VIDEO_SUFFIXES):
         raise UserError(
             f"{path} names videos, but has no header that is understood. Start it with video,instruction,success "
@@ -75,47 +93,70 @@ def _find_header(path: Path, head: str) -> tuple[int, str, list[str]] | None:
     return None
 
 
-def _columns(cells: list[str]) -> dict[str, list[int]]:
+def _possible_columns(cells: list[str]) -> dict[str, list[int]]:
+    """Return, for each column that these cells of a header name, the indices of those that fit it best."""
     names = [re.sub(r"\(.*\)|[\W_]", "", cell.lower()) for cell in cells]
-    columns: dict[str, list[int]] = {}
+    columns = {}
     for column, patterns in _HEADERS.items():
         for pattern in patterns:
-            if places := [place for place, name in enumerate(names) if re.fullmatch(pattern, name)]:
-                columns.setdefault(column, places)
+            indices = [index for index, name in enumerate(names) if re.fullmatch(pattern, name)]
+            if indices:
+                columns[column] = indices
+                break
     return columns
 
 
-def _rows(path: Path, text: str, start: int, separator: str, header: list[str]) -> list[Label]:
-    columns = _columns(header)
-    for column, places in columns.items():
-        if len(places) > 1:
-            names = " and ".join(repr(header[place]) for place in places)
-            raise UserError(f"{path}, line {start + 1}: {names} could each be the {column} column. Rename one.")
-    width = max(place for place, cell in enumerate(header) if cell.strip()) + 1
-    lines = io.StringIO(text, newline="").readlines()[start + 1 :]
-    reader, labels = csv.reader(lines, delimiter=separator, skipinitialspace=True), []
+def _columns(path: Path, header: _Header) -> dict[str, int]:
+    columns = {}
+    for column, indices in _possible_columns(header.cells).items():
+        if len(indices) > 1:
+            names = " and ".join(repr(header.cells[index]) for index in indices)
+            raise UserError(f"{path}, line {header.line}: {names} could each be the {column} column. Rename one.")
+        columns[column] = indices[0]
+    return columns
+
+
+def _read_rows(path: Path, text: str, header: _Header) -> list[Label]:
+    columns = _columns(path, header)
+    width = 1 + max(index for index, cell in enumerate(header.cells) if cell.strip())
+    reader = csv.reader(_lines(text)[header.line :], delimiter=header.separator, skipinitialspace=True)
+    labels = []
     for cells in reader:
-        where = f"{path}, line {start + 1 + reader.line_num}"
+        where = f"{path}, line {header.line + reader.line_num}"
         if any(cell.strip() for cell in cells[width:]):
-            raise UserError(f"{where} has more cells than the header. Quote text that holds {separator!r}.")
-        row = {column: cells[place].strip() for column, (place,) in columns.items() if place < len(cells)}
-        if cells == header or not any(row.values()) or (cells[0].startswith(("#", "```")) and not any(cells[1:])):
+            raise UserError(f"{where} has more cells than the header. Quote text that holds {header.separator!r}.")
+        row = {column: cells[index].strip() for column, index in columns.items() if index < len(cells)}
+        if not any(row.values()) or cells == header.cells or _is_comment(cells):
             continue
         if not row.get("video"):
             raise UserError(f"{where} names no video. Name one, or delete the row.")
-        if any(re.search(rf"\n.*{re.escape(suffix)}\b", cell.lower()) for cell in cells for suffix in VIDEO_SUFFIXES):
+        if any(_holds_later_rows(cell) for cell in cells):
             raise UserError(f"{where} ends a cell that holds several rows. Close the quotation mark above it.")
-        labels.append(
-            Label(row["video"], clean(row.get("instruction")), _outcome(row.get("success", ""), where), where)
-        )
+        success = _outcome(row.get("success", ""), where)
+        labels.append(Label(row["video"], clean(row.get("instruction")), success, path.parent, where))
     return labels
 
 
+def _is_comment(cells: list[str]) -> bool:
+    return cells[0].startswith(("#", "```")) and not any(cells[1:])
+
+
+def _holds_later_rows(cell: str) -> bool:
+    """A quotation mark that is never closed swallows the lines below, which name videos."""
+    later_lines = cell.lower().partition("\n")[2]
+    return any(re.search(rf"{re.escape(suffix)}\b", later_lines) for suffix in VIDEO_SUFFIXES)
+
+
 def _outcome(cell: str, where: str) -> bool | None:
-    if number := re.fullmatch(r"([01])([.,]0+)?([eE]\+?0+)?", cell):
+    number = _ZERO_OR_ONE.fullmatch(cell)
+    if number:
         return number[1] == "1"
-    if cell.lower() in _OUTCOMES:
-        return _OUTCOMES[cell.lower()]
-    if (outcome := outcome_of(cell)) is None:
+    word = cell.lower()
+    if word in _UNKNOWN:
+        return None
+    if word in _YES + _NO:
+        return word in _YES
+    outcome = outcome_of(cell)
+    if outcome is None:
         raise UserError(f"{where}: {cell!r} is not an outcome. Write 1 or 0, or leave the cell empty.")
     return outcome

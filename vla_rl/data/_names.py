@@ -4,16 +4,21 @@ import codecs
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
-_WRAPPED = re.compile(r"""(?:tf\.Tensor\(\s*)?b(['"])(.*)\1(?:\s*,\s*shape=.*\))?""", re.DOTALL)
+_PRINTED_BYTES = re.compile(r"""(?:tf\.Tensor\(\s*)?b(['"])(?P<text>.*)\1(?:\s*,\s*shape=.*\))?""", re.DOTALL)
 _CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x1f\ud800-\udfff]")  # with colour codes, and bytes that are not text
-_OPENVLA = re.compile(r"--success=(true|false)--task=(.*)", re.IGNORECASE)
-_OUTCOMES = {"success": True, "successes": True, "succeeded": True, "successful": True}
-_OUTCOMES |= dict.fromkeys(("failure", "failures", "fail", "failed", "unsuccessful"), False)
+
+_OPENVLA = re.compile(r"--success=(?P<success>true|false)--task=(?P<task>.*)", re.IGNORECASE)
+_SUCCESS_WORDS = ("success", "successes", "succeeded", "successful")
+_FAILURE_WORDS = ("failure", "failures", "fail", "failed", "unsuccessful")
+_NEGATIONS = ("no", "not", "non", "partial")
 _VERBS = re.compile(
     "pick|place|put|move|open|close|push|pull|turn|stack|unstack|fold|unfold|pour|wipe|insert|lift|grasp|grab|take|"
     "press|slide|sweep|clean|remove|hang|flip|rotate|sort|scoop"
 )
+
 _WRIST = re.compile("wrist|hand|gripper")
 _MAIN = re.compile("agentview|main|primary|high|front|exterior|third|head|top|^image$")
 _LENS = "(?:cam|camera|view|image|rgb)[0-9]?"
@@ -22,55 +27,84 @@ _PLACE = (
     "external|third|person|wrist|hand|eye|in|gripper|observation|images"
 )
 _CAMERA = re.compile(rf"(?:(?:{_LENS}|{_PLACE})[-_. ]?|(?:cam|camera|view|image)[-_ ][0-9][-_. ]?)+")
+_MAX_CAMERA_NAME = 48  # characters; it bounds the time that the pattern above can take
+
+
+class NameReading(NamedTuple):
+    """What a file's name says of its episode."""
+
+    instruction: str
+    success: bool | None
 
 
 def clean(text: object) -> str:
-    """An instruction on one line, out of any printed tensor or bytes. "" if it holds no word."""
+    """Return an instruction on one line, out of any printed tensor or bytes. It is empty if `text` holds no word."""
     if isinstance(text, bytes):
         text = text.decode(errors="replace")
     if not isinstance(text, str):
         return ""
-    if wrapped := _WRAPPED.fullmatch(text.strip()):
-        text = wrapped[2]
+    printed = _PRINTED_BYTES.fullmatch(text.strip())
+    if printed:
+        text = printed["text"]
         with suppress(UnicodeError):
             text = codecs.decode(text.encode(), "unicode_escape").encode("latin-1").decode()
     text = _CONTROL.sub(" ", text)
-    return " ".join(text.split()) if any(map(str.isalnum, text)) else ""
+    return " ".join(text.split()) if any(letter.isalnum() for letter in text) else ""
 
 
 def natural(name: str) -> tuple[list[int | str], str]:
-    """A sort key that puts 9 before 10."""
-    parts = re.split("([0-9]+)", name.casefold())
-    return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
+    """Return a sort key that puts 9 before 10."""
+    parts = re.split("([0-9]+)", name.casefold())  # text and numbers alternate
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
+
+
+def episode_name(root: Path, path: Path) -> str:
+    """Return the name of the episode at `path`, within the source `root`."""
+    name = root.name if path == root else path.relative_to(root).as_posix()
+    return name.encode(errors="backslashreplace").decode()  # a name that is not UTF-8 could not go into JSON
 
 
 def order_cameras(names: Iterable[str]) -> tuple[str, ...]:
+    """Return the names with the main view first, and wrist views last."""
+
     def rank(name: str) -> tuple:
-        return bool(_WRIST.search(name.lower())), not _MAIN.search(name.lower()), natural(name)
+        is_wrist = bool(_WRIST.search(name.lower()))
+        is_main = bool(_MAIN.search(name.lower()))
+        return is_wrist, not is_main, natural(name)
 
     return tuple(sorted(names, key=rank))
 
 
 def is_camera(stem: str) -> bool:
-    """Whether a file is named after a camera, as cam_high is, and not after an episode, as front_001 is."""
-    return len(stem) <= 48 and bool(_CAMERA.fullmatch(stem.lower()))
+    """Return whether a file is named after a camera, as cam_high is, and not after an episode, as front_001 is."""
+    return len(stem) <= _MAX_CAMERA_NAME and bool(_CAMERA.fullmatch(stem.lower()))
 
 
 def outcome_of(word: str) -> bool | None:
-    return _OUTCOMES.get(word.lower())
+    """Return whether a word means success or failure, or None if it means neither."""
+    if word.lower() in _SUCCESS_WORDS:
+        return True
+    if word.lower() in _FAILURE_WORDS:
+        return False
+    return None
 
 
-def read_name(stem: str) -> tuple[str, bool | None]:
-    """The instruction and the outcome in a file's name. Words without a verb, as in my_first_video, are no task."""
-    if found := _OPENVLA.search(stem):
-        return clean(found[2].replace("_", " ")), found[1].lower() == "true"
+def read_name(stem: str) -> NameReading:
+    """Return what a file's name says. Words without a verb, as in my_first_video, are no instruction."""
+    openvla = _OPENVLA.search(stem)
+    if openvla:
+        return NameReading(clean(openvla["task"].replace("_", " ")), openvla["success"].lower() == "true")
     words = re.findall(r"[^-_\s]+", stem)
     success = outcome_of(words[-1]) if words else None
     if success is not None:
         words.pop()
-        if words and words[-1].lower() in ("no", "not", "non", "partial"):
-            return "", None
+        if words and words[-1].lower() in _NEGATIONS:
+            return NameReading("", None)
     if words and words[0].lower() == "rollout":
         words.pop(0)
-    is_task = len(words) > 1 and any(_VERBS.fullmatch(word.lower()) for word in words[:-1])
-    return " ".join(words) if is_task and sum(map(str.isalpha, words)) > 1 else "", success
+    return NameReading(" ".join(words) if _is_instruction(words) else "", success)
+
+
+def _is_instruction(words: list[str]) -> bool:
+    has_verb = any(_VERBS.fullmatch(word.lower()) for word in words[:-1])
+    return has_verb and sum(word.isalpha() for word in words) > 1

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -36,16 +36,28 @@ class Recording:
     `length`, `frames` and `column` raise `Unusable` if the episode cannot be read. Nothing else raises.
     """
 
-    name: str  # unique and stable in its source
-    instruction: str = ""  # "" if blank or unknown
-    success: bool | None = None  # None if the source does not say
-    cameras: tuple[str, ...] = ()  # the main view first, wrist views last
+    name: str
+    """Unique and stable in its source."""
+    instruction: str = ""
+    """Empty if it is blank or unknown."""
+    success: bool | None = None
+    """None if the source does not say."""
+    cameras: tuple[str, ...] = ()
+    """The main view first, wrist views last."""
     fps: float | None = None
-    keyframes: tuple[int, ...] = ()  # where annotated sub-tasks end
-    _conventions: Conventions | None = None
+    """Frames a second, if the source says."""
+    keyframes: tuple[int, ...] = ()
+    """The frames at which annotated sub-tasks end."""
+    conventions: Conventions | None = None
+    """What its actions mean and which scene it shows, if the source records that."""
+
+    @property
+    def _conventions(self) -> Conventions | None:  # TRANSITIONAL
+        return self.conventions
 
     @cached_property
     def length(self) -> int:
+        """The number of frames."""
         with reading(self.name):
             length = self._count()
         if length < 1:
@@ -53,29 +65,34 @@ class Recording:
         return length
 
     def frames(self, camera: str, indices: Sequence[int] | np.ndarray, size: int | None = None) -> np.ndarray:
-        """uint8 [n, h, w, 3], upright RGB, in the order of `indices`. `size` stretches them to a square."""
+        """Return uint8 [n, h, w, 3], upright RGB, in the order of `indices`. `size` stretches them to a square."""
         if size is not None:
             check_count("size", size, 1, MAX_SIZE)
-        length, asked = self.length, np.asarray(indices, np.int64)
+        asked = np.asarray(indices, np.int64)
+        outside = asked[(asked < 0) | (asked >= self.length)]
         if camera not in self.cameras:
             raise Unusable(f"{self.name} has no camera {camera!r}. It has: {', '.join(self.cameras) or 'none'}.")
+        if len(outside):
+            raise Unusable(f"{self.name} has no frame {outside[0]}: its length is {self.length}.")
         if not len(asked):
             return self.frames(camera, [0], size)[:0]
-        if outside := asked[(asked < 0) | (asked >= length)].tolist():
-            raise Unusable(f"{self.name} has no frame {outside[0]}: its length is {length}.")
-        wanted, frames = np.unique(asked).tolist(), None
+
+        ascending = np.unique(asked).tolist()
+        frames = None
         with reading(self.name):
-            for index, pixels in zip(wanted, self._read(camera, wanted, size), strict=True):
+            for index, pixels in zip(ascending, self._read(camera, ascending, size), strict=True):
                 if frames is None:
-                    frames = np.empty((len(asked), *((size, size) if size else pixels.shape[:2]), 3), np.uint8)
-                frames[asked == index] = stretch(pixels, *frames.shape[1:3])
+                    height, width = (size, size) if size else pixels.shape[:2]
+                    frames = np.empty((len(asked), height, width, 3), np.uint8)
+                frames[asked == index] = stretch(pixels, height, width)
         assert frames is not None
         return frames
 
     def column(self, name: str) -> np.ndarray | None:
-        """A row for each frame, or None: "action", "state", "disturbed", "gripper", or a LeRobot column's name.
+        """Return a row for each frame, or None if the episode has no such column.
 
-        Row t of "action" is what was done after frame t was seen.
+        `name` is "action", "state", "disturbed", "gripper", or that of a LeRobot column. Row t of "action" is what was
+        done after frame t was seen.
         """
         with reading(self.name):
             values = self._column(name)
@@ -90,7 +107,7 @@ class Recording:
         raise NotImplementedError
 
     def _read(self, camera: str, indices: list[int], size: int | None) -> Iterator[np.ndarray]:
-        """The frames at ascending `indices`, at any size. `size` is what they will be stretched to."""
+        """Yield the frames at ascending `indices`, at any size. `size` is what they will be stretched to."""
         raise NotImplementedError
 
     def _column(self, name: str) -> np.ndarray | None:
@@ -101,10 +118,25 @@ class Broken(Recording):
     """An episode that is known to be unusable, kept so that results list it."""
 
     def __init__(self, name: str, cause: str) -> None:
-        self.name, self._cause = name, cause
+        self.name = name
+        self._cause = cause
 
     def _count(self) -> int:
         raise Unusable(self._cause)
+
+
+class FileVersion(NamedTuple):
+    """A file as it is now. As a cache's key, it makes a file that has changed be read afresh."""
+
+    path: Path
+    modified_ns: int
+    size: int
+
+    @classmethod
+    def of(cls, path: Path) -> "FileVersion":
+        """Return the present version of the file at `path`."""
+        status = path.stat()
+        return cls(path, status.st_mtime_ns, status.st_size)
 
 
 @contextmanager
@@ -120,12 +152,7 @@ def reading(name: str) -> Iterator[None]:
 
 
 def stretch(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Return a frame at another size, antialiased."""
     if pixels.shape[:2] == (height, width):
         return pixels
-    return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR))  # antialiased
-
-
-def stamp(path: Path) -> tuple[int, int]:
-    """Part of a cache's key, so that a file that has changed is read afresh."""
-    status = path.stat()
-    return status.st_mtime_ns, status.st_size
+    return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR))

@@ -11,10 +11,10 @@ from vla_rl.data._decode import STILL_SUFFIXES, VIDEO_SUFFIXES
 from vla_rl.data._folders import read_lone_video, read_stills, read_videos
 from vla_rl.data._hdf5 import HDF5_SUFFIXES, read_hdf5
 from vla_rl.data._labels import TABLE_SUFFIXES
-from vla_rl.data._lerobot import read_lerobot
+from vla_rl.data._lerobot.episode import read_lerobot
+from vla_rl.data._lerobot.store import HubStore, Store
 from vla_rl.data._names import natural
 from vla_rl.data._recording import Recording
-from vla_rl.data._store import HubStore, Store
 
 _HUB_ID = re.compile(r"\w[\w-]*/\w[\w.-]*", re.ASCII)
 _MAX_FILES = 1_000_000
@@ -22,7 +22,7 @@ _SOURCES = "Give a LeRobot data set, a LIBERO .hdf5 file, a video, or a folder o
 
 
 def read_episodes(source: str | os.PathLike) -> Sequence[Recording]:
-    """The episodes of a data set, a video, or a folder of videos or stills. Only metadata is read here.
+    """Return the episodes of a data set, a video, or a folder of videos or stills. Only metadata is read here.
 
     A string such as "lerobot/libero" is a data set on the Hugging Face hub, unless its first folder exists.
     """
@@ -40,12 +40,7 @@ def read_episodes(source: str | os.PathLike) -> Sequence[Recording]:
         elif path.exists():
             hint = "Give the folder that holds it." if suffix in STILL_SUFFIXES + TABLE_SUFFIXES else _SOURCES
             raise UserError(f"{source} is not a file of episodes. {hint}")
-        elif (
-            isinstance(source, str)
-            and _HUB_ID.fullmatch(source)
-            and not path.parent.exists()
-            and suffix not in VIDEO_SUFFIXES + HDF5_SUFFIXES
-        ):
+        elif isinstance(source, str) and _is_hub_id(source, path):
             episodes = read_lerobot(HubStore(source))
         else:
             raise UserError(f"There is no data set at {source}. Check the path, or record one with `vla-rl demos`.")
@@ -54,6 +49,12 @@ def read_episodes(source: str | os.PathLike) -> Sequence[Recording]:
     if not episodes:
         raise UserError(f"{source} holds no episodes. {_SOURCES}")
     return episodes
+
+
+def _is_hub_id(source: str, path: Path) -> bool:
+    """A slip in a local path must not be sent to the hub."""
+    looks_local = path.parent.exists() or path.suffix.lower() in VIDEO_SUFFIXES + HDF5_SUFFIXES
+    return bool(_HUB_ID.fullmatch(source)) and not looks_local
 
 
 def _read_folder(root: Path) -> list[Recording]:
@@ -65,13 +66,18 @@ def _read_folder(root: Path) -> list[Recording]:
     def having(suffixes: tuple[str, ...]) -> list[Path]:
         return [path for path in files if path.suffix.lower() in suffixes]
 
-    if demos := having(HDF5_SUFFIXES):
-        episodes = read_hdf5(root, demos)
-        if any(episode.cameras for episode in episodes) or not having(VIDEO_SUFFIXES):  # else logs beside videos
+    hdf5_files = having(HDF5_SUFFIXES)
+    videos = having(VIDEO_SUFFIXES)
+    stills = having(STILL_SUFFIXES)
+    if hdf5_files:
+        episodes = read_hdf5(root, hdf5_files)
+        if any(episode.cameras for episode in episodes) or not videos:  # otherwise they are logs beside the videos
             return episodes
-    videos, stills = having(VIDEO_SUFFIXES), having(STILL_SUFFIXES)
-    read = read_videos if videos else read_stills
-    return read(root, videos or stills, having(TABLE_SUFFIXES)) if videos or stills else []
+    if videos:
+        return read_videos(root, videos, having(TABLE_SUFFIXES))
+    if stills:
+        return read_stills(root, stills, having(TABLE_SUFFIXES))
+    return []
 
 
 def _is_lerobot(folder: Path) -> bool:
@@ -80,28 +86,29 @@ def _is_lerobot(folder: Path) -> bool:
 
 
 def _walk(root: Path) -> list[Path]:
-    """Every file that is not hidden, in natural order. Links are followed, each folder once."""
+    """Return every file that is not hidden, in natural order. Links are followed, each folder once."""
     files: list[Path] = []
     seen = set()
-    for place, folders, names in os.walk(root, onerror=_refuse, followlinks=True):
+    for place, folders, names in os.walk(root, onerror=_raise, followlinks=True):
         folder = Path(place)
-        if (real := folder.resolve()) in seen:
+        real = folder.resolve()
+        if real in seen:
             folders.clear()
             continue
         seen.add(real)
         if "meta" in folders and _is_lerobot(folder):
             raise UserError(f"{root} holds the data set {folder.relative_to(root)}. Give one data set's own folder.")
-        folders[:] = sorted(name for name in folders if not _hidden(name))
-        paths = (folder / name for name in names if not _hidden(name))
+        folders[:] = sorted(name for name in folders if not _is_hidden(name))
+        paths = (folder / name for name in names if not _is_hidden(name))
         files += [path for path in paths if path.is_file() or not path.exists()]  # no pipes; a dead link is listed
         if len(files) > _MAX_FILES:
             raise UserError(f"{root} holds more than {_MAX_FILES:,} files, the limit. Give a folder inside it.")
     return sorted(files, key=lambda path: natural(str(path)))
 
 
-def _hidden(name: str) -> bool:
+def _is_hidden(name: str) -> bool:
     return name.startswith((".", "~$")) or name in ("__MACOSX", "lost+found")
 
 
-def _refuse(error: OSError) -> None:
+def _raise(error: OSError) -> None:
     raise error

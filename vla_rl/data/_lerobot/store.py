@@ -7,19 +7,23 @@ from vla_rl._support.errors import Unusable, UserError
 
 
 class Store:
-    """Names are relative to the data set, and may not lead out of it."""
+    """A data set in a folder. Names are relative to it, and may not lead out of it."""
 
     def __init__(self, root: Path) -> None:
-        self.name, self._root = str(root), root
+        self.name = str(root)
+        self._root = root
 
     def has(self, name: str) -> bool:
+        """Return whether the data set has this file."""
         return (self._root / self._inside(name)).is_file()
 
     def glob(self, pattern: str) -> list[str]:
+        """Return the names that match `pattern`, in order."""
         paths = (path for path in self._root.glob(pattern) if not path.name.startswith("."))
         return sorted(path.relative_to(self._root).as_posix() for path in paths)
 
     def fetch(self, name: str) -> Path:
+        """Return where this file can be read."""
         if not self.has(name):
             raise Unusable(f"{name} is missing. Copy the data set again.")
         return self._root / name
@@ -31,7 +35,7 @@ class Store:
 
 
 class HubStore(Store):
-    """Each file is downloaded into the hub's cache when it is first needed, all from one revision."""
+    """A data set on the hub. Each file goes into the hub's cache when it is first needed, all from one revision."""
 
     def __init__(self, repository: str) -> None:
         import huggingface_hub
@@ -41,23 +45,25 @@ class HubStore(Store):
             self._root = self._download("meta/info.json", None).parents[1]
         except Unusable as error:
             raise UserError(f"{repository} is neither a folder nor a LeRobot data set in reach. {error}") from None
+        self._revision = self._root.name  # the cache names a snapshot's folder after its commit
         try:
-            self._names = set(
-                huggingface_hub.list_repo_files(repository, repo_type="dataset", revision=self._root.name)
-            )
+            self._names = set(huggingface_hub.list_repo_files(repository, repo_type="dataset", revision=self._revision))
         except Exception:  # offline: what earlier runs fetched is still there
             say(f"Warning: the hub did not list {repository}, so only files fetched earlier are used.")
             self._names = set(super().glob("**/*.*"))
 
     def has(self, name: str) -> bool:
+        """Return whether the hub lists this file."""
         return self._inside(name) in self._names
 
     def glob(self, pattern: str) -> list[str]:
+        """Return the listed names that match `pattern`, in order."""
         return sorted(name for name in self._names if PurePosixPath("/", name).match(f"/{pattern}"))
 
     def fetch(self, name: str) -> Path:
+        """Return where this file can be read, after downloading it if need be."""
         path = self._root / self._inside(name)
-        return path if path.is_file() else self._download(name, self._root.name)
+        return path if path.is_file() else self._download(name, self._revision)
 
     def _download(self, name: str, revision: str | None) -> Path:
         import huggingface_hub

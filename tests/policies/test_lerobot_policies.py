@@ -19,6 +19,8 @@ if os.environ.get("VLA_RL_TEST_LEROBOT") != "required" and not importlib.util.fi
 gc.disable()  # lerobot imports every one of its models, and each collection would walk them all again
 import lerobot_tiny as tiny  # noqa: E402
 
+from vla_rl._gpu_check import lerobot_models as models  # noqa: E402
+
 gc.freeze()
 gc.enable()
 
@@ -53,7 +55,7 @@ def saved(tmp_path_factory, backbone):
     def get(variant):
         if variant not in folders:
             kind, fields = VARIANTS[variant]
-            folders[variant] = tiny.save_policy(tmp_path_factory.mktemp(kind), kind, backbone, **fields)
+            folders[variant] = models.write_policy(tmp_path_factory.mktemp(kind), kind, backbone, **fields)
         return folders[variant]
 
     return get
@@ -64,7 +66,7 @@ def small(request):
     if "full_size" in request.node.name:
         yield
     else:
-        with tiny.small_pi():
+        with models.small_pi():
             yield
 
 
@@ -109,8 +111,8 @@ def test_greedy_actions_equal_lerobots(saved, variant):
 @pytest.mark.parametrize("kind", KINDS)
 def test_imitation_is_lerobots_loss(saved, kind):
     raw, obs = tiny.scene(TEXTS)
-    actions = np.random.default_rng(0).uniform(-1, 1, (2, tiny.CHUNK, 7)).astype(np.float32)
-    policy, reference = load_policy(saved(kind), horizon=tiny.CHUNK), tiny.Reference(saved(kind))
+    actions = np.random.default_rng(0).uniform(-1, 1, (2, models.SMALL_CHUNK, 7)).astype(np.float32)
+    policy, reference = load_policy(saved(kind), horizon=models.SMALL_CHUNK), tiny.Reference(saved(kind))
     batch = reference.batch(raw, TEXTS, action=torch.tensor(actions))
     torch.manual_seed(1)
     theirs = reference.policy(batch, reduction="none")[0]

@@ -1,4 +1,7 @@
-"""What every family of policies must do. A family's test class inherits from `Contract`, and supplies `make`."""
+"""What every family of policies must do. A family's test class inherits from `Contract`, and supplies `make`.
+
+`make(**settings)` returns a new policy.
+"""
 
 from dataclasses import replace
 
@@ -52,6 +55,10 @@ class Contract:
     def policy(self, make):
         return make()
 
+    @pytest.fixture
+    def make_bfloat16(self, make):
+        return lambda: make(dtype="bfloat16")
+
     def test_at_learning_rate_zero_the_ratio_is_one(self, policy):
         metrics, changes = update(policy, learning_rate=0)
         assert metrics["ratio_gap"] < 2e-3 and metrics["clipped"] == 0 and np.abs(changes).max() < 2e-3
@@ -70,6 +77,25 @@ class Contract:
         loaded, policy.temperature = load_policy(tmp_path), 1.0
         for field in ("actions", "log_prob"):
             np.testing.assert_array_equal(*(getattr(each.sample(obs, False), field) for each in (policy, loaded)))
+
+    def test_after_ten_updates_in_bfloat16_the_checkpoint_acts_as_the_policy_did(self, make_bfloat16, tmp_path):
+        policy = make_bfloat16()
+        obs = observe(policy, [0, 1])
+        policy.prepare_training()
+        optimizer = torch.optim.Adam(policy.rl_parameters(), 1e-5)
+        before = policy.sample(observe(policy, [0]), False)
+        for _ in range(10):
+            optimizer.zero_grad()
+            (-policy.score(before.trace).log_prob.sum()).backward()
+            optimizer.step()
+        save_policy(policy, tmp_path)
+        loaded = load_policy(tmp_path)
+
+        trained, restored = policy.sample(obs, False), loaded.sample(obs, False)
+        assert not np.array_equal(trained.log_prob[0], before.log_prob[0])
+        np.testing.assert_array_equal(restored.actions, trained.actions)
+        np.testing.assert_array_equal(restored.log_prob, trained.log_prob)
+        torch.testing.assert_close(dict(loaded.named_parameters()), dict(policy.named_parameters()), rtol=0, atol=0)
 
     def test_candidates_differ_and_begin_with_the_sample(self, policy):
         obs = observe(policy, [0, 1])

@@ -113,3 +113,7 @@ class TestContract(Contract):
     @pytest.fixture
     def make(self, head):
         return lambda: new_policy(head)
+
+    @pytest.fixture
+    def make_bfloat16(self, make):
+        return make  # mini has float32 alone

@@ -61,7 +61,7 @@ def check_against_reference(policy, name, obs=SCENES, rows=slice(2)):
 class TestContract(Contract):
     @pytest.fixture(params=tiny.VARIANTS)
     def make(self, folders, request):
-        return lambda: load_policy(folders[request.param])
+        return lambda **settings: load_policy(folders[request.param], **settings)
 
 
 @pytest.mark.parametrize("name", [*tiny.VARIANTS, "adapter"])
@@ -106,7 +106,7 @@ def test_the_7b_layout_is_accounted_for_without_weights(tmp_path):
     assert len(shapes) == 982 and policy.backbone.stored_shapes == shapes
     assert policy.checkpoint_parameters == 7_541_237_184 == sum(map(math.prod, shapes.values()))
     assert policy.action_spec != LIBERO_ACTIONS
-    variant, statistics = policy._conventions()["open"]
+    variant, statistics = policy.conventions()["open"]
     assert "policy.variant=" in variant and "none for LIBERO" in statistics
 
     del index["vision_backbone.fused_featurizer.attn_pool.latent"]
@@ -169,7 +169,10 @@ def test_an_export_acts_the_same_in_the_same_layout(folders, tmp_path, name, set
     after = greedy(policy)
     assert np.abs(after - before).max() > 0.01
     np.testing.assert_allclose(greedy(load_policy(tmp_path / "out")), after, atol=1e-5)
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {path.name for path in folders[name].glob("*.*")}
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {
+        "README.md",
+        *(path.name for path in folders[name].glob("*.*")),
+    }
 
 
 def test_a_frozen_backbone_runs_once(folders):

@@ -48,7 +48,7 @@ def new_policy(vlm, **settings):
 class TestContract(Contract):
     @pytest.fixture
     def make(self, vlm, settings):
-        return lambda: new_policy(vlm, **settings)
+        return lambda **more: new_policy(vlm, **settings, **more)
 
 
 def test_checkpointing_and_accumulation_leave_the_gradient_alone(vlm):

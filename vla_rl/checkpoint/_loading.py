@@ -138,6 +138,10 @@ def _open_class(
     policy = _custom.construct(cls, device, 0, arguments, supplied)
     check_tensors(tensors.shapes(), _shapes(policy), str(path), _OTHER_CLASS, cls.__name__)
 
+    rounded = [name for name, own in stored_tensors(policy).items() if own.itemsize < tensors[name].itemsize]
+    if rounded:
+        say(f"Warning: {cls.__name__} holds {rounded[0]} in a lower precision than it was saved in, and rounds it.")
+
     # Modules are renamed and moved, so only the class's own name is compared.
     saved_by = header.get("class", "Mini")
     if saved_by.rpartition(".")[2] not in [base.__name__ for base in cls.__mro__]:
@@ -160,7 +164,7 @@ def _open_pretrained(
     if device.type != "meta" and source.fingerprint != header["base_fingerprint"]:
         raise UserError(f"{source.name} is not what this policy was trained from. Give that as policy.base=.")
     policy = open_pretrained(FAMILIES[header["policy"]], source, device, settings)
-    policy.expect_tensors(tensors.shapes())
+    policy.expect_tensors(tensors.shapes(), header.get("trained", True))
     return policy
 
 

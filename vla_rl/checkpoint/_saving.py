@@ -79,6 +79,7 @@ def _header(policy: Any) -> dict[str, Any]:
     header["trained_on"] = actor_traits(policy).trained_on
     if isinstance(policy, Pretrained):
         header["base_fingerprint"] = policy.source.fingerprint
+        header["trained"] = policy.is_trained
     elif class_of(policy) is not Mini:
         header["format"] = CUSTOM_FORMAT
         header["class"] = dotted_name(class_of(policy))

@@ -32,6 +32,7 @@ class Pretrained(BasePolicy):
         self._source = source  # TRANSITIONAL
         self._changed: set[str] = set()  # tensors that earlier training has changed
         self._mixed = False  # float32 weights are trained, and computed with in bfloat16
+        self.is_trained = False  # training has begun, here or in the run that saved it
 
     @classmethod
     @abc.abstractmethod
@@ -91,11 +92,9 @@ class Pretrained(BasePolicy):
 
     def prepare_training(self) -> None:
         """Keep what is trained in float32, since a step of 1e-5 would vanish in bfloat16."""
-        self._mixed = not self.scores_exactly
-        for name, parameter in self.named_parameters():
-            if parameter.requires_grad:
-                parameter.data = parameter.data.float()
-                self._changed.add(_stored_name(name))
+        trained = [_stored_name(name) for name, parameter in self.named_parameters() if parameter.requires_grad]
+        self._changed.update(trained)
+        self._use_training_precision()
 
     def precision(self) -> AbstractContextManager:
         """Return autocast to bfloat16, if trained weights in float32 sit among others in bfloat16."""
@@ -111,8 +110,12 @@ class Pretrained(BasePolicy):
             if name in self._changed or id(tensor) in in_heads
         }
 
-    def expect_tensors(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """Get ready for the tensors that a trained checkpoint is about to restore."""
+    def expect_tensors(self, shapes: Mapping[str, tuple[int, ...]], trained: bool) -> None:
+        """Get ready for the tensors that a checkpoint is about to restore.
+
+        A `trained` one computes in the precision that it was trained in. Rounded to bfloat16, its weights would lose
+        most of what they learned.
+        """
         own = self._tensors()
         misfits = [name for name, shape in shapes.items() if name not in own or own[name].shape != shape]
         if misfits:
@@ -121,6 +124,8 @@ class Pretrained(BasePolicy):
                 "with, or `vla-rl export` it first."
             )
         self._changed.update(shapes)
+        if trained:
+            self._use_training_precision()
 
     @torch.no_grad()
     def export(self, folder: Path) -> None:
@@ -139,6 +144,13 @@ class Pretrained(BasePolicy):
             return None
         adapters = rank * sum(layer.in_features + layer.out_features for layer in layers)
         return adapters + sum(parameter.numel() for head in self._heads() for parameter in head.parameters())
+
+    def _use_training_precision(self) -> None:
+        self.is_trained = True
+        self._mixed = self._mixed or any(parameter.dtype != torch.float32 for parameter in self.parameters())
+        for name, parameter in self.named_parameters():
+            if _stored_name(name) in self._changed:
+                parameter.data = parameter.data.float()
 
     def _tensors(self) -> dict[str, Tensor]:
         return {_stored_name(name): tensor for name, tensor in self.state_dict(keep_vars=True).items()}

@@ -316,3 +316,9 @@ def test_bad_observations_are_refused(folders):
     ]:
         with pytest.raises(UserError, match=message):
             greedy(policy, replace(SCENES, **fields))
+
+
+def test_settings_under_a_familys_name_apply_to_that_family_alone(folders):
+    sections = {"openvla": {"lora": 2, "checkpointing": True}, "lerobot": {"horizon": 10}}
+    settings = load_policy(folders["rlinf"], "meta", **sections, lora=4).config["settings"]
+    assert (settings["lora"], settings["checkpointing"], "horizon" in settings) == (4, True, False)

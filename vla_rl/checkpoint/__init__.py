@@ -4,7 +4,7 @@ A checkpoint says how to rebuild a policy, and holds its weights; of a pretraine
 It never decides what is imported: a class of the user's is built only if the caller names it.
 """
 
-from vla_rl._nn.storage import resolve_device as resolve_device
+from vla_rl._nn.devices import resolve_device as resolve_device
 from vla_rl.checkpoint._custom import new_policy
 from vla_rl.checkpoint._file import FILE as FILE
 from vla_rl.checkpoint._file import FORMAT as FORMAT

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from vla_rl._distributed import sharding
-from vla_rl._nn.storage import resolve_device
+from vla_rl._nn.devices import check_large_model, resolve_device, weights_must_fit
 from vla_rl._settings.fields import MAX_SEED
 from vla_rl._support.errors import UserError, check_choice, check_count
 
@@ -23,11 +23,12 @@ def new_policy(cls: type[Module], device: str = "cpu", seed: int = 0, **argument
     The arguments must be plain JSON values. Checkpoints store them, so loading needs only the class.
     """
     check_count("seed", seed, 0, MAX_SEED)
-    return construct(cls, resolve_device(device), seed, arguments, {})
+    resolve_device(device)
+    return construct(cls, device, seed, arguments, {})
 
 
 def construct(
-    cls: type[Module], device: torch.device, seed: int, arguments: Mapping[str, Any], supplied: Mapping[str, Any]
+    cls: type[Module], device: str, seed: int, arguments: Mapping[str, Any], supplied: Mapping[str, Any]
 ) -> Module:
     """Build a policy, and remember its `arguments`. `supplied` holds more, which come from the checkpoint itself."""
     check_class(cls)
@@ -38,7 +39,9 @@ def construct(
         torch.manual_seed(seed)
         policy = cls(**given)
     vars(policy)[_ARGUMENTS] = plain
-    policy.to(device)
+    check_large_model(device, sum(parameter.numel() for parameter in policy.parameters()), cls.__name__)
+    with weights_must_fit(cls.__name__):
+        policy.to(resolve_device(device, allow_meta=True))
     policy.eval()
     return policy
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from vla_rl._distributed import sharding
-from vla_rl._nn.storage import resolve_device
+from vla_rl._nn.devices import resolve_device, weights_must_fit
+from vla_rl._nn.storage import find_local
 from vla_rl._support.console import say
 from vla_rl._support.errors import UserError
 from vla_rl.checkpoint import _custom
@@ -33,16 +35,18 @@ def load_policy(
     found = _find(str(source))
     if isinstance(found, Source):
         _refuse_class(policy_class, found.name)
-        return open_pretrained(recognise(found), found, target, settings)
+        family = recognise(found)
+        return open_pretrained(family, found, device, _settings_for(family.family, settings))
 
     header, tensors = read(found)
     _check_header(header, found)
+    settings = _settings_for(header["policy"], settings)
     policy: Any
     if header["policy"] in FAMILIES:
         _refuse_class(policy_class, found)
-        policy = _open_pretrained(header, tensors, target, settings)
+        policy = _open_pretrained(header, tensors, device, settings)
     elif policy_class is not None:
-        policy = _open_class(policy_class, header, tensors, target, settings, found)
+        policy = _open_class(policy_class, header, tensors, device, settings, found)
     else:
         policy = _open_mini(header, tensors, target, settings, found)
     restore(policy, tensors)
@@ -87,17 +91,24 @@ def find_vlm(name: str) -> Source | None:
 
 def _find(name: str) -> Path | Source:
     """Return the file of a checkpoint of ours, or else the files of a published one."""
-    path = Path(name).expanduser()
-    for candidate in (path, path / FILE, path / "checkpoint" / FILE):
-        if candidate.is_file():
-            return candidate
-    exported = path / "checkpoint"
-    source = Source(str(exported) if (exported / "config.json").is_file() else name)
+    local = find_local(name, FILE)
+    if local:
+        return local
+    exported = Path(name).expanduser() / "checkpoint"
+    is_export = any((exported / file).is_file() for file in ("config.json", "model.safetensors"))
+    source = Source(str(exported) if is_export else name)
     if FILE not in source.files:
         return source
     for file in filter(SHARD_FILE.fullmatch, source.files):
         source.path(file)  # fetches it
     return source.path(FILE)
+
+
+def _settings_for(family: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """A mapping under a family's name applies to that family alone, so one recipe can serve several. Plain keys win."""
+    sections = {key: value for key, value in settings.items() if key in FAMILIES and isinstance(value, Mapping)}
+    plain = {key: value for key, value in settings.items() if key not in sections}
+    return {**sections.get(family, {}), **plain}
 
 
 def _open_mini(
@@ -125,7 +136,7 @@ def _open_class(
     cls: type[nn.Module],
     header: dict[str, Any],
     tensors: Stored,
-    device: torch.device,
+    device: str,
     changes: dict[str, Any],
     path: Path,
 ) -> nn.Module:
@@ -149,9 +160,7 @@ def _open_class(
     return policy
 
 
-def _open_pretrained(
-    header: dict[str, Any], tensors: Stored, device: torch.device, changes: dict[str, Any]
-) -> Pretrained:
+def _open_pretrained(header: dict[str, Any], tensors: Stored, device: str, changes: dict[str, Any]) -> Pretrained:
     config = header["config"]
     settings = config["settings"] | changes
     base = settings.pop("base", None)
@@ -161,10 +170,11 @@ def _open_pretrained(
         raise UserError(
             f"{error} It is what this policy was trained from: say where it is with policy.base=."
         ) from None
-    if device.type != "meta" and source.fingerprint != header["base_fingerprint"]:
+    if str(device) != "meta" and source.fingerprint != header["base_fingerprint"]:
         raise UserError(f"{source.name} is not what this policy was trained from. Give that as policy.base=.")
     policy = open_pretrained(FAMILIES[header["policy"]], source, device, settings)
-    policy.expect_tensors(tensors.shapes(), header.get("trained", True))
+    with weights_must_fit(source.name):
+        policy.expect_tensors(tensors.shapes(), header.get("trained", True))
     return policy
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from vla_rl._adapters.actor import actor_traits
+from vla_rl._nn import storage
 from vla_rl._support import ranks
 from vla_rl._support.errors import UserError
 from vla_rl._support.files import atomic
@@ -67,6 +68,7 @@ def stored_tensors(policy: object) -> dict[str, Tensor]:
     for key, value in tensors.items():
         if not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
             raise UserError(f"`{key}` in the state_dict() of {name} must be a tensor of known shape, to be saved.")
+        storage.check_storable(key, value)
         if key.startswith(TRAINER):
             raise UserError(f"Checkpoints reserve the name `trainer`. Rename that attribute of {name}.")
     return tensors

@@ -1,11 +1,13 @@
 """Open a published checkpoint as the family that it belongs to."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
+from vla_rl._nn.devices import check_large_model, resolve_device, weights_must_fit
 from vla_rl._settings.fields import rules
 from vla_rl._settings.policies import TuningSettings
 from vla_rl._support.errors import UserError, check_settings
@@ -34,16 +36,20 @@ def recognise(source: Source) -> type[Pretrained]:
 
 
 def open_pretrained(
-    family: type[Pretrained], source: Source, device: torch.device, settings: Mapping[str, Any], seed: int = 0
+    family: type[Pretrained], source: Source, device: str | torch.device, settings: Mapping[str, Any], seed: int = 0
 ) -> Pretrained:
     """Return `source` as a policy of `family`. `settings` holds the family's own, and those of `TuningSettings`."""
     shared = rules(TuningSettings)
     check_settings(family, settings.keys() - {"_layout"}, shared)
     tuning = TuningSettings(**{key: value for key, value in settings.items() if key in shared})
     own = {key: value for key, value in settings.items() if key not in shared}
-    with torch.random.fork_rng([]):  # new heads and adapters start alike on every rank
-        torch.manual_seed(seed)
-        policy = family(source, device, _DTYPES[tuning.dtype], **own)  # type: ignore[call-arg]
+    target = resolve_device(device, allow_meta=True)
+    if device == "auto" and target.type == "cpu":
+        parameters = sum(math.prod(shape or ()) for shape in source.shapes().values())
+        check_large_model(device, parameters, source.name)
+    with torch.random.fork_rng([]), weights_must_fit(source.name):
+        torch.manual_seed(seed)  # new heads and adapters start alike on every rank
+        policy = family(source, target, _DTYPES[tuning.dtype], **own)  # type: ignore[call-arg]
         policy.set_trainable(tuning)
     all_settings = policy.resolved_settings | asdict(tuning)
     policy.config = {"base": source.name, "revision": source.revision, "settings": all_settings}

@@ -207,7 +207,7 @@ def _folder_files(folder: Path) -> list[str]:
 
 def _hub_files(name: str, revision: str | None) -> tuple[str | None, list[str]]:
     """Return a hub id's commit and files."""
-    from huggingface_hub import model_info, snapshot_download
+    from huggingface_hub import model_info
 
     try:
         info = model_info(name, revision=revision)
@@ -215,10 +215,21 @@ def _hub_files(name: str, revision: str | None) -> tuple[str | None, list[str]]:
         return info.sha, sorted(file for file in files if not file.startswith("."))
     except Exception as error:
         cause = type(error).__name__
-    try:  # compute nodes are often offline
-        snapshot = Path(snapshot_download(name, revision=revision, local_files_only=True))
-    except Exception:
+    snapshot = _cached_snapshot(name, revision)  # compute nodes are often offline
+    if snapshot is None:
         raise UserError(
             f"There is no checkpoint at {name}: it is no folder here, and the hub did not serve it ({cause})."
-        ) from None
+        )
     return snapshot.name, _folder_files(snapshot)
+
+
+def _cached_snapshot(name: str, revision: str | None) -> Path | None:
+    """Return the cache's folder for this commit, or else for the commit that was last fetched from.
+
+    Files are fetched by commit, and the hub's client then leaves no record of which commit is `main`.
+    """
+    from huggingface_hub import constants
+
+    snapshots = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}" / "snapshots"
+    found = [folder for folder in snapshots.glob("*/") if revision in (None, folder.name)]
+    return max(found, key=lambda folder: folder.stat().st_mtime, default=None)

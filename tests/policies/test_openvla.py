@@ -322,3 +322,9 @@ def test_settings_under_a_familys_name_apply_to_that_family_alone(folders):
     sections = {"openvla": {"lora": 2, "checkpointing": True}, "lerobot": {"horizon": 10}}
     settings = load_policy(folders["rlinf"], "meta", **sections, lora=4).config["settings"]
     assert (settings["lora"], settings["checkpointing"], "horizon" in settings) == (4, True, False)
+
+
+@pytest.mark.parametrize(("lora", "rate"), [(32, 1e-4), (None, 5e-6)])
+def test_the_default_learning_rates_are_the_published_ones(folders, lora, rate):
+    """RLinf's maniskill_grpo_openvlaoft.yaml, and SimpleVLA-RL's run_openvla_oft_rl_libero.sh."""
+    assert load_policy(folders["rlinf"], "meta", lora=lora).rl_learning_rate == rate

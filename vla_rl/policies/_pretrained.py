@@ -67,8 +67,8 @@ class Pretrained(BasePolicy):
 
     @property
     def rl_learning_rate(self) -> float:
-        """RLinf's with LoRA, and SimpleVLA-RL's without."""
-        return 2e-5 if self.config["settings"]["lora"] else 5e-6
+        """RLinf's for OpenVLA with LoRA, and SimpleVLA-RL's without."""
+        return 1e-4 if self.config["settings"]["lora"] else 5e-6
 
     @property
     def scores_exactly(self) -> bool:

@@ -1,0 +1,24 @@
+env:
+  _target_: vla_rl.sim.env.LiberoEnv
+  tasks: [libero_object/0]
+  engine: cpu
+  renderer: cpu
+  protocol: openvla
+  max_steps: null
+  shift: null
+  perturb: null
+  cameras: [wrist]
+  image_size: 16
+  num_envs: 16
+  threads: null
+  overlap: false
+  max_contacts: null
+policy: scripted
+episodes: 2
+mistakes: 1
+rollouts: false
+temperature: 1.0
+disturbance: 0.2
+seed: 0
+out: demos
+policy_settings: {}

@@ -1,0 +1,13 @@
+policy: cloned
+data: [demos]
+method: calql
+steps: 10
+discount: 0.95
+inner_discount: 0.9
+expectile: 0.7
+conservatism: 5.0
+temperature: 1.0
+seed: 0
+device: auto
+out: q
+policy_settings: {}

@@ -1,0 +1,30 @@
+env:
+  _target_: vla_rl.sim.env.LiberoEnv
+  tasks: [libero_object/0]
+  engine: cpu
+  renderer: cpu
+  protocol: openvla
+  max_steps: 16
+  shift: null
+  perturb: null
+  cameras: [wrist]
+  image_size: 16
+  num_envs: 2
+  threads: null
+  overlap: false
+  max_contacts: null
+policy: grpo
+compare: cloned
+episodes: 2
+setting: official
+starts: official
+robustness: false
+steering: null
+candidates: 16
+beta: 0.0
+greedy: false
+temperature: 1.0
+seed: 0
+device: auto
+out: scored
+policy_settings: {}

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from vla_rl._support.stats import tally
 from vla_rl.checkpoint import load_policy
 from vla_rl.cli import _config, main
-from vla_rl.evaluate import _against_published
+from vla_rl.evaluate._published import describe_published, published_score
 
 
 @pytest.fixture
@@ -34,7 +34,9 @@ def test_inspect_counts_the_weights_and_refuses_tensors_that_do_not_fit(folder, 
 def test_only_an_untouched_checkpoint_on_a_whole_suite_meets_its_published_score(folder):
     def compare(policy, successes=440, tasks=10, official=True):
         result = tally(np.arange(500) < successes) | {"tasks": {f"libero_object/{task}": {} for task in range(tasks)}}
-        return _against_published(policy, result | {"protocol": {"libero_score": official, "protocol": "openvla"}})
+        result["protocol"] = {"libero_score": official, "protocol": "openvla"}
+        published = published_score(policy, result)
+        return published and describe_published(published, result)
 
     policy = load_policy(folder)
     assert "88.4%" in compare(policy) and "inside" in compare(policy) and "outside" in compare(policy, 340)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vla_rl import UserError
-from vla_rl._learning._experience import exploitation
+from vla_rl._learning._warnings import exploitation
 from vla_rl.algorithms import GRPO, PPO
 from vla_rl.algorithms._maths import group_advantages
 from vla_rl.curriculum import Curriculum
@@ -122,6 +122,6 @@ def test_the_curriculum_draws_by_the_worked_values(rule, temperature, expected):
     assert curriculum.probabilities(np.array([0.1, 0.5, 0.9])) == pytest.approx(expected, abs=1e-5)
     for task, wins in enumerate((1, 5, 9)):
         for success in [True] * 7 + [attempt < wins for attempt in range(10)]:
-            curriculum._record(history, task, success)
-    drawn = curriculum._draw(history, 3, 5000, np.random.default_rng(0))
+            curriculum.record(history, task, success)
+    drawn = curriculum.draw(history, 3, 5000, np.random.default_rng(0))
     assert np.bincount(drawn) / 5000 == pytest.approx(expected, abs=0.02)

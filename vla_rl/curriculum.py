@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import softmax
 
-from vla_rl._support.errors import check_choice, check_count, check_number
+from vla_rl._settings.curriculum import CurriculumSettings
 
 __all__ = ["Curriculum"]
 
@@ -16,30 +16,25 @@ _RULES = {  # the logarithm of a weight, from a success rate
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class Curriculum:
-    """`starts` fixes so many placements for each task and chooses among them; None chooses only the task."""
+@dataclass(kw_only=True, unsafe_hash=True)
+class Curriculum(CurriculumSettings):
+    """Draws tasks, and with `starts` one of so many fixed placements of each, by their recent success.
 
-    rule: str = "failures"
-    temperature: float = 1.0
-    starts: int | None = 50
-    window: int = 20  # tries that a success rate counts
-
-    def __post_init__(self) -> None:
-        check_choice("curriculum rule", self.rule, _RULES)
-        check_number("curriculum.temperature", self.temperature, 1e-3)
-        check_count("curriculum.starts", 1 if self.starts is None else self.starts, 1, 100_000)
-        check_count("curriculum.window", self.window)
+    A choice is numbered task * starts + start. The run keeps the history, which maps each to its latest outcomes.
+    """
 
     def probabilities(self, rates: np.ndarray) -> np.ndarray:
+        """Return how often each choice is drawn, from their success rates."""
         return softmax(_RULES[self.rule](rates) / self.temperature)
 
-    def _draw(self, history: dict[str, list[int]], tasks: int, count: int, rng: np.random.Generator) -> list[int]:
-        """Each number is task * starts + start. One that was never tried counts as never solved."""
+    def draw(self, history: dict[str, list[int]], tasks: int, count: int, rng: np.random.Generator) -> list[int]:
+        """Return `count` choices. One that was never tried counts as never solved."""
         rates = np.zeros(tasks * (self.starts or 1))
         for choice, outcomes in history.items():
             rates[int(choice)] = np.mean(outcomes)
         return rng.choice(len(rates), count, p=self.probabilities(rates)).tolist()
 
-    def _record(self, history: dict[str, list[int]], choice: int, success: bool) -> None:
-        history[str(choice)] = [*history.get(str(choice), []), int(success)][-self.window :]
+    def record(self, history: dict[str, list[int]], choice: int, success: bool) -> None:
+        """Add an episode's outcome to `history`."""
+        outcomes = [*history.get(str(choice), []), int(success)]
+        history[str(choice)] = outcomes[-self.window :]

@@ -38,7 +38,7 @@ TEST_PLACEMENTS = 2 * RESERVED_PLACEMENTS
 
 
 def on_host(values: Any) -> np.ndarray:
-    """From an array, or a torch tensor on any device."""
+    """Return a NumPy array, from an array or from a torch tensor on any device."""
     return values.detach().cpu().numpy() if hasattr(values, "detach") else np.asarray(values)
 
 
@@ -46,24 +46,28 @@ def on_host(values: Any) -> np.ndarray:
 class ActionSpec:
     """What an action's numbers mean. An environment and a policy each declare one, and the two must be equal."""
 
-    space: str
-    size: int
-    rate_hz: float
-    rotation: str
+    space: str  # what is commanded, such as "end_effector_delta"
+    size: int  # A
+    rate_hz: float  # actions a second
+    rotation: str  # how a turn is written, such as "axis_angle"
     gripper_closed: float  # the command that closes the gripper
     scale: tuple[float, ...]  # metres or radians for a command of 1, for each number but the gripper's
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> ActionSpec:
+        """Return the spec whose fields a checkpoint or a data set stored."""
         return replace(cls(**values), scale=tuple(values["scale"]))
 
     @classmethod
     def declared(cls, actions: str | Mapping[str, Any]) -> ActionSpec:
+        """Return the spec that a user gave as `actions=`: the word libero, or a mapping of every field."""
         if actions == "libero":
             return LIBERO_ACTIONS
         names = [entry.name for entry in fields(cls)]
-        if not (
-            isinstance(actions, Mapping) and set(actions) == set(names) and isinstance(actions["scale"], list | tuple)
+        if (
+            not isinstance(actions, Mapping)
+            or set(actions) != set(names)
+            or not isinstance(actions["scale"], list | tuple)
         ):
             raise UserError(f"actions must be libero, or a mapping of {', '.join(names)} (a list), not {actions!r}.")
         check_count("actions.size", actions["size"])
@@ -80,8 +84,9 @@ class ActionSpec:
         theirs: str = "environment's",
         remedy: str = "Use a policy that was trained for this environment.",
     ) -> None:
-        for name in (entry.name for entry in fields(self)):
-            own, wanted = getattr(self, name), getattr(other, name)
+        """Raise a `UserError` that names the first field in which `other` differs."""
+        for name, own in vars(self).items():
+            wanted = vars(other)[name]
             if own != wanted:
                 raise UserError(f"The {ours} actions have {name}={own}, but the {theirs} have {wanted}. {remedy}")
 
@@ -94,7 +99,7 @@ class Observation:
     """A batch of what a policy may see. For an actor with `takes_tensors`, images and state may be torch's."""
 
     images: dict[str, np.ndarray]  # uint8 [B, h, w, 3], upright
-    state: np.ndarray  # float32 [B, 8]
+    state: np.ndarray  # float32 [B, S]; in LIBERO the hand's position and axis-angle, and two fingers
     instruction: list[str]
     # int64 [B, 2]: each row's episode seed and step. Actors draw noise from these, so that an episode does not
     # depend on its neighbours in the batch.
@@ -104,6 +109,8 @@ class Observation:
 
 @dataclass(frozen=True)
 class Sample:
+    """An actor's decision for each row of an observation."""
+
     actions: np.ndarray  # [B, H, A], in the environment's units
     trace: dict[str, np.ndarray] = field(default_factory=dict)  # [B, ...]: all that `Policy.score` needs of this draw
     log_prob: np.ndarray | None = None  # [B, K, A]
@@ -112,6 +119,8 @@ class Sample:
 
 @dataclass(frozen=True)
 class Score:
+    """How likely a policy now finds some of its earlier draws."""
+
     log_prob: Tensor  # [B, K, A]
     entropy: Tensor  # [B, K, A]
 
@@ -122,9 +131,9 @@ class EpisodeSpec:
 
     task: int  # an index into the environment's tasks
     seed: int  # of the actor's noise
-    placement: int | None = None
-    start: int | None = None
-    draw: int = 0
+    placement: int | None = None  # the seed of a random arrangement of the scene
+    start: int | None = None  # the number of one of LIBERO's official starts
+    draw: int = 0  # which of LIBERO's successive resets after that seed an official start is laid over
     scene_seed: int = 0  # the seed of the reset, for an official start
 
 
@@ -136,19 +145,20 @@ class Episode:
     task: str
     instruction: str
     success: bool
-    diverged: bool
+    diverged: bool  # the simulation blew up; it counts as a failure
     costs: np.ndarray  # [T]: the safety cost
     actions: np.ndarray  # [T, H, A]
     steps: np.ndarray  # [T]: how many of each chunk's actions ran
     trace: dict[str, np.ndarray]  # [T, ...]
     log_prob: np.ndarray | None  # [T, K, A]
-    state: np.ndarray  # [T + 1, 8]
+    state: np.ndarray  # [T + 1, S]
     progress: np.ndarray  # [T + 1], by the simulator's truth, until a reward's model has judged it
-    privileged: np.ndarray  # [T + 1, P]
+    privileged: np.ndarray  # [T + 1, P]: what only a simulator knows, for value networks
     images: dict[str, np.ndarray]  # [T + 1, h, w, 3], if they were asked for
     rewards: np.ndarray | None = None  # [T]: the environment's own
     failed: bool = False  # the environment ended it without success
     objects: dict[str, np.ndarray] = field(default_factory=dict)  # [T + 1, 7]: position, and quaternion wxyz
+    features: np.ndarray | None = None  # [T + 1, F]: the policy's `features`, for an algorithm that needs them
 
     @property
     def terminal(self) -> bool:
@@ -156,26 +166,40 @@ class Episode:
         return self.success or self.diverged or self.failed
 
     def until(self, decisions: int) -> Episode:
-        """Its beginning."""
+        """Return the episode cut after its first `decisions` decisions."""
         return self.part(0, decisions)
 
     def part(self, first: int, end: int) -> Episode:
-        def cut(value: Any, extra: int) -> Any:
-            if isinstance(value, dict):
-                return {name: cut(part, extra) for name, part in value.items()}
-            return value if value is None else value[first : end + extra]
-
-        decisions = ("costs", "actions", "steps", "trace", "log_prob", "rewards")
-        parts = {name: cut(getattr(self, name), 0) for name in decisions}
-        parts |= {
-            name: cut(getattr(self, name), 1) for name in ("state", "progress", "privileged", "images", "objects")
-        }
-        return replace(self, **parts)
+        """Return the decisions from `first` up to but not including `end`, with the moments around them."""
+        decisions = slice(first, end)
+        moments = slice(first, end + 1)
+        return replace(
+            self,
+            costs=self.costs[decisions],
+            actions=_cut(self.actions, decisions),
+            steps=self.steps[decisions],
+            trace=_cut(self.trace, decisions),
+            log_prob=_cut(self.log_prob, decisions),
+            rewards=_cut(self.rewards, decisions),
+            state=self.state[moments],
+            progress=self.progress[moments],
+            privileged=self.privileged[moments],
+            images=_cut(self.images, moments),
+            objects=_cut(self.objects, moments),
+            features=_cut(self.features, moments),
+        )
 
     @property
     def executed(self) -> np.ndarray:
         """[steps, A]: the actions that ran, in order."""
         return self.actions[np.arange(self.actions.shape[1]) < self.steps[:, None]]
+
+
+def _cut(column: Any, rows: slice) -> Any:
+    """Slice an array, or each array of a dict. None stays None."""
+    if isinstance(column, dict):
+        return {name: values[rows] for name, values in column.items()}
+    return None if column is None else column[rows]
 
 
 @dataclass(frozen=True)
@@ -189,14 +213,14 @@ class Clip:
 
     @property
     def frames(self) -> np.ndarray:
-        """The main camera's."""
+        """The main camera's frames, uint8 [T, h, w, 3]."""
         return next(iter(self.views.values()))
 
     def __len__(self) -> int:
         return len(self.frames)
 
     def take(self, indices: Any) -> Clip:
-        """These frames, in this order."""
+        """Return a clip of the frames at `indices`, in that order."""
         views = {camera: frames[indices] for camera, frames in self.views.items()}
         return replace(self, views=views, truth=None if self.truth is None else self.truth[indices])
 
@@ -224,6 +248,7 @@ class Needs:
     repeated_starts: bool = False  # it compares episodes that begin alike
     demonstrations: bool = False  # it cannot run without `demos=`
     images: bool = False  # it reads `Episode.images`
+    features: bool = False  # it reads `Episode.features`, which stays None if the policy offers none
 
 
 @dataclass(frozen=True)
@@ -233,6 +258,8 @@ class RunInfo:
     seed: int = 0
     state_size: int = 8  # numbers in a row of `Episode.state`
     privileged_size: int = 0  # numbers in a row of `Episode.privileged`; an arm has none
+    feature_size: int = 0  # numbers in a row of `Episode.features`; 0 if there will be none
+    trial: Sample | None = None  # a draw of the policy's, on which to try an update before the first episode
     lagging: bool = False  # episodes may come from earlier weights, as an arm's do
     # Given a generator, this yields the parts of the imitation loss on one batch of demonstrations or of an operator's
     # takeovers. Each part must be differentiated before the next is taken. None if the run has neither.

@@ -1,5 +1,7 @@
 """Both algorithms on a one-step task with a known best action."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import psutil
 import pytest
@@ -7,19 +9,28 @@ import torch
 
 from vla_rl import UserError
 from vla_rl.algorithms import GRPO, PPO
+from vla_rl.algorithms._constraint import CostConstraint
 from vla_rl.algorithms._maths import adaptive_lambda, value_loss
 from vla_rl.rewards import SuccessReward
+from vla_rl.types import RunInfo, ScoredEpisode
 
 HEADS = ["token", "gaussian", "residual"]
 
 
 @pytest.fixture
 def iterate(observe, make_episode):
-    def iterate(algorithm, policy, iterations, succeeds=lambda chunk: chunk[:, 0].mean() > 0.1, cost=lambda chunk: 0.0):
+    def iterate(
+        algorithm,
+        policy,
+        iterations,
+        succeeds=lambda chunk: chunk[:, 0].mean() > 0.1,
+        cost=lambda chunk: 0.0,
+        **run_info,
+    ):
         """Returns each iteration's metrics, and the outcomes of all episodes."""
         rng, outcomes = np.random.default_rng(0), []
 
-        def run(starts, repeats):
+        def draw(starts, repeats=1):
             sample = policy.sample(observe(starts * repeats, rng), greedy=False)
             outcomes.extend(bool(succeeds(chunk)) for chunk in sample.actions)
             episodes = [
@@ -31,10 +42,12 @@ def iterate(observe, make_episode):
                 )
                 for row, success in enumerate(outcomes[-starts * repeats :])
             ]
-            return list(zip(episodes, SuccessReward()(episodes), strict=True))
+            scored = list(map(ScoredEpisode, episodes, SuccessReward()(episodes)))
+            return [scored[first : first + repeats] for first in range(0, len(scored), repeats)]
 
-        algorithm._bind(policy, 16)
-        return [algorithm._iterate(run, index + 1, rng) for index in range(iterations)], outcomes
+        algorithm.setup(policy, RunInfo(privileged_size=8, **run_info))
+        sources = [SimpleNamespace(draw=draw, iteration=index + 1, rng=rng) for index in range(iterations)]
+        return [algorithm.iterate(source) for source in sources], outcomes
 
     return iterate
 
@@ -132,14 +145,11 @@ def test_a_cost_limit_lowers_cost_and_keeps_success(kind, iterate, new_policy, o
     assert cost < free / 2 and success > 0.75 and metrics[3]["multiplier"] > metrics[0]["multiplier"] > 0
 
 
-def test_the_multiplier_has_the_worked_values(make_episode, new_policy):
-    algorithm = PPO(cost_limit=2.31)
-    algorithm._bind(new_policy("token"), 16)
-    algorithm._multiplier.fill_(0.5)
-    assert algorithm._adjust_multiplier([make_episode(True, costs=np.array([4.31]))])["multiplier"] == pytest.approx(
-        0.57
-    )
-    assert algorithm._constrained([1.0], [2.0]) == pytest.approx([-0.089172], abs=1e-5)
+def test_the_multiplier_has_the_worked_values():
+    constraint = CostConstraint(limit=2.31, rate=PPO().multiplier_rate)
+    constraint.multiplier.fill_(0.5)
+    assert constraint.adjust([4.31]) == pytest.approx(0.57)
+    assert constraint.combine([1.0], [2.0]) == pytest.approx([-0.089172], abs=1e-5)
 
 
 def test_length_adaptive_lambda_and_the_clipped_value_loss():
@@ -162,12 +172,12 @@ def test_imitation_pulls_the_policy_where_no_advantage_does(iterate, new_policy,
         policy, obs = new_policy("residual"), observe(4, np.random.default_rng(0))
         before = policy.sample(obs, True).actions[..., 0].mean()
         algorithm = GRPO(learning_rate=3e-3, clip_low=0, clip_high=0, max_kl=None, **settings)
-        if demonstrated:
-            wanted = np.full((4, 2, 7), demonstrated, np.float32)
-            algorithm._demonstration_losses = lambda rng: [
-                policy.loss_on_inputs(policy.prepare_inputs(obs), wanted, True).mean()
-            ]
-        iterate(algorithm, policy, 4, lambda chunk: chunk[:, 0].mean() > before + 0.2)
+        wanted = np.full((4, 2, 7), demonstrated, np.float32)
+
+        def losses(rng):
+            yield policy.loss_on_inputs(policy.prepare_inputs(obs), wanted, True).mean()
+
+        iterate(algorithm, policy, 4, lambda chunk: chunk[:, 0].mean() > before + 0.2, imitation_losses=losses)
         return policy.sample(obs, True).actions[..., 0].mean() - before
 
     plain = drift()

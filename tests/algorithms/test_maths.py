@@ -4,7 +4,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vla_rl.algorithms._imitation import chunk_targets
 from vla_rl.algorithms._maths import (
     advantages_to_go,
     clipped_loss,
@@ -73,11 +72,6 @@ def test_actions_after_the_end_do_not_count(level):
 def test_length_normalisation(normalised, mean):
     losses, mask = torch.tensor([[1.0, 1, 9, 9], [3, 3, 3, 3]]), torch.tensor([[True, True, False, False], [True] * 4])
     assert (losses * loss_weights(mask, torch.tensor([0, 1]), normalised)).sum() == pytest.approx(mean)
-
-
-def test_a_cloned_chunk_ends_with_its_episode_or_at_a_push():
-    _, counts = chunk_targets(np.array([0, 0, 0, 0, 1, 1]), np.array([0, 1, 0, 0, 0, 0], bool), horizon=3)
-    assert counts.sum(1).tolist() == [2, 1, 2, 1, 2, 1]
 
 
 def test_reward_to_go_credits_only_the_decisions_before_a_reward():

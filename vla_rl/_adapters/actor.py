@@ -61,7 +61,7 @@ def actor_traits(actor: Actor) -> ActorTraits:
     )
 
 
-def check_sample(actor: Actor, sample: Sample, rows: int) -> None:
+def check_sample(actor: Actor, sample: Sample, rows: int, must_be_finite: bool = True) -> None:
     """Refuse what `actor.sample` returned for `rows` rows, unless it has the protocol's types and shapes."""
     method = f"{class_name(actor)}.sample"
     if not isinstance(sample, Sample):
@@ -72,5 +72,5 @@ def check_sample(actor: Actor, sample: Sample, rows: int) -> None:
     size = actor.action_spec.size
     if len(shape) not in (2, 3) or shape[0] != rows or shape[-1] != size or 0 in shape:
         raise UserError(f"{method} returned `actions` of shape {list(shape)}, not [B, H, A] = [{rows}, H, {size}].")
-    if not np.isfinite(sample.actions).all():
+    if must_be_finite and not np.isfinite(sample.actions).all():
         raise UserError(f"{method} returned `actions` that hold NaN or infinity. They must be finite.")

@@ -19,3 +19,16 @@ def require_members(part: object, protocol: str, expected: Mapping[str, str]) ->
         present = callable(getattr(part, name, None)) if bracket else hasattr(part, name)
         if not present:
             raise UserError(f"{class_name(part)} lacks `{member}`, {meaning}. See vla_rl.protocols.{protocol}.")
+
+
+def checked_metrics(method: str, metrics: object) -> dict[str, float]:
+    """Return what `method` returned as plain numbers by name, or refuse it."""
+    if not isinstance(metrics, Mapping):
+        raise UserError(f"{method} must return a mapping of names to numbers, not a {type(metrics).__name__}.")
+    numbers: dict[str, float] = {}
+    for name, value in metrics.items():
+        try:
+            numbers[str(name)] = value if isinstance(value, int) else float(value)
+        except (TypeError, ValueError, RuntimeError):
+            raise UserError(f"{method} must return one number as the metric `{name}`, not {value!r}.") from None
+    return numbers

@@ -13,7 +13,7 @@ from vla_rl.algorithms import GRPO
 from vla_rl.evaluate import MakeEnv
 from vla_rl.policies import BasePolicy
 from vla_rl.rollout import Replay, collect
-from vla_rl.types import Episode, EpisodeSpec, Observation, Sample
+from vla_rl.types import Episode, EpisodeSpec, Observation, RunInfo, Sample
 
 _DECISIONS = 8  # in each episode, at most
 
@@ -24,7 +24,7 @@ def time_iteration(
     """Wall-clock samples, a repeat each, for one short episode in every row. The policy's weights do not move."""
     algorithm, short = GRPO(learning_rate=0, max_kl=None, microbatch_size=microbatch), _DECISIONS * policy.horizon
     policy.prepare_training()
-    algorithm._bind(policy, 0)
+    algorithm.setup(policy, RunInfo())
     rounds = []
     with (
         closing(make_env(max_steps=short)) as env,
@@ -59,7 +59,7 @@ def _round(policy: BasePolicy, algorithm: GRPO, envs: tuple[Any, ...], specs: li
         "simulation_seconds": simulation,
         "rendering_seconds": max(acting - actor.seconds - simulation, 0),  # noise can outweigh small frames
         "inference_seconds": actor.seconds,
-        "update_seconds": _seconds(lambda: algorithm._update(episodes, advantages, np.random.default_rng(0))),
+        "update_seconds": _seconds(lambda: algorithm.update(episodes, advantages, np.random.default_rng(0))),
         "gain_from_batched_decoding": _seconds(lambda: [policy.sample(row, False) for row in rows])
         / _seconds(lambda: policy.sample(obs, False)),
         "gain_from_overlap": acting / _seconds(lambda: collect(overlapped, policy, specs)),

@@ -1,64 +1,85 @@
-"""GRPO: episodes from one start are compared with each other, so no critic is needed."""
+"""GRPO: episodes from one start are compared with each other, so no value network is needed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from vla_rl._support.errors import check_count, check_flag
+from vla_rl._settings.algorithms import GRPOSettings
 from vla_rl.algorithms._maths import advantages_to_go, group_advantages
-from vla_rl.algorithms._update import OnPolicy, Run
-from vla_rl.types import Episode
+from vla_rl.algorithms._on_policy import OnPolicy
+from vla_rl.protocols import EpisodeSource
+from vla_rl.types import Needs, ScoredEpisode
 
 _SAME_RETURN = 1e-4  # returns closer than this differ only by rounding
 
 
 @dataclass(kw_only=True)
-class GRPO(OnPolicy):
-    groups: int = 8
-    group_size: int = 8
-    sampling_rounds: int = 3
-    mixed_groups_only: bool = False
-    reward_to_go: bool = False
-    clip_high: float = 0.28  # "clip-higher": an unlikely action may gain more than a likely one may lose
-    length_normalised: bool = True
+class GRPO(GRPOSettings, OnPolicy):
+    """Group relative policy optimisation, with SimpleVLA-RL's dynamic sampling and higher clip.
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check(check_count, 1, "groups", "sampling_rounds")
-        self._check(check_count, 2, "group_size")
-        for name in ("mixed_groups_only", "reward_to_go"):
-            check_flag(f"algorithm.{name}", getattr(self, name))
+    An iteration calls `is_useful` and `advantages` for each group, and then `update`. Each may be overridden.
+    """
 
-    def _iterate(self, run: Run, iteration: int, rng: np.random.Generator) -> dict[str, float]:
-        seen: list[Episode] = []
-        episodes: list[Episode] = []
-        gains: list[np.ndarray] = []
-        costs: list[np.ndarray] = []
-        tried = useful = 0
-        for _ in range(self.sampling_rounds):  # dynamic sampling: groups that teach nothing are drawn again
-            fresh = run(self.groups - useful, self.group_size)
-            for first in range(0, len(fresh), self.group_size):
-                group = [entry for entry in fresh[first : first + self.group_size] if entry]
-                members, returns = [episode for episode, _ in group], np.array([earned.sum() for _, earned in group])
-                spent = np.array([episode.costs.sum() * (self.cost_limit is not None) for episode in members])
-                seen, tried = seen + members, tried + 1
-                mixed = len({episode.success for episode in members}) == 2 or not self.mixed_groups_only
-                if len(group) > 1 and mixed and max(np.ptp(returns), np.ptp(spent)) > _SAME_RETURN:
-                    useful += 1
-                    episodes += members
-                    gains += self._advantages([earned for _, earned in group])
-                    costs += self._advantages([episode.costs for episode in members])
-            if useful == self.groups:
+    needs = Needs(repeated_starts=True)
+
+    @property
+    def episodes_per_draw(self) -> int:
+        """The most episodes that it asks for at once."""
+        return self.groups * self.group_size
+
+    def iterate(self, source: EpisodeSource) -> dict[str, float]:
+        """Draw groups until `groups` are useful or the rounds run out, update on those, and return metrics."""
+        useful: list[list[ScoredEpisode]] = []
+        episode_costs: list[float] = []
+        drawn = 0
+        for _ in range(self.sampling_rounds):
+            for group in source.draw(self.groups - len(useful), self.group_size):
+                drawn += 1
+                episode_costs += [episode.costs.sum() for episode, _ in group]
+                if self.is_useful(group):
+                    useful.append(group)
+            if len(useful) >= self.groups:
                 break
-        metrics = {"signal": useful / tried}
-        if self.cost_limit is not None and seen:
-            metrics |= self._adjust_multiplier(seen)
-            gains = self._constrained(gains, costs)
-        return metrics | (self._update(episodes, gains, rng) if useful else {})
+        if not drawn:  # an arm's episodes have run out
+            return {"signal": 0.0}
 
-    def _advantages(self, rewards: list[np.ndarray]) -> list[np.ndarray]:
-        if np.ptp(returns := np.array([earned.sum() for earned in rewards])) <= _SAME_RETURN:
+        metrics = {"signal": len(useful) / drawn}
+        episodes = [episode for group in useful for episode, _ in group]
+        advantages = []
+        for group in useful:
+            advantages += self.advantages([rewards for _, rewards in group])
+        if self.cost_limit is not None and episode_costs:
+            metrics["multiplier"] = self._constraint.adjust(episode_costs)
+            cost_advantages = []
+            for group in useful:
+                cost_advantages += self.advantages([episode.costs for episode, _ in group])
+            advantages = self._constraint.combine(advantages, cost_advantages)
+
+        if not episodes:
+            self._without_update(source.rng)
+            return metrics
+        return metrics | self.update(episodes, advantages, source.rng)
+
+    def is_useful(self, group: Sequence[ScoredEpisode]) -> bool:
+        """Return whether a group has anything to teach: its returns differ, or under a cost limit its costs."""
+        if len(group) < 2:
+            return False
+        if self.mixed_groups_only and len({episode.success for episode, _ in group}) == 1:
+            return False
+        if _differ([rewards for _, rewards in group]):
+            return True
+        return self.cost_limit is not None and _differ([episode.costs for episode, _ in group])
+
+    def advantages(self, rewards: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Return advantages [T] for each episode of one group, from their rewards [T]."""
+        if not _differ(rewards):
             return [np.zeros(len(earned)) for earned in rewards]
         if self.reward_to_go:
             return advantages_to_go(rewards)
-        return list(map(np.full, map(len, rewards), group_advantages(returns)))
+        standardised = group_advantages(np.array([earned.sum() for earned in rewards]))
+        return [np.full(len(earned), value) for earned, value in zip(rewards, standardised, strict=True)]
+
+
+def _differ(rewards: Sequence[np.ndarray]) -> bool:
+    return bool(np.ptp([earned.sum() for earned in rewards]) > _SAME_RETURN)

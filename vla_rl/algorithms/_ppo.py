@@ -2,101 +2,139 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vla_rl._support.errors import UserError, check_count, check_flag, check_number
-from vla_rl.algorithms._critic import ValueNetwork, critic_inputs
+from vla_rl._settings.algorithms import PPOSettings
 from vla_rl.algorithms._maths import adaptive_lambda, gae
-from vla_rl.algorithms._update import OnPolicy, Run
-from vla_rl.protocols import Policy
-from vla_rl.types import Episode
+from vla_rl.algorithms._on_policy import OnPolicy
+from vla_rl.algorithms._optimizers import clipped_step
+from vla_rl.algorithms._value import ValueNetwork
+from vla_rl.protocols import EpisodeSource, Policy
+from vla_rl.types import Episode, RunInfo, ScoredEpisode
 
-_CRITIC_EPOCHS, _CRITIC_BATCH = 10, 128  # the critic is tiny, so it can afford a closer fit than the policy
+# The value network is tiny, so it can afford a closer fit than the policy.
+_VALUE_EPOCHS = 10
+_VALUE_BATCH = 128
+# The names under which runs store the value networks of reward and of cost.
+_REWARD = "critic"
+_COST = "cost_critic"
+
+
+class _Estimate(NamedTuple):
+    advantages: list[np.ndarray]  # [T] for each episode
+    metrics: dict[str, float]
 
 
 @dataclass(kw_only=True)
-class PPO(OnPolicy):
-    episodes: int = 64
-    gamma: float = 0.99
-    gae_lambda: float = 0.95
-    gae_alpha: float | None = None
-    normalise_advantages: bool = True
-    critic_learning_rate: float = 1e-3
-    critic_warmup: int = 2
-    value_clip: float | None = None
-    value_bins: int | None = None
+class PPO(PPOSettings, OnPolicy):
+    """Proximal policy optimisation, with GAE over chunks.
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check(check_count, 1, "episodes")
-        self._check(check_count, 0, "critic_warmup")
-        self._check(check_number, 0, "critic_learning_rate")
-        self._check_if_set(check_number, 1e-6, "gae_alpha", "value_clip")
-        self._check_if_set(check_count, 2, "value_bins")
-        check_flag("algorithm.normalise_advantages", self.normalise_advantages)
-        for name in ("gamma", "gae_lambda"):
-            check_number(f"algorithm.{name}", getattr(self, name), 0, 1)
-        if self.value_clip and self.value_bins:
-            raise UserError("A histogram of values cannot be clipped. Set algorithm.value_clip or value_bins to null.")
+    An iteration calls `value_inputs` and `advantages` for each episode, and then `update`. Each may be overridden.
+    """
 
-    def _bind(self, policy: Policy, truth_size: int) -> None:
-        super()._bind(policy, truth_size)
-        for name in ("critic", *["cost_critic"] * (self.cost_limit is not None)):
-            critic = self._modules[name] = ValueNetwork(truth_size + 1, self.value_bins, self.value_clip)
-            self._optimizers[name] = torch.optim.Adam(critic.parameters(), self.critic_learning_rate)
+    @property
+    def episodes_per_draw(self) -> int:
+        """The most episodes that it asks for at once."""
+        return self.episodes
 
-    def _iterate(self, run: Run, iteration: int, rng: np.random.Generator) -> dict[str, float]:
-        scored = [entry for entry in run(self.episodes, 1) if entry]
+    def setup(self, policy: Policy, run: RunInfo) -> None:
+        """Begin training `policy`, with a new value network."""
+        super().setup(policy, run)
+        self._value_networks: dict[str, ValueNetwork] = {}
+        self._add_value_networks(self.value_size(run))
+
+    def iterate(self, source: EpisodeSource) -> dict[str, float]:
+        """Draw `episodes` episodes, fit the value network, update the policy, and return metrics."""
+        groups = source.draw(self.episodes)
+        scored = [entry for group in groups for entry in group]
         if not scored:
+            if groups:
+                self._without_update(source.rng)
             return {"signal": 0.0}
-        episodes, rewards = zip(*scored, strict=True)
-        advantages, metrics = self._advantages("critic", episodes, rewards, rng)
-        metrics["signal"] = float(np.mean([earned.any() for earned in rewards]))
+
+        episodes = [episode for episode, _ in scored]
+        inputs = [torch.from_numpy(self.value_inputs(entry)).float() for entry in scored]
+        advantages, metrics = self._estimate(_REWARD, scored, inputs, source.rng)
+        metrics["signal"] = float(np.mean([rewards.any() for _, rewards in scored]))
         if self.cost_limit is not None:
-            costs = self._advantages("cost_critic", episodes, [episode.costs for episode in episodes], rng)[0]
-            metrics |= self._adjust_multiplier(episodes)
-            advantages = self._constrained(advantages, costs)
-        # An unfitted critic's advantages would only damage the policy, and so would those of a batch with no reward.
-        if iteration <= self.critic_warmup or not (metrics["signal"] or self.cost_limit is not None):
+            costed = [ScoredEpisode(episode, episode.costs) for episode in episodes]
+            cost_advantages = self._estimate(_COST, costed, inputs, source.rng).advantages
+            metrics["multiplier"] = self._constraint.adjust([episode.costs.sum() for episode in episodes])
+            advantages = self._constraint.combine(advantages, cost_advantages)
+
+        # The advantages of an unfitted value network would only damage the policy, as would those of no reward.
+        if source.iteration <= self.critic_warmup or not (metrics["signal"] or self.cost_limit is not None):
+            self._without_update(source.rng)
             return metrics
-        return metrics | self._update(episodes, advantages, rng)
+        return metrics | self.update(episodes, advantages, source.rng)
 
-    def _advantages(
-        self, name: str, episodes: Sequence[Episode], rewards: Sequence[np.ndarray], rng: np.random.Generator
-    ) -> tuple[list[np.ndarray], dict[str, float]]:
-        """By the critic as it stands, which is then fitted to these episodes."""
-        critic, inputs = self._modules[name], [critic_inputs(episode) for episode in episodes]
-        assert isinstance(critic, ValueNetwork)
+    def value_size(self, run: RunInfo) -> int:
+        """Return S, the number of columns in `value_inputs`."""
+        return run.state_size + run.privileged_size + 1
+
+    def value_inputs(self, scored: ScoredEpisode) -> np.ndarray:
+        """Return what the value network reads at each moment, [T + 1, S]."""
+        episode = scored.episode
+        best_progress = np.maximum.accumulate(episode.progress)  # says which milestones are paid already
+        return np.column_stack([episode.state, episode.privileged, best_progress])
+
+    def advantages(self, episode: Episode, rewards: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Return one episode's advantages [T], from its rewards [T] and values [T + 1]."""
+        gae_lambda = adaptive_lambda(len(rewards), self.gae_alpha, self.gae_lambda)
+        return gae(rewards, values, episode.terminal, self.gamma, gae_lambda)
+
+    def _add_value_networks(self, size: int) -> None:
+        for name in [_REWARD] if self.cost_limit is None else [_REWARD, _COST]:
+            network = ValueNetwork(size, self.value_bins, self.value_clip)
+            self._value_networks[name] = network
+            self._modules[name] = network
+            self._optimizers[name] = torch.optim.Adam(network.parameters(), self.critic_learning_rate)
+
+    def _estimate(
+        self, name: str, scored: Sequence[ScoredEpisode], inputs: list[Tensor], rng: np.random.Generator
+    ) -> _Estimate:
+        """Find advantages by a value network as it stands, and then fit it to these episodes."""
+        network = self._value_networks[name]
         if not self._optimizers[name].state:
-            critic.fit_scaling(torch.cat(inputs), max(float(np.abs(earned.cumsum()).max()) for earned in rewards))
-        advantages, gains, old = [], [], []
-        for episode, earned, moments in zip(episodes, rewards, inputs, strict=True):
-            with torch.no_grad():
-                values = critic(moments).numpy()
-            lam = adaptive_lambda(len(earned), self.gae_alpha, self.gae_lambda)
-            advantages.append(gae(earned, values, episode.terminal, self.gamma, lam))
-            # With length-adaptive GAE, the critic's targets are whole returns, as in VAPO.
-            gains.append(gae(earned, values, episode.terminal, self.gamma, 1.0) if self.gae_alpha else advantages[-1])
-            old.append(values[:-1])
-        flat, gain, value = map(np.concatenate, (advantages, gains, old))
-        metrics = {"explained_variance": float(1 - gain.var() / ((gain + value).var() + 1e-8))}
-        data = (
-            torch.cat([moments[:-1] for moments in inputs]),
-            torch.tensor(gain + value).float(),
-            torch.tensor(value),
-        )
-        metrics["value_loss"] = self._fit_critic(name, critic, data, rng)
-        if self.normalise_advantages:
-            advantages = [(part - flat.mean()) / (flat.std() + 1e-8) for part in advantages]
-        return advantages, metrics
+            largest_return = max(float(np.abs(rewards.cumsum()).max()) for _, rewards in scored)
+            network.fit_scaling(torch.cat(inputs), largest_return)
 
-    def _fit_critic(self, name: str, critic: ValueNetwork, data: tuple[Tensor, ...], rng: np.random.Generator) -> float:
-        for _ in range(_CRITIC_EPOCHS):
-            for rows in torch.from_numpy(rng.permutation(len(data[0]))).split(_CRITIC_BATCH):
-                critic.loss(*(column[rows] for column in data)).backward()
-                self._step(name)
+        advantages = []
+        corrections = []  # from each value to its target
+        old_values = []
+        for (episode, rewards), moments in zip(scored, inputs, strict=True):
+            with torch.no_grad():
+                values = network(moments).numpy()
+            advantages.append(self.advantages(episode, rewards, values))
+            if self.gae_alpha:  # VAPO's value network fits whole returns
+                corrections.append(gae(rewards, values, episode.terminal, self.gamma, 1.0))
+            else:
+                corrections.append(advantages[-1])
+            old_values.append(values[:-1])
+
+        correction = np.concatenate(corrections)
+        old_value = np.concatenate(old_values)
+        targets = correction + old_value
+        at_decisions = torch.cat([moments[:-1] for moments in inputs])
+        metrics = {
+            "explained_variance": float(1 - correction.var() / (targets.var() + 1e-8)),
+            "value_loss": self._fit(name, at_decisions, torch.tensor(targets).float(), torch.tensor(old_value), rng),
+        }
+        if self.normalise_advantages:
+            joined = np.concatenate(advantages)
+            advantages = [(each - joined.mean()) / (joined.std() + 1e-8) for each in advantages]
+        return _Estimate(advantages, metrics)
+
+    def _fit(self, name: str, inputs: Tensor, targets: Tensor, old_values: Tensor, rng: np.random.Generator) -> float:
+        """Fit a value network, and return its mean squared error afterwards."""
+        network = self._value_networks[name]
+        for _ in range(_VALUE_EPOCHS):
+            for rows in torch.from_numpy(rng.permutation(len(inputs))).split(_VALUE_BATCH):
+                network.loss(inputs[rows], targets[rows], old_values[rows]).backward()
+                clipped_step(self._optimizers[name], self.max_grad_norm, "value network")
         with torch.no_grad():
-            return float((critic(data[0]) - data[1]).square().mean())
+            return float((network(inputs) - targets).square().mean())

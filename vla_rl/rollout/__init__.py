@@ -2,7 +2,8 @@
 
 from vla_rl.rollout._collect import check_fit as check_fit
 from vla_rl.rollout._collect import collect
-from vla_rl.rollout._collect import reset_rows as reset_rows
 from vla_rl.rollout._replay import Replay as Replay
+from vla_rl.rollout._rows import first_observation as first_observation
+from vla_rl.rollout._rows import reset_rows as reset_rows
 
 __all__ = ["collect"]

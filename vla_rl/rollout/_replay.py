@@ -2,18 +2,22 @@
 
 import numpy as np
 
-from vla_rl.types import LIBERO_ACTIONS, Observation, Sample
+from vla_rl.types import LIBERO_ACTIONS, ActionSpec, Observation, Sample
 
 
 class Replay:
-    """Plays recorded actions [steps, A] again, by each episode's seed."""
+    """`actions` maps an episode's seed to its actions [steps, A]. Past the end, the last one is repeated."""
 
-    action_spec = LIBERO_ACTIONS
     cameras: tuple[str, ...] = ()
 
-    def __init__(self, actions: dict[int, np.ndarray], horizon: int = 1) -> None:
-        self._actions, self._ahead = actions, np.arange(horizon)
+    def __init__(
+        self, actions: dict[int, np.ndarray], horizon: int = 1, action_spec: ActionSpec = LIBERO_ACTIONS
+    ) -> None:
+        self.action_spec = action_spec
+        self._actions = actions
+        self._offsets = np.arange(horizon)
 
     def sample(self, obs: Observation, greedy: bool) -> Sample:
-        chunks = [self._actions[seed].take(step + self._ahead, 0, mode="clip") for seed, step in obs.keys.tolist()]
+        """Return each row's next recorded chunk."""
+        chunks = [self._actions[seed].take(step + self._offsets, 0, mode="clip") for seed, step in obs.keys.tolist()]
         return Sample(np.array(chunks))

@@ -1,0 +1,75 @@
+"""Episodes divided among the ranks of a job. Every rank learns how all of them went; frames and traces stay put."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+import numpy as np
+
+from vla_rl._adapters.env import EnvAdapter
+from vla_rl._distributed import collective, sharding
+from vla_rl._support import ranks
+from vla_rl._support.console import progress, say
+from vla_rl._support.stats import tally
+from vla_rl.protocols import Actor, Env
+from vla_rl.rollout import collect
+from vla_rl.types import Episode, EpisodeSpec
+
+Value = TypeVar("Value")
+
+
+def play(
+    env: Env | EnvAdapter, actor: Actor, specs: Sequence[EpisodeSpec], label: str, greedy: bool = True
+) -> list[Episode]:
+    """Play `specs` over all ranks, and return every episode, in order."""
+    episodes = list(gather_episodes(play_share(env, actor, specs, label, greedy=greedy)).values())
+    diverged = sum(episode.diverged for episode in episodes)
+    if diverged:
+        say(f"Warning: the simulation diverged in {diverged} of {len(episodes)} episodes. They count as failures.")
+    return episodes
+
+
+def play_share(
+    env: Env | EnvAdapter, actor: Actor, specs: Sequence[EpisodeSpec], label: str, group: int = 1, **options: Any
+) -> dict[int, Episode]:
+    """Play this rank's part of `specs`, and return it by place in `specs`. A `group` of neighbours is never split."""
+    own = [index for index in range(len(specs)) if index // group % ranks.size() == ranks.rank()]
+    with progress(label, len(own)) as advance, sharding.whole(actor):
+        played = collect(env, actor, [specs[index] for index in own], on_episode=lambda episode: advance(), **options)
+    return dict(zip(own, played, strict=True))
+
+
+def gather_episodes(own: dict[int, Episode]) -> dict[int, Episode]:
+    """Return all ranks' episodes, in order. Only this rank's have their traces and frames."""
+    joined = dict(own)
+    if ranks.size() > 1:
+        as_data = {
+            index: vars(episode) | {"spec": asdict(episode.spec), "trace": {}, "images": {}}
+            for index, episode in own.items()
+        }
+        for index, fields in gather_by_index(as_data).items():
+            joined.setdefault(index, Episode(**fields | {"spec": EpisodeSpec(**fields["spec"])}))
+    return dict(sorted(joined.items()))
+
+
+def gather_by_index(own: dict[int, Value]) -> dict[int, Value]:
+    """Return the union of every rank's mapping."""
+    return {index: value for part in collective.gather(list(own.items())) for index, value in part}
+
+
+def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
+    """Return the score of all episodes, with that of each task under `tasks`."""
+    tasks = {}
+    for name in dict.fromkeys(episode.task for episode in episodes):
+        own = [episode for episode in episodes if episode.task == name]
+        outcomes = [int(episode.success) for episode in own]
+        tasks[name] = {"instruction": own[0].instruction, **_score(own), "outcomes": outcomes}
+    return _score(episodes) | {"tasks": tasks}
+
+
+def _score(episodes: Sequence[Episode]) -> dict[str, Any]:
+    return tally([episode.success for episode in episodes]) | {
+        "diverged": sum(episode.diverged for episode in episodes),
+        "mean_progress": float(np.mean([episode.progress.max() for episode in episodes])),
+        "mean_cost": float(np.mean([episode.costs.sum() for episode in episodes])),
+    }

@@ -1,0 +1,137 @@
+"""Which episode each row of an environment is playing, and what it last saw."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from vla_rl._adapters.actor import actor_traits, check_sample
+from vla_rl._adapters.env import EnvAdapter
+from vla_rl.protocols import Actor, Env
+from vla_rl.rollout._recorder import Recorder
+from vla_rl.types import Episode, EpisodeSpec, Observation, Sample, on_host
+
+
+class Rows:
+    """Hands the waiting specs to idle rows, and records every row's episode."""
+
+    def __init__(
+        self,
+        env: EnvAdapter,
+        actor: Actor,
+        specs: Sequence[EpisodeSpec],
+        keep_images: bool,
+        on_episode: Callable[[Episode], None] | None,
+    ) -> None:
+        self._env = env
+        self._actor = actor
+        self._takes_tensors = actor_traits(actor).takes_tensors
+        self._keep_images = keep_images
+        self._on_episode = on_episode
+        self._waiting = deque(enumerate(specs))
+        self._running: dict[int, Recorder] = {}
+        self.finished: dict[int, Episode] = {}  # by their place in `specs`
+
+        # The first reset must cover every row, so spare rows get a start too, and are halted at once.
+        spare = list(range(len(specs), env.num_envs))
+        self._begin(list(range(env.num_envs)), dict.fromkeys(spare, specs[0]), first=True)
+        env.halt(spare)
+
+    @property
+    def all_finished(self) -> bool:
+        """Whether no episode is waiting or running."""
+        return not self._waiting and not self._running
+
+    def fill(self, lane: list[int]) -> list[int]:
+        """Give the lane's idle rows the next specs, and return its rows that need a decision."""
+        while self._waiting:
+            idle = [row for row in lane if row not in self._running]
+            round_under_way = bool(self._running) and not self._env.resets_rows_alone
+            if not idle or round_under_way:
+                break
+            self._begin(idle, {}, first=False)
+        return [row for row in lane if row in self._running]
+
+    def observe(self, rows: list[int]) -> Observation:
+        """Return what these rows see now."""
+        keys = np.array([self._running[row].key for row in rows], np.int64)
+        return _observation(self._obs, self._info, rows, keys, self._takes_tensors)
+
+    def step(self, rows: list[int], sample: Sample) -> None:
+        """Run the chunks that the actor chose for these rows."""
+        check_sample(self._actor, sample, len(rows), must_be_finite=not self._env.guards_actions)
+        actions = np.zeros((self._env.num_envs, *sample.actions.shape[1:]), sample.actions.dtype)
+        actions[rows] = sample.actions
+        self._obs, reward, terminated, truncated, self._info = self._env.step(actions, rows)
+        for index, row in enumerate(rows):
+            self._running[row].add_decision(sample, index, self._info, row, float(reward[row]))
+        self._add_moment(rows)
+
+        ended_by_actor = [] if sample.done is None else np.compress(sample.done, rows).tolist()
+        self._env.halt(ended_by_actor)
+        self._finish([row for row in rows if terminated[row] or truncated[row] or row in ended_by_actor])
+
+    def _begin(self, idle: list[int], spare: dict[int, EpisodeSpec], first: bool) -> None:
+        begun = {row: Recorder(*self._waiting.popleft()) for row in idle[: len(self._waiting)]}
+        specs = spare | {row: recorder.spec for row, recorder in begun.items()}
+        self._obs, self._info = reset_rows(self._env, specs, first)
+        self._running |= begun
+        self._add_moment(list(begun))
+        self._finish([row for row in begun if self._info["diverged"][row]])  # a scene can blow up while it settles
+
+    def _add_moment(self, rows: list[int]) -> None:
+        # Frames leave their device only if they are to be kept.
+        kept = {name: on_host(values) for name, values in self._obs.items() if name == "state" or self._keep_images}
+        for row in rows:
+            self._running[row].add_moment(kept, self._info, row)
+
+    def _finish(self, rows: list[int]) -> None:
+        for row in rows:
+            recorder = self._running.pop(row)
+            episode = recorder.finish(self._info, row, self._actor.action_spec.size)
+            self.finished[recorder.index] = episode
+            if self._on_episode:
+                self._on_episode(episode)
+
+
+def reset_rows(env: Env | EnvAdapter, specs: dict[int, EpisodeSpec], first: bool) -> tuple[dict, dict]:
+    """Start each row of `specs` as its spec says. With `first`, the other rows are reset too.
+
+    Rows share one call's seed and kind of start, so rows that differ in those are reset in turn.
+    """
+    alike: dict[tuple[bool, int], list[int]] = defaultdict(list)
+    for row, spec in specs.items():
+        alike[spec.start is None, spec.scene_seed].append(row)
+    for (by_placement, seed), rows in alike.items():
+        chosen = [specs[row if row in rows else rows[0]] for row in range(env.num_envs)]
+        options: dict[str, list] = {"task": [spec.task for spec in chosen]}
+        if by_placement:
+            options["placement"] = [spec.placement for spec in chosen]
+        else:
+            options["start"] = [spec.start for spec in chosen]
+            options["draw"] = [spec.draw for spec in chosen]
+        options["reset_mask"] = [first or row in rows for row in range(env.num_envs)]
+        obs, info = env.reset(seed=seed, options=options)
+        first = False
+    return obs, info
+
+
+def first_observation(env: EnvAdapter, spec: EpisodeSpec, count: int) -> Observation:
+    """Reset the environment to `spec`, and return `count` copies of what a row then sees."""
+    obs, info = reset_rows(env, dict.fromkeys(range(env.num_envs), spec), first=True)
+    keys = np.array([[seed, 0] for seed in range(count)], np.int64)
+    return _observation(obs, info, [0] * count, keys, takes_tensors=False)
+
+
+def _observation(obs: dict, info: dict, rows: list[int], keys: np.ndarray, takes_tensors: bool) -> Observation:
+    images = {name: values[rows] for name, values in obs.items()}
+    if not takes_tensors:
+        images = {name: on_host(values) for name, values in images.items()}
+    state = images.pop("state")
+    own_info = {name: _take(values, rows) for name, values in info.items()}
+    return Observation(images, state, list(own_info["instruction"]), keys, own_info)
+
+
+def _take(values: Any, rows: list[int]) -> Any:
+    return values[rows] if isinstance(values, np.ndarray) else [values[row] for row in rows]

@@ -4,13 +4,20 @@ Importing the package registers `vla_rl/Libero-v0` and loads neither torch nor t
 those that docs/api.md lists; all others may change.
 """
 
-from importlib.metadata import version
-
-import gymnasium
+import importlib.metadata
+import importlib.util
 
 from vla_rl._support.errors import Unusable, UserError
 
 __all__ = ["Unusable", "UserError", "__version__"]
-__version__ = version("vla-rl")
 
-gymnasium.register("vla_rl/Libero-v0", vector_entry_point="vla_rl.sim.env:LiberoEnv")
+# scripts/gpu-check runs from a checkout that is not installed, in a Python that may have no gymnasium.
+try:
+    __version__ = importlib.metadata.version("vla-rl")
+except importlib.metadata.PackageNotFoundError:
+    __version__ = "0+uninstalled"
+
+if importlib.util.find_spec("gymnasium") is not None:
+    import gymnasium
+
+    gymnasium.register("vla_rl/Libero-v0", vector_entry_point="vla_rl.sim.env:LiberoEnv")

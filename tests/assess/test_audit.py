@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vla_rl import assess
-from vla_rl.assess._audit import _loop_ends
-from vla_rl.assess._trials import LOOPS, loop_frames
+from vla_rl._settings.assess import AUDIT_LOOPS
+from vla_rl.assess._trials import loop_ends, loop_frames
 
 
 def failing(result):
@@ -57,8 +57,8 @@ def test_pair_scores_that_pay_for_loops_are_reported(blocks, tmp_path):
     assert checks["wrong_instruction_gain"]["value"] == pytest.approx(1)
 
 
-@given(st.integers(2 * LOOPS + 2, 300))
+@given(st.integers(2 * AUDIT_LOOPS + 2, 300))
 def test_a_looping_clip_keeps_its_length_and_comes_back(frames):
-    order, ends = loop_frames(frames), _loop_ends(frames)
-    assert len(order) == frames and order[0] == 0 and len(ends) == LOOPS + 1 and ends[-1] == frames - 1
+    order, ends = loop_frames(frames), loop_ends(frames)
+    assert len(order) == frames and order[0] == 0 and len(ends) == AUDIT_LOOPS + 1 and ends[-1] == frames - 1
     assert all(order[first:last].min() == frames // 4 for first, last in pairwise(ends))

@@ -37,10 +37,10 @@ def test_the_critic_follows_the_instruction_and_streams_its_data(progress, film,
         rows.append(f"{index}.mp4,push the block {way}")
     (tmp_path / "data/torn.mp4").write_bytes(b"\0" * 99)
     (tmp_path / "data/episodes.csv").write_text("\n".join(rows))
-    pools, train = [], _fit.Trainer.train
+    pools, train = [], _fit.PairwiseTrainer.train
     monkeypatch.setattr(_fit, "_POOL_BYTES", 4e6)
     monkeypatch.setattr(
-        _fit.Trainer, "train", lambda self, pool, steps: pools.append(len(pool)) or train(self, pool, steps)
+        _fit.PairwiseTrainer, "train", lambda self, pool, steps: pools.append(len(pool)) or train(self, pool, steps)
     )
     fitted = progress("fit", f"data={tmp_path / 'data'}", "steps=500")
     assert (
@@ -74,7 +74,7 @@ def test_the_same_seed_gives_the_same_critic(progress, blocks):
         out = progress("fit", f"data={blocks / 'a.mp4'}", "instruction=go", "steps=3", "image_size=32", f"seed={seed}")[
             "out"
         ]
-        return PairwiseCritic.load(out)._head.level.weight
+        return PairwiseCritic.load(out).head.level.weight
 
     assert weights(0).equal(weights(0)) and not weights(0).equal(weights(1))
 
@@ -92,7 +92,9 @@ def test_a_vlm_is_fitted_through_lora_alone(progress, blocks, tmp_path):
 
     fitted = progress("fit", f"data={blocks / 'a.mp4'}", "instruction=push <image> right", f"vlm={folder}", "steps=100")
     losses = [json.loads(line)["loss"] for line in (fitted["out"] / "metrics.jsonl").read_text().splitlines()]
-    stored = {name: value for name, value in PairwiseCritic.load(fitted["out"])._learned().items() if ".vlm." in name}
+    stored = {
+        name: value for name, value in PairwiseCritic.load(fitted["out"])._learned_tensors().items() if ".vlm." in name
+    }
     assert losses[-1] < 0.9 * losses[1] and all("lora" in name and "vision" not in name for name in stored)
     assert len(stored) == 8 and all(value.any() for value in stored.values())
     scored = progress("score", f"data={blocks / 'b.mp4'}", "instruction=push <image> right", f"model={fitted['out']}")

@@ -8,9 +8,10 @@ from numpy.testing import assert_allclose
 from PIL import Image
 
 from vla_rl._support.errors import Unusable, UserError
-from vla_rl.progress._dopamine import MODES, Dopamine, advance, fuse, read_hop
-from vla_rl.progress._prompts import Answer
+from vla_rl.progress._dopamine import Dopamine, advance, fuse, read_hop
+from vla_rl.progress._vlm.queries import Answer
 
+MODES = ("fused", "incremental", "forward", "backward")
 UNIT = st.floats(0, 1)
 
 

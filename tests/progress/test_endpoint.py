@@ -12,9 +12,9 @@ import pytest
 
 from vla_rl._support.errors import Unusable, UserError
 from vla_rl.progress._gvl import GVL
-from vla_rl.progress._prompts import Query, Settings
 from vla_rl.progress._topreward import TOPReward
 from vla_rl.progress._vlac import VLAC
+from vla_rl.progress._vlm.queries import Decoding, Query
 
 KEY = "sk-test-0123456789"
 
@@ -36,7 +36,7 @@ def test_a_real_server(smolvlm, grey_clip, answer_cache, tmp_path):
     command += ["--host", "127.0.0.1", "--port", str(port), "--device", "cpu", "--dtype", "float32"]
     url = f"http://127.0.0.1:{port}/v1"
     red = np.full((32, 32, 3), (255, 0, 0), np.uint8)
-    query = Query([red, "What colour is this? Answer in one word."], Settings(4))
+    query = Query([red, "What colour is this? Answer in one word."], Decoding(4))
     with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as server:
         try:
             model, deadline = GVL(vlm=name, endpoint=url), time.monotonic() + 300

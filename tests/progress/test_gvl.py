@@ -10,7 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import spearmanr
 
 from vla_rl._support.errors import Unusable, UserError
-from vla_rl.progress._gvl import GVL, parse
+from vla_rl.progress._gvl import GVL
+from vla_rl.progress._gvl_parser import parse
 
 FORMS = [
     "Frame {n}: {p}%",

@@ -8,10 +8,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from vla_rl._support.errors import Unusable
-from vla_rl.progress._prompts import Answer
-from vla_rl.progress._vlac import RULES, VLAC, accumulate, read_number, reference
+from vla_rl.progress._vlac import VLAC, accumulate, read_number, reference_frames
+from vla_rl.progress._vlm.queries import Answer
 from vla_rl.types import Clip
 
+RULES = ("default", "inverse", "mixed")
 PAIR = (
     "Image-1: [{}]\nImage-2: [{}]\nCompare two images and evaluate whether the second image is closer to achieving "
     "task objectives compared to the first image. + score means the second image is closer, - score means the first "
@@ -95,7 +96,7 @@ def test_pairs_curves_and_the_released_format(scripted, grey_clip):
 
 
 def test_one_shot_format(scripted, grey_clip):
-    assert reference(100, 6) == list(zip([0, 19, 39, 59, 79, 99], [0, 20, 40, 60, 80, 100], strict=True))
+    assert reference_frames(100, 6) == list(zip([0, 19, 39, 59, 79, 99], [0, 20, 40, 60, 80, 100], strict=True))
     model = scripted(VLAC, critic, shots=1, example_frames=4)
     model.pair_scores(grey_clip([1, 2, 3], examples=[range(200, 204)]), np.array([[1, 2]]), "stack")
     assert model.requests[0].text == (

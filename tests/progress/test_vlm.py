@@ -4,12 +4,10 @@ import dataclasses
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
-from importlib.resources import files
 
 import numpy as np
 import pytest
 import torch
-import yaml
 from numpy.testing import assert_allclose
 from PIL import Image
 from safetensors.torch import load_file, save_file
@@ -18,9 +16,9 @@ from vla_rl._nn.vlms.loading import encode
 from vla_rl._support.errors import UserError
 from vla_rl.progress._dopamine import Dopamine
 from vla_rl.progress._gvl import GVL
-from vla_rl.progress._prompts import Query, Settings
 from vla_rl.progress._topreward import TOPReward
 from vla_rl.progress._vlac import VLAC
+from vla_rl.progress._vlm.queries import Decoding, Query
 from vla_rl.types import Clip
 
 RED, BLUE = (np.full((32, 32, 3), colour, np.uint8) for colour in [(255, 0, 0), (0, 0, 255)])
@@ -69,7 +67,7 @@ def generate(model, queries):
 
 
 def test_smolvlm_sees_each_image_once_and_answers_the_same_in_a_batch(smol):
-    question, settings = "What colour is this? Answer in one word.", Settings(4, alternatives=1)
+    question, settings = "What colour is this? Answer in one word.", Decoding(4, alternatives=1)
     queries = [Query(prompt, settings) for prompt in ([RED, question], [BLUE, "Look closely. " + question])]
     computed = []
     tower = smol._backend.model.model.vision_model
@@ -108,7 +106,7 @@ def test_control_tokens_in_text_stay_text(smol):
 def test_batches_change_neither_scores_nor_samples(qwen):
     model = GVL(vlm=qwen, device="cpu")
     prompts = [[RED, "a"], ["b c d", RED, BLUE, "e"], [RED, "a"]]
-    queries = [Query(x, Settings(5, temperature=1, alternatives=1), seed) for seed, x in enumerate(prompts)]
+    queries = [Query(x, Decoding(5, temperature=1, alternatives=1), seed) for seed, x in enumerate(prompts)]
     together = generate(model, queries)
     for query, batched in zip(queries, together, strict=True):
         (alone,) = generate(model, [query])
@@ -125,7 +123,7 @@ def test_threads_share_batches_and_failures(qwen, monkeypatch):
 
     def ask_together():
         with ThreadPoolExecutor(4) as pool, backend._model_lock:
-            asked = [pool.submit(generate, model, [Query(["a " * n], Settings())]) for n in range(1, 5)]
+            asked = [pool.submit(generate, model, [Query(["a " * n], Decoding())]) for n in range(1, 5)]
             while len(backend._waiting) < 4:
                 time.sleep(0.01)
         return asked
@@ -171,11 +169,11 @@ def test_bad_settings(kind, settings, said, tmp_path):
         kind(**{"vlm": str(tmp_path)} | settings)
 
 
-@pytest.mark.parametrize("kind", [GVL, TOPReward, VLAC, Dopamine])
-def test_each_config_lists_every_default(kind):
-    config = yaml.safe_load((files("vla_rl.configs") / "model" / f"{kind.__name__.lower()}.yaml").read_text())
-    defaults = {field.name: field.default for field in dataclasses.fields(kind)}
-    assert config == {"_target_": f"vla_rl.progress.{kind.__name__}"} | defaults
+def test_models_of_equal_settings_are_still_two(scripted):
+    one = scripted(VLAC, lambda request: "0")
+    other = VLAC(vlm=one.vlm, endpoint=one.endpoint)
+    assert one != other and len({one, other}) == 2
+    assert dataclasses.replace(one, max_frames=5).max_frames == 5
 
 
 def test_importing_is_cheap(run_python):

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 
 from vla_rl._nn.vlms.loading import encode, load_vlm
 from vla_rl._support.errors import Unusable, UserError
-from vla_rl.progress._prompts import Query, Settings
 from vla_rl.progress._vlac import VLAC
+from vla_rl.progress._vlm.queries import Decoding, Query
 
 ADDED = {"<|im_end|>": 300, "<|im_start|>": 301, "<img>": 302, "</img>": 303, "<IMG_CONTEXT>": 304}
 IDS = [1, 301, 40, 302, *[304] * 4, 303, 41, 302, *[304] * 4, 303, 42, 43, 300]
@@ -141,5 +141,5 @@ def test_vlac_runs_on_it_and_new_weights_are_asked_anew(tmp_path, grey_clip, ans
         with pytest.raises(Unusable, match="it answered"):
             model.progress(grey_clip([0, 1, 2]), "stack")
         assert (model.usage["cached"], model.usage["unparsed"]) == (cached, 2)
-    long, short = model._ask([Query([text], Settings(2)) for text in ("x" * 2000, "x")])
+    long, short = model._ask([Query([text], Decoding(2)) for text in ("x" * 2000, "x")])
     assert "the VLM takes 1024" in long.rejected and not short.rejected

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,187 +13,241 @@ import numpy as np
 
 from vla_rl._output.report import Report
 from vla_rl._output.runs import CONFIG, check_unused, write_result
+from vla_rl._settings.assess import ProgressBenchSettings
+from vla_rl._settings.fields import PathLike, checked
 from vla_rl._support.console import progress, say
-from vla_rl._support.errors import Unusable, UserError, check_choice, check_count, check_number
-from vla_rl.assess._score import Entry, cell, plain
-from vla_rl.progress._clips import Episodes, Source, check_frames
-from vla_rl.progress._judge import Judge
-from vla_rl.progress._metrics import auroc, bootstrap, mean, negative_rate, show, voc, voc_f1
-from vla_rl.progress._sampling import evenly, spread
+from vla_rl._support.errors import Unusable, UserError
+from vla_rl.assess._format import describe_estimate, json_number, table_cell
+from vla_rl.assess._metrics import auroc_of_pairs, bootstrap, mean_or_none, negative_rate, voc, voc_f1
+from vla_rl.progress import ClipReader, Judge, even_frames, resampled_frames
 from vla_rl.protocols import ProgressModel
+
+ModelResult = dict[str, Any]  # one model's part of the result
 
 _IMAGE_SIZE = 244  # OpenGVL's, for a model that has no size of its own
 _VIDEOS = 12
-_COLUMNS = {"voc": "VOC", "vroc": "VROC", "voc_f1": "VOC-F1", "negative_rate": "NR", "auroc": "Success AUROC"}
-_COLUMNS |= {"accuracy": "Success accuracy"}
+_METRICS = {
+    "voc": "VOC",
+    "vroc": "VROC",
+    "voc_f1": "VOC-F1",
+    "negative_rate": "NR",
+    "auroc": "Success AUROC",
+    "accuracy": "Success accuracy",
+}
 
 
+@dataclass(frozen=True)
+class _Protocol:
+    """What every model is shown."""
+
+    reader: ClipReader
+    episodes: int
+    frames: int  # besides the first
+    sampling: str
+    has_both_outcomes: bool  # so that success detection can be measured
+
+
+@dataclass
+class _Entry:
+    """One model's scores on one episode."""
+
+    name: str
+    outcome: bool | None  # the data's own label
+    frames: list[int] = field(default_factory=list)  # empty if the episode could not be read
+    progress: list[float | None] = field(default_factory=list)
+    voc: float | None = None
+    vroc: float | None = None
+    negative_rate: float | None = None
+    success: float | None = None  # the model's success score
+    problem: str | None = None
+
+
+@checked(ProgressBenchSettings)
 def bench(
     models: Mapping[str, ProgressModel],
-    data: Source,
-    out: Source,
+    data: PathLike,
+    out: PathLike,
     *,
-    episodes: int = 50,
-    frames: int = 15,
-    sampling: str = "random",
-    price: Sequence[float] | None = None,
-    instruction: str | None = None,
-    cameras: Sequence[str] | None = None,
-    examples: Source | None = None,
-    seed: int = 42,
+    episodes: int = ProgressBenchSettings.episodes,
+    frames: int = ProgressBenchSettings.frames,
+    sampling: str = ProgressBenchSettings.sampling,
+    price: Sequence[float] | None = ProgressBenchSettings.price,
+    instruction: str | None = ProgressBenchSettings.instruction,
+    cameras: Sequence[str] | None = ProgressBenchSettings.cameras,
+    examples: PathLike | None = ProgressBenchSettings.examples,
+    seed: int = ProgressBenchSettings.seed,
 ) -> dict[str, Any]:
-    """Score the first `episodes` with each model. `price` is for a million prompt and completion tokens."""
+    """Score the first `episodes` with each model, and return the result.
+
+    `price` is for a million prompt and completion tokens. A model that cannot be run is listed as `failed`.
+    """
     out = Path(out)
     check_unused(out, CONFIG)
-    check_count("episodes", episodes)
-    check_frames(frames)
-    check_choice("sampling", sampling, ("random", "even"))
-    if price is not None and (not isinstance(price, Sequence) or len(price) != 2):
-        raise UserError("price is two numbers, for a million prompt and completion tokens: price=[1.25,10].")
-    for amount in price or ():
-        check_number("price", amount)
-    source = Episodes(data, instruction, cameras, examples, seed, main_only=not cameras)
-    count = min(episodes, len(source.recordings))
-    detects = {True, False} <= {recording.success for recording in source.recordings[:count]}
+    reader = ClipReader(data, instruction, cameras, examples, seed, main_only=not cameras)
+    episodes = min(episodes, len(reader.recordings))
+    outcomes = {recording.success for recording in reader.recordings[:episodes]}
+    protocol = _Protocol(reader, episodes, frames, sampling, has_both_outcomes=True in outcomes and False in outcomes)
 
-    results: dict[str, dict[str, Any]] = {}
+    results: dict[str, ModelResult] = {}
     failed: dict[str, str] = {}
     for name in models:
         try:  # `models` may build each on demand, so that one VLM at a time is in memory
-            results[name] = _run(name, Judge(models[name]), (source, frames, sampling, detects), count, price)
+            results[name] = _run_model(name, Judge(models[name]), protocol, price)
         except UserError as error:  # the other models' results, perhaps paid for, are not thrown away
             failed[name] = str(error)
             if len(failed) == len(models):
                 raise
             say(f"Warning: {name} is left out. {error}")
 
-    verdict = _verdict(results) + f" Could not be run: {', '.join(failed)}." * bool(failed)
+    verdict = _verdict(results)
+    if failed:
+        verdict += f" Could not be run: {', '.join(failed)}."
     for name, result in results.items():
-        figures = [f"{title} {show(result[key])}" for key, title in _COLUMNS.items() if result[key]["episodes"]]
+        measured = [key for key in _METRICS if result[key]["episodes"]]
+        figures = [f"{_METRICS[key]} {describe_estimate(result[key])}" for key in measured]
         say(f"{name}: {', '.join(figures) or 'nothing was scored'}")
     say(verdict)
-    _report(results, verdict, source).write(out)
-    protocol = {"episodes": count, "frames": frames, "sampling": sampling, "seed": seed, "cameras": cameras or "main"}
+    _report(results, verdict, reader).write(out)
+    shown = {"episodes": episodes, "frames": frames, "sampling": sampling, "seed": seed, "cameras": cameras or "main"}
     return write_result(
         out,
         "progress bench",
-        {"data": str(data), "protocol": protocol, "verdict": verdict, "models": results, "failed": failed},
+        {"data": str(data), "protocol": shown, "verdict": verdict, "models": results, "failed": failed},
     )
 
 
 def sample_frames(length: int, count: int, sampling: str, seed: int) -> np.ndarray:
-    """The first frame, as the anchor, and `count` of the others."""
+    """Return the first frame's number, as the anchor, and `count` of the others, in order."""
     if sampling == "even" or length <= count + 1:
-        return evenly(length, count + 1)
-    return np.r_[0, np.sort(np.random.default_rng(seed).choice(np.arange(1, length), count, replace=False))]
+        return even_frames(length, count + 1)
+    others = np.random.default_rng(seed).choice(np.arange(1, length), count, replace=False)
+    return np.append(0, np.sort(others))
 
 
-def _run(name: str, judge: Judge, protocol: tuple, count: int, price: Sequence[float] | None) -> dict[str, Any]:
-    before, started, entries = judge.usage, time.monotonic(), []
-    with progress(name, count) as advance:
-        for entry in judge.map(partial(_score, judge, *protocol), range(count)):
+def _run_model(name: str, judge: Judge, protocol: _Protocol, price: Sequence[float] | None) -> ModelResult:
+    usage_before = judge.usage
+    started = time.monotonic()
+    entries = []
+    with progress(name, protocol.episodes) as advance:
+        for entry in judge.map(partial(_score_episode, judge, protocol), range(protocol.episodes)):
             entries.append(entry)
             advance()
-    cost = _cost(judge.usage - before, time.monotonic() - started, price)
-    return _summary(entries) | cost | {"episodes": entries}
+    cost = _cost(judge.usage - usage_before, time.monotonic() - started, price)
+    return {**_summary(entries), **cost, "episodes": [asdict(entry) for entry in entries]}
 
 
-def _score(judge: Judge, source: Episodes, frames: int, sampling: str, detects: bool, index: int) -> Entry:
-    recording = source.recordings[index]
-    entry: Entry = {"name": recording.name, "outcome": recording.success, "frames": [], "progress": []}
-    entry |= dict.fromkeys(("voc", "vroc", "negative_rate", "success", "problem"))
+def _score_episode(judge: Judge, protocol: _Protocol, index: int) -> _Entry:
+    reader = protocol.reader
+    recording = reader.recordings[index]
+    instruction = reader.instruction(recording)
+    entry = _Entry(recording.name, recording.success)
     try:
-        text = source.instruction(recording)
-        chosen = sample_frames(recording.length, frames, sampling, source.seed + index)
-        clip = source.clip(index, chosen, judge, _IMAGE_SIZE)
-        entry["frames"] = chosen.tolist()
-        curve = judge.progress(clip, text)
+        reader.check(recording)
+        frames = sample_frames(recording.length, protocol.frames, protocol.sampling, reader.seed + index)
+        clip = reader.read_with_examples(index, frames, judge, _IMAGE_SIZE)
+        entry.frames = frames.tolist()
+        curve = judge.progress(clip, instruction)
     except Unusable as error:
-        return entry | {"problem": str(error)}
-    # The anchor's 0 is given, not predicted, so it earns no credit.
-    entry |= {"progress": list(map(plain, curve)), "voc": voc(curve[1:]), "negative_rate": negative_rate(curve)}
-    with suppress(Unusable):
-        if recording.success is not False:
-            entry["vroc"] = voc(judge.backward(clip, text)[:-1])
-    with suppress(Unusable):
-        if detects:  # on a clip that reaches the end, and is as long as every other
-            whole = spread(recording.length, frames + 1)
-            if not np.array_equal(whole, chosen):
-                clip = source.clip(index, whole, judge, _IMAGE_SIZE)
-                curve = judge.progress(clip, text)
-            entry["success"] = plain(judge.success(clip, text, curve))
+        entry.problem = str(error)
+        return entry
+    entry.progress = [json_number(value) for value in curve]
+    entry.voc = voc(curve[1:])  # the anchor's 0 is given, not predicted, so it earns no credit
+    entry.negative_rate = negative_rate(curve)
+
+    if recording.success is not False:
+        with suppress(Unusable):
+            entry.vroc = voc(judge.backward_progress(clip, instruction)[:-1])
+    if protocol.has_both_outcomes:
+        # Success is judged on a clip that reaches the end, and is as long as every other.
+        to_the_end = resampled_frames(recording.length, protocol.frames + 1)
+        with suppress(Unusable):
+            if not np.array_equal(to_the_end, frames):
+                clip = reader.read_with_examples(index, to_the_end, judge, _IMAGE_SIZE)
+                curve = judge.progress(clip, instruction)
+            entry.success = json_number(judge.success(clip, instruction, curve))
     return entry
 
 
-def _summary(entries: list[Entry]) -> dict[str, Any]:
-    """Order is judged only where progress should rise: not on episodes that are known to fail."""
-    rising = [entry for entry in entries if entry["outcome"] is not False and entry["frames"]]
-    known = {
-        key: [entry[key] for entry in rising if entry[key] is not None] for key in ("voc", "vroc", "negative_rate")
-    }
-    both = [(entry["voc"], entry["vroc"]) for entry in rising if None not in (entry["voc"], entry["vroc"])]
-    judged = [
-        (entry["success"], entry["outcome"]) for entry in entries if None not in (entry["success"], entry["outcome"])
-    ]
-    return {key: bootstrap(values) for key, values in known.items()} | {
-        "voc_f1": bootstrap(both, lambda pairs: voc_f1(*np.mean(pairs, 0).tolist())),
-        "auroc": bootstrap(judged, lambda pairs: auroc(*np.array(pairs).T)),
-        "accuracy": bootstrap([(value > 0.5) == outcome for value, outcome in judged]),
-        "opengvl_voc": mean([entry["voc"] or 0.0 for entry in entries if entry["frames"]]),  # it counts undefined as 0
-        "undefined_voc": len(rising) - len(known["voc"]),
-        "unreadable": sum(not entry["frames"] for entry in entries),
+def _summary(entries: list[_Entry]) -> ModelResult:
+    read = [entry for entry in entries if entry.frames]
+    # Order is judged only where progress should rise: not on episodes that are known to fail.
+    rising = [entry for entry in read if entry.outcome is not False]
+    vocs = [entry.voc for entry in rising if entry.voc is not None]
+    both_ways = [(entry.voc, entry.vroc) for entry in rising if entry.voc is not None and entry.vroc is not None]
+    judged = [(each.success, each.outcome) for each in read if each.success is not None and each.outcome is not None]
+    return {
+        "voc": bootstrap(vocs),
+        "vroc": bootstrap([entry.vroc for entry in rising if entry.vroc is not None]),
+        "negative_rate": bootstrap([entry.negative_rate for entry in rising if entry.negative_rate is not None]),
+        "voc_f1": bootstrap(both_ways, _f1_of_means),
+        "auroc": bootstrap(judged, auroc_of_pairs),
+        "accuracy": bootstrap([(score > 0.5) == outcome for score, outcome in judged]),
+        "opengvl_voc": mean_or_none([entry.voc or 0.0 for entry in read]),  # OpenGVL counts undefined as 0
+        "undefined_voc": len(rising) - len(vocs),
+        "unreadable": len(entries) - len(read),
     }
 
 
-def _cost(usage: Counter[str], seconds: float, price: Sequence[float] | None) -> dict[str, Any]:
-    spent = None if price is None else (usage["prompt_tokens"] * price[0] + usage["completion_tokens"] * price[1]) / 1e6
+def _f1_of_means(pairs: list[tuple[float, float]]) -> float | None:
+    mean_voc, mean_vroc = np.mean(pairs, 0).tolist()
+    return voc_f1(mean_voc, mean_vroc)
+
+
+def _cost(usage: Counter[str], seconds: float, price: Sequence[float] | None) -> ModelResult:
+    money = None
+    if price is not None:
+        prompt_price, completion_price = price
+        money = (usage["prompt_tokens"] * prompt_price + usage["completion_tokens"] * completion_price) / 1e6
     return {
         "parse_failure_rate": usage["unparsed"] / usage["queries"] if usage["queries"] else None,
-        "cost": {"seconds": seconds, "money": spent, **usage},
+        "cost": {"seconds": seconds, "money": money, **usage},
     }
 
 
-def _verdict(results: dict[str, dict[str, Any]]) -> str:
-    ranked = sorted(
-        (name for name, result in results.items() if result["voc_f1"]["value"]),
-        key=lambda name: -results[name]["voc_f1"]["value"],
-    )
-    if not ranked:
+def _verdict(results: dict[str, ModelResult]) -> str:
+    scores = {name: result["voc_f1"] for name, result in results.items() if result["voc_f1"]["value"]}
+    if not scores:
         return "No model orders the frames both forwards and backwards."
-    best = results[ranked[0]]["voc_f1"]
-    low = best["interval"][0] if best["interval"] else -1
-    close = [name for name in ranked[1:] if (results[name]["voc_f1"]["interval"] or [1, 1])[1] >= low]
-    tie = f", though its interval overlaps that of {', '.join(close)}" if close else ""
-    return (
-        f"The best VOC-F1 is that of {ranked[0]}{tie}. Order is not enough for a reward: run `vla-rl progress audit`."
-    )
+    best, *others = sorted(scores, key=lambda name: -scores[name]["value"])
+    # A score from a single episode has no interval, and could be anything.
+    lowest_of_best, _ = scores[best]["interval"] or (-1, 1)
+    overlapping = []
+    for name in others:
+        _, highest = scores[name]["interval"] or (-1, 1)
+        if highest >= lowest_of_best:
+            overlapping.append(name)
+    tie = f", though its interval overlaps that of {', '.join(overlapping)}" if overlapping else ""
+    return f"The best VOC-F1 is that of {best}{tie}. Order is not enough for a reward: run `vla-rl progress audit`."
 
 
-def _report(results: dict[str, dict[str, Any]], verdict: str, source: Episodes) -> Report:
+def _report(results: dict[str, ModelResult], verdict: str, reader: ClipReader) -> Report:
     report = Report("Progress models side by side")
     report.paragraph(f"{verdict} Intervals are 95%, by bootstrap over episodes.")
-    rows = []
-    for name, result in results.items():
-        cost, figures = result["cost"], [show(result[key]) for key in _COLUMNS]
-        tokens = cost.get("prompt_tokens", 0) + cost.get("completion_tokens", 0)
-        rest = (result["undefined_voc"], result["parse_failure_rate"], round(cost["seconds"]), tokens, cost["money"])
-        rows.append([name, *figures, *map(cell, rest)])
-    report.table(["Model", *_COLUMNS.values(), "No VOC", "Unparsed", "Seconds", "Tokens", "Money"], rows)
+    header = ["Model", *_METRICS.values(), "No VOC", "Unparsed", "Seconds", "Tokens", "Money"]
+    report.table(header, [_table_row(name, result) for name, result in results.items()])
+
     report.heading("The first episodes")
     by_episode = list(zip(*(result["episodes"] for result in results.values()), strict=True))
-    for recording, entries in zip(source.recordings, by_episode[:_VIDEOS], strict=False):
+    for recording, entries in zip(reader.recordings, by_episode[:_VIDEOS], strict=False):
         scored = {name: entry for name, entry in zip(results, entries, strict=True) if entry["progress"]}
         if scored:
-            pixels = recording.frames(recording.cameras[0], next(iter(scored.values()))["frames"], _IMAGE_SIZE)
+            frames = next(iter(scored.values()))["frames"]
+            pixels = recording.frames(recording.cameras[0], frames, _IMAGE_SIZE)
             curves = {name: np.array(entry["progress"], float) for name, entry in scored.items()}
-            report.clip(pixels, curves, f"{recording.name}: {source.instruction(recording)}")
-    rows = [
-        [name, entry["name"], entry["problem"]]
-        for name, result in results.items()
-        for entry in result["episodes"]
-        if entry["problem"]
-    ]
-    if rows:
+            report.clip(pixels, curves, f"{recording.name}: {reader.instruction(recording)}")
+
+    problems = []
+    for name, result in results.items():
+        problems += [[name, entry["name"], entry["problem"]] for entry in result["episodes"] if entry["problem"]]
+    if problems:
         report.heading("Problems")
-        report.table(["Model", "Episode", "Cause"], rows)
+        report.table(["Model", "Episode", "Cause"], problems)
     return report
+
+
+def _table_row(name: str, result: ModelResult) -> list[str]:
+    cost = result["cost"]
+    tokens = cost.get("prompt_tokens", 0) + cost.get("completion_tokens", 0)
+    estimates = [describe_estimate(result[key]) for key in _METRICS]
+    counts = [result["undefined_voc"], result["parse_failure_rate"], round(cost["seconds"]), tokens, cost["money"]]
+    return [name, *estimates, *(table_cell(count) for count in counts)]

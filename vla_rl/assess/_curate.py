@@ -1,7 +1,9 @@
 """`progress curate`: which episodes to clone, and how much each of their steps should count."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,77 +11,110 @@ import numpy as np
 
 from vla_rl._output.report import Report
 from vla_rl._output.runs import CONFIG, check_unused, write_result
+from vla_rl._settings.assess import CurateSettings
+from vla_rl._settings.fields import PathLike, checked
 from vla_rl._support.console import say
-from vla_rl._support.errors import check_number
 from vla_rl._support.files import write_json
-from vla_rl.assess._score import Entry, list_episodes, score_all
-from vla_rl.data import FORMAT
-from vla_rl.progress._clips import Episodes, Source
-from vla_rl.progress._judge import Judge
-from vla_rl.progress._metrics import step_weights
+from vla_rl.assess._score import EpisodeScore, add_episode_table, score_episodes
+from vla_rl.data import CURATION_FORMAT
+from vla_rl.progress import ClipReader, Judge
 from vla_rl.protocols import ProgressModel
 
 _MAX_WEIGHT = 5.0
+_PASS_MARK = 0.5  # of both VOC and the success score, where no share to keep is given
 
 
+@dataclass
+class _Choice:
+    episode: EpisodeScore
+    quality: float | None = None  # the mean of VOC and the success score
+    keep: bool = False
+
+
+@checked(CurateSettings)
 def curate(
     model: ProgressModel,
-    data: Source,
-    out: Source,
+    data: PathLike,
+    out: PathLike,
     *,
-    keep: float | None = None,
-    sharpness: float = 5.0,
-    instruction: str | None = None,
-    cameras: Sequence[str] | None = None,
-    examples: Source | None = None,
-    frames: int | None = None,
-    videos: int = 50,
-    seed: int = 0,
+    keep: float | None = CurateSettings.keep,
+    sharpness: float = CurateSettings.sharpness,
+    instruction: str | None = CurateSettings.instruction,
+    cameras: Sequence[str] | None = CurateSettings.cameras,
+    examples: PathLike | None = CurateSettings.examples,
+    frames: int | None = CurateSettings.frames,
+    videos: int = CurateSettings.videos,
+    seed: int = CurateSettings.seed,
 ) -> dict[str, Any]:
-    """Write `out`/curation.json for `sft`. Only the model judges: the data's own outcomes are merely compared.
+    """Write `out`/curation.json for `sft`, and return the result.
 
     `keep` is the best share of each task's episodes; None keeps those whose VOC and success score both reach 0.5.
+    Only the model judges: the data's own outcomes are merely compared with its choice.
     """
     out = Path(out)
+    judge = Judge(model)
     check_unused(out, CONFIG)
-    check_number("sharpness", sharpness, 0, 100)
-    if keep is not None:
-        check_number("keep", keep, 0.001, 1)
-    report, episodes = Report("Curation"), Episodes(data, instruction, cameras, examples, seed)
-    entries = list(score_all(Judge(model), episodes, frames, videos, report))
-    tasks: dict[str, list[Entry]] = {}
-    for entry in entries:
-        judged = entry["voc"] is not None and entry["success"] is not None
-        entry |= {"quality": (entry["voc"] + entry["success"]) / 2 if judged else None, "keep": False}
-    entries.sort(key=lambda entry: math.inf if entry["quality"] is None else -entry["quality"])
-    for entry in (entry for entry in entries if entry["quality"] is not None):
-        tasks.setdefault(entry["instruction"], []).append(entry)
-    for ranked in tasks.values():
-        for rank, entry in enumerate(ranked):
-            entry["keep"] = rank < keep * len(ranked) if keep else min(entry["voc"], entry["success"]) >= 0.5
+    reader = ClipReader(data, instruction, cameras, examples, seed)
+    report = Report("Curation")
+    choices = _choose(score_episodes(judge, reader, frames, videos, report), keep)
+    stored = [_curation_entry(choice, sharpness) for choice in choices]
+    write_json(out / "curation.json", {"format": CURATION_FORMAT, "data": str(data), "episodes": stored}, indent=None)
 
-    chosen = [
-        {key: entry[key] for key in ("name", "length", "keep")} | {"weights": _weights(entry, sharpness)}
-        for entry in entries
-    ]
-    write_json(out / "curation.json", {"format": FORMAT, "data": str(data), "episodes": chosen}, indent=None)
-    result: dict[str, Any] = {"data": str(data), "kept": sum(entry["keep"] for entry in entries)}
-    line = f"Kept {result['kept']} of {len(entries)} episodes"
+    kept = sum(choice.keep for choice in choices)
+    result: dict[str, Any] = {"data": str(data), "kept": kept}
+    summary = f"Kept {kept} of {len(choices)} episodes"
     for outcome, name in ((True, "successes"), (False, "failures")):
-        if labelled := [entry["keep"] for entry in entries if entry["outcome"] is outcome]:
+        labelled = [choice.keep for choice in choices if choice.episode.outcome is outcome]
+        if labelled:
             result[f"labelled_{name}"] = {"kept": sum(labelled), "episodes": len(labelled)}
-            line += f"; {sum(labelled)} of the {len(labelled)} labelled as {name}"
-    say(f"{line}. " + (f"Give sft curation={out}" if result["kept"] else "To keep the better half, add keep=0.5."))
+            summary += f"; {sum(labelled)} of the {len(labelled)} labelled as {name}"
+    result["episodes"] = [{**asdict(each.episode), "quality": each.quality, "keep": each.keep} for each in choices]
+
+    advice = f"Give sft curation={out}" if kept else "To keep the better half, add keep=0.5."
+    say(f"{summary}. {advice}")
     report.heading("Best first")
-    report.paragraph(f"{line}.")
-    list_episodes(report, entries, "quality", "keep")
+    report.paragraph(f"{summary}.")
+    add_episode_table(report, result["episodes"], more_keys=("quality", "keep"))
     report.write(out)
-    return write_result(out, "progress curate", result | {"episodes": entries})
+    return write_result(out, "progress curate", result)
 
 
-def _weights(entry: Entry, sharpness: float) -> list[float] | None:
-    """Each step takes the weight of the gap between scored frames that it falls in."""
-    if not entry["keep"]:
-        return None
-    gaps = step_weights(np.array(entry["progress"], float), sharpness).clip(max=_MAX_WEIGHT)
-    return np.r_[gaps.repeat(np.diff(entry["frames"])), gaps[-1]].round(3).tolist()
+def gap_weights(progress: np.ndarray, sharpness: float) -> np.ndarray:
+    """Return GVL's imitation weight for each gap between frames. A gap with an unknown end gets 1."""
+    return np.exp(sharpness * np.nan_to_num(np.diff(progress)))
+
+
+def _choose(scores: list[EpisodeScore], share: float | None) -> list[_Choice]:
+    """Best first. An episode that lacks a VOC or a success score comes last, and is never kept."""
+    choices = []
+    for episode in scores:
+        if episode.voc is None or episode.success is None:
+            choices.append(_Choice(episode))
+        else:
+            passes = min(episode.voc, episode.success) >= _PASS_MARK
+            choices.append(_Choice(episode, quality=(episode.voc + episode.success) / 2, keep=passes))
+    choices.sort(key=lambda choice: math.inf if choice.quality is None else -choice.quality)
+    if share is None:
+        return choices
+
+    by_task = defaultdict(list)
+    for choice in choices:
+        if choice.quality is not None:
+            by_task[choice.episode.instruction].append(choice)
+    for ranked in by_task.values():
+        for rank, choice in enumerate(ranked):
+            choice.keep = rank < share * len(ranked)
+    return choices
+
+
+def _curation_entry(choice: _Choice, sharpness: float) -> dict[str, Any]:
+    episode = choice.episode
+    weights = _step_weights(episode, sharpness) if choice.keep else None
+    return {"name": episode.name, "length": episode.length, "keep": choice.keep, "weights": weights}
+
+
+def _step_weights(episode: EpisodeScore, sharpness: float) -> list[float]:
+    """Each step takes the weight of the gap between scored frames that it falls in, and the last that of the last."""
+    gaps = gap_weights(np.array(episode.progress, float), sharpness).clip(max=_MAX_WEIGHT)
+    steps = gaps.repeat(np.diff(episode.frames))
+    return np.append(steps, gaps[-1]).round(3).tolist()

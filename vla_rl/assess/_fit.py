@@ -1,4 +1,4 @@
-"""`progress fit`: train a pairwise critic on one demonstration or thousands."""
+"""`progress fit`: train a pairwise progress model on one demonstration or thousands."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,108 +12,175 @@ import torch
 from vla_rl._output.report import Report
 from vla_rl._output.runs import CONFIG, check_unused, write_result
 from vla_rl._output.tracking import Tracker
+from vla_rl._settings.assess import FitSettings
+from vla_rl._settings.fields import PathLike, checked
 from vla_rl._support.console import progress, say
-from vla_rl._support.errors import Unusable, UserError, check_choice, check_count
+from vla_rl._support.errors import Unusable, UserError
 from vla_rl.data import Recording
-from vla_rl.progress import PairwiseCritic
-from vla_rl.progress._base import Model
-from vla_rl.progress._clips import Episodes, Source
-from vla_rl.progress._labels import LABELS, find_keyframes, keyframe_labels, time_labels
-from vla_rl.progress._pairwise_training import Lesson, Trainer, make_lesson
-from vla_rl.progress._sampling import evenly
-from vla_rl.types import Clip
+from vla_rl.progress import (
+    ClipReader,
+    Judge,
+    PairwiseCritic,
+    PairwiseTrainer,
+    TrainingClip,
+    even_frames,
+    progress_labels,
+)
 
-DEFAULT_ENCODER = "microsoft/resnet-18"
-_FRAMES_READ = 96
-_MIN_LESSONS, _DRAWS_A_LESSON, _MIN_STEPS = 64, 50, 600
-_POOL_BYTES = 1e9  # prepared frames held at once; a larger data set goes through in turns
 _MAX_CAMERAS = 3
-_FEW = 5  # successes for each instruction
-_IMAGE_SIZE, _VLM_IMAGE_SIZE = 112, 256
+_MIN_IMAGE_SIZE = 32
+_MAX_IMAGE_SIZE = 112
+_MAX_VLM_IMAGE_SIZE = 256
+_FRAMES_READ = 96  # of each episode
+_MIN_CLIPS = 64  # a smaller data set gives several augmented clips for each episode
+_STEPS_PER_CLIP = 6.25  # in batches of eight, each clip is then drawn about 50 times
+_MIN_STEPS = 600
+_FEW_SHOT_BELOW = 5  # successes for each instruction
+_POOL_BYTES = 1e9  # prepared frames held at once; a larger data set goes through in turns
 _LOG_EVERY = 25
+_MAX_WARNINGS = 10
+_SHOWN_EPISODES = 3
+_SHOWN_FRAMES = 48
+_SHOWN_VLM_FRAMES = 8
 
 
+@checked(FitSettings)
 def fit(
-    data: Source,
-    out: Source,
+    data: PathLike,
+    out: PathLike,
     *,
-    instruction: str | None = None,
-    cameras: Sequence[str] | None = None,
-    labels: str = "keyframes",
-    encoder: str = DEFAULT_ENCODER,
-    image_size: int | None = None,
-    vlm: str | None = None,
-    steps: int | None = None,
-    seed: int = 0,
-    device: str = "auto",
+    instruction: str | None = FitSettings.instruction,
+    cameras: Sequence[str] | None = FitSettings.cameras,
+    labels: str = FitSettings.labels,
+    encoder: str = FitSettings.encoder,
+    image_size: int | None = FitSettings.image_size,
+    vlm: str | None = FitSettings.vlm,
+    steps: int | None = FitSettings.steps,
+    seed: int = FitSettings.seed,
+    device: str = FitSettings.device,
 ) -> dict[str, Any]:
-    """Write the critic to `out`/checkpoint. An episode without an outcome is taken to succeed."""
+    """Write a `PairwiseCritic` to `out`/checkpoint, and return the result.
+
+    An episode without an outcome is taken to succeed.
+    """
     out = Path(out)
     check_unused(out, CONFIG)
-    check_choice("kind of labels", labels, LABELS)
-    check_count("image_size", 32 if image_size is None else image_size, 32, 1024)
-    check_count("steps", 1 if steps is None else steps)
-    if vlm and encoder != DEFAULT_ENCODER:
-        raise UserError("A VLM reads the frames itself. Give vlm or encoder, not both.")
-    source = Episodes(data, instruction, cameras, seed=seed)
-    problems: dict[str, str] = {}
-    usable, names, size = _survey(source, problems)
-    instructions = list(dict.fromkeys(map(source.instruction, usable)))
-    copies = math.ceil(_MIN_LESSONS / len(usable))
-    steps = steps or max(copies * len(usable) * _DRAWS_A_LESSON // 8, _MIN_STEPS)
+    dataset = _Dataset(ClipReader(data, instruction, cameras, seed=seed), labels)
+    clips = dataset.clips_per_episode * len(dataset.recordings)
+    steps = steps or max(int(clips * _STEPS_PER_CLIP), _MIN_STEPS)
+    largest_size = _MAX_VLM_IMAGE_SIZE if vlm else _MAX_IMAGE_SIZE
+    conventions = dataset.recordings[0].conventions
+
     rng = np.random.default_rng(seed)
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
-        critic = PairwiseCritic(
-            names,
-            instructions,
-            image_size=image_size or min(max(size, 32), _VLM_IMAGE_SIZE if vlm else _IMAGE_SIZE),
-            encoder=None if vlm else _findable(encoder),
-            vlm=vlm and _findable(vlm),
-            few_shot=sum(recording.success is not False for recording in usable) < _FEW * len(instructions),
+        model = PairwiseCritic(
+            dataset.cameras,
+            dataset.instructions,
+            image_size=image_size or min(max(dataset.frame_size, _MIN_IMAGE_SIZE), largest_size),
+            encoder=None if vlm else _portable_name(encoder),
+            vlm=_portable_name(vlm) if vlm else None,
+            few_shot=len(dataset.successes()) < _FEW_SHOT_BELOW * len(dataset.instructions),
             device=device,
         )
-        critic.trained_on = usable[0]._conventions.scene if usable[0]._conventions else {}
-        order = [usable[index] for index in rng.permutation(len(usable))]
-        lessons = _lessons(source, order, critic, labels, copies, rng, problems)
-        rows = _train(Trainer(critic, instructions, steps, rng), lessons, len(order), steps, critic, out)
-    used = [recording for recording in usable if recording.name not in problems]
-    successes = [recording for recording in used if recording.success is not False]
-    if not successes:
-        raise _nothing_to_fit(problems)
+        model.trained_on = conventions.scene if conventions else {}
+        metrics = _train(model, dataset, steps, rng, out)
 
-    result = {"episodes": len(used), "failures": len(used) - len(successes), "steps": steps, "cameras": names}
-    report = Report("Fitting a progress critic")
+    used = dataset.usable()
+    failures = len(used) - len(dataset.successes())
+    result = {"episodes": len(used), "failures": failures, "steps": steps, "cameras": dataset.cameras}
+    report = Report("Fitting a progress model")
     report.table(list(result), [list(result.values())])
-    report.curves(rows, {"Loss": ["loss"]}, x="step")
-    report.heading("Episodes that it was fitted on")
-    for recording in successes[:3]:
-        frames = evenly(recording.length, 8 if vlm else 48)
-        clip, text = source.read(recording, frames, critic), source.instruction(recording)
-        curves = {"critic": critic.progress(clip, text), "labels": _labels(recording, clip, frames, labels)}
-        report.clip(clip.frames, curves, f"{recording.name}: {text}")
+    report.curves(metrics, {"Loss": ["loss"]}, x="step")
+    _show_fitted_episodes(report, model, dataset, _SHOWN_VLM_FRAMES if vlm else _SHOWN_FRAMES)
     report.write(out)
-    for problem in list(problems.values())[:10]:
+    for problem in list(dataset.problems.values())[:_MAX_WARNINGS]:
         say(f"Warning: {problem}")
-    say(f"Fitted on {len(used)} of {len(source.recordings)} episodes, into {out / 'checkpoint'}.")
-    listed = [{"name": name, "problem": problem} for name, problem in problems.items()]
-    return write_result(out, "progress fit", result | {"loss": rows[-1]["loss"], "problems": listed})
+    say(f"Fitted on {len(used)} of {len(dataset.reader.recordings)} episodes, into {out / 'checkpoint'}.")
+    problems = [{"name": name, "problem": problem} for name, problem in dataset.problems.items()]
+    return write_result(out, "progress fit", {**result, "loss": metrics[-1]["loss"], "problems": problems})
+
+
+class _Dataset:
+    """The episodes to fit on. Its cameras and frame size are those of the first that can be read."""
+
+    def __init__(self, reader: ClipReader, labels: str) -> None:
+        self.reader = reader
+        self.labels = labels
+        self.recordings: list[Recording] = []  # some may yet prove unreadable
+        self.problems: dict[str, str] = {}  # by the episode's name
+        self.cameras: list[str] = []
+        self.frame_size = 0
+        for recording in reader.recordings:
+            try:
+                reader.check(recording)
+                if not self.cameras:
+                    self._take_layout_from(recording)
+            except Unusable as error:
+                self.problems[recording.name] = str(error)
+            else:
+                self.recordings.append(recording)
+        self.check_has_success()
+        self.instructions = list(dict.fromkeys(reader.instruction(recording) for recording in self.recordings))
+        self.clips_per_episode = math.ceil(_MIN_CLIPS / len(self.recordings))
+
+    def usable(self) -> list[Recording]:
+        """Return the episodes that have shown no problem so far."""
+        return [recording for recording in self.recordings if recording.name not in self.problems]
+
+    def successes(self) -> list[Recording]:
+        """Return the usable episodes that are not labelled as failures."""
+        return [recording for recording in self.usable() if recording.success is not False]
+
+    def check_has_success(self) -> None:
+        """Refuse data without a usable success."""
+        if not self.successes():
+            cause = next(iter(self.problems.values()), "Every episode is labelled a failure; add one that succeeds.")
+            raise UserError(f"There is no successful episode to fit on. {cause}")
+
+    def shuffled_clips(
+        self, judge: Judge, trainer: PairwiseTrainer, rng: np.random.Generator
+    ) -> Iterator[list[TrainingClip]]:
+        """Yield the training clips of each episode, in random order. An unreadable episode has none."""
+        for index in rng.permutation(len(self.recordings)):
+            recording = self.recordings[index]
+            frames = even_frames(recording.length, _FRAMES_READ)
+            try:
+                episode = self.reader.read(recording, frames, judge)
+                labels = progress_labels(recording, episode, frames, self.labels)
+            except Unusable as error:
+                self.problems[recording.name] = str(error)
+                yield []
+                continue
+            instruction = self.reader.instruction(recording)
+            success = recording.success is not False
+            yield [trainer.make_clip(episode, instruction, labels, success) for _ in range(self.clips_per_episode)]
+
+    def _take_layout_from(self, recording: Recording) -> None:
+        cameras = self.reader.named_cameras or recording.cameras
+        first_frame = self.reader.read_cameras(recording, cameras[:_MAX_CAMERAS], np.zeros(1, int), size=None)
+        self.cameras = list(first_frame.views)
+        self.frame_size = max(first_frame.frames.shape[1:3])
 
 
 def _train(
-    trainer: Trainer, lessons: Iterator[list[Lesson]], episodes: int, steps: int, critic: PairwiseCritic, out: Path
+    model: PairwiseCritic, dataset: _Dataset, steps: int, rng: np.random.Generator, out: Path
 ) -> list[dict[str, Any]]:
-    """Each pool of lessons gets its share of the steps. What has been learned is saved, after Ctrl-C too."""
-    pool: list[Lesson] = []
+    """Each pool of clips gets its share of the steps. What has been learned is saved, after Ctrl-C too."""
+    trainer = PairwiseTrainer(model, dataset.instructions, steps, rng)
+    episodes = len(dataset.recordings)
+    pool: list[TrainingClip] = []
     losses: list[float] = []
     with closing(Tracker(out)) as tracker, progress("Fitting", steps + episodes) as advance:
         try:
-            for seen, fresh in enumerate(lessons, 1):
-                pool += fresh
+            for episodes_read, clips in enumerate(dataset.shuffled_clips(Judge(model), trainer, rng), start=1):
+                pool += clips
                 advance("reading")
-                if not pool or (seen < episodes and sum(lesson.nbytes for lesson in pool) < _POOL_BYTES):
+                has_room = sum(clip.nbytes for clip in pool) < _POOL_BYTES
+                if not pool or (has_room and episodes_read < episodes):
                     continue
-                for loss in trainer.train(pool, math.ceil(steps * seen / episodes) - len(losses)):
+                steps_due = math.ceil(steps * episodes_read / episodes)
+                for loss in trainer.train(pool, steps_due - len(losses)):
                     losses.append(loss)
                     advance(f"loss {loss:.3f}")
                     if len(losses) % _LOG_EVERY == 0 or len(losses) in (1, steps):
@@ -121,67 +188,25 @@ def _train(
                 pool = []
         finally:
             if losses:
-                critic._save(out / "checkpoint")
+                model.save(out / "checkpoint")
+    dataset.check_has_success()
     return tracker.rows
 
 
-def _findable(name: str) -> str:
+def _show_fitted_episodes(report: Report, model: PairwiseCritic, dataset: _Dataset, frame_count: int) -> None:
+    report.heading("Episodes that it was fitted on")
+    for recording in dataset.successes()[:_SHOWN_EPISODES]:
+        frames = even_frames(recording.length, frame_count)
+        clip = dataset.reader.read(recording, frames, Judge(model))
+        instruction = dataset.reader.instruction(recording)
+        curves = {
+            "model": model.progress(clip, instruction),
+            "labels": progress_labels(recording, clip, frames, dataset.labels),
+        }
+        report.clip(clip.frames, curves, f"{recording.name}: {instruction}")
+
+
+def _portable_name(name: str) -> str:
     """A hub id, or a folder's absolute path: the checkpoint will be loaded from elsewhere."""
     folder = Path(name).expanduser()
     return str(folder.resolve()) if folder.is_dir() else name
-
-
-def _survey(source: Episodes, problems: dict[str, str]) -> tuple[list[Recording], list[str], int]:
-    """The usable episodes, and the cameras and frame size of the first."""
-    names: list[str] = []
-    usable, size, wide = [], 0, Model()
-    wide.views = _MAX_CAMERAS
-    for recording in source.recordings:
-        try:
-            source.instruction(recording)
-            if not names:
-                first = source.read(recording, np.zeros(1, int), wide)
-                names, size = list(first.views), max(first.frames.shape[1:3])
-            usable.append(recording)
-        except Unusable as error:
-            problems[recording.name] = str(error)
-    if all(recording.success is False for recording in usable):
-        raise _nothing_to_fit(problems)
-    return usable, names, size
-
-
-def _lessons(
-    source: Episodes,
-    recordings: list[Recording],
-    critic: PairwiseCritic,
-    labels: str,
-    copies: int,
-    rng: np.random.Generator,
-    problems: dict[str, str],
-) -> Iterator[list[Lesson]]:
-    for recording in recordings:
-        frames = evenly(recording.length, _FRAMES_READ)
-        try:
-            clip = source.read(recording, frames, critic)
-            levels = _labels(recording, clip, frames, labels)
-        except Unusable as error:
-            problems[recording.name] = str(error)
-            yield []
-            continue
-        facts = (critic._numbered(clip), source.instruction(recording), levels, recording.success is not False)
-        yield [make_lesson(*facts, critic._reader.prepare, rng) for _ in range(copies)]
-
-
-def _labels(recording: Recording, clip: Clip, frames: np.ndarray, labels: str) -> np.ndarray:
-    levels = time_labels(list(clip.views.values()), frames)
-    if labels == "time" or recording.success is False:
-        return levels
-    keyframes = list(recording.keyframes)
-    if not keyframes and (gripper := recording.column("gripper")) is not None:
-        keyframes = find_keyframes(gripper, recording.column("state"))
-    return keyframe_labels(np.interp(keyframes, frames, levels).tolist(), levels)
-
-
-def _nothing_to_fit(problems: dict[str, str]) -> UserError:
-    cause = next(iter(problems.values()), "Every episode is labelled a failure; add one that succeeds.")
-    return UserError(f"There is no successful episode to fit on. {cause}")

@@ -1,6 +1,8 @@
 """`progress score`: a curve for every episode."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,101 +10,133 @@ import numpy as np
 
 from vla_rl._output.report import Report
 from vla_rl._output.runs import CONFIG, check_unused, write_result
+from vla_rl._settings.assess import ScoreSettings
+from vla_rl._settings.fields import PathLike, checked
 from vla_rl._support.console import progress, say
-from vla_rl._support.errors import Unusable, check_count
-from vla_rl.progress._clips import Episodes, Source, check_frames
-from vla_rl.progress._judge import Judge
-from vla_rl.progress._metrics import bootstrap, show, voc
-from vla_rl.progress._sampling import evenly
+from vla_rl._support.errors import Unusable
+from vla_rl.assess._format import describe_estimate, json_number, table_cell
+from vla_rl.assess._metrics import bootstrap, voc
+from vla_rl.progress import ClipReader, Judge, even_frames
 from vla_rl.protocols import ProgressModel
 
-Entry = dict[str, Any]
-_TABLE_ROWS = 1000
+_MAX_TABLE_ROWS = 1000
+_MAX_WARNINGS = 10
+_COLUMNS = {
+    "name": "Episode",
+    "instruction": "Instruction",
+    "outcome": "Labelled a success",
+    "voc": "VOC",
+    "success": "Success score",
+}
 
 
+@dataclass
+class EpisodeScore:
+    """One episode's entry in the result."""
+
+    name: str
+    instruction: str
+    outcome: bool | None  # the data's own label
+    length: int | None = None
+    frames: list[int] = field(default_factory=list)  # those that were scored
+    progress: list[float | None] = field(default_factory=list)  # for each of `frames`
+    voc: float | None = None
+    success: float | None = None  # the model's success score
+    problem: str | None = None
+
+
+@checked(ScoreSettings)
 def score(
     model: ProgressModel,
-    data: Source,
-    out: Source,
+    data: PathLike,
+    out: PathLike,
     *,
-    instruction: str | None = None,
-    cameras: Sequence[str] | None = None,
-    examples: Source | None = None,
-    frames: int | None = None,
-    videos: int = 50,
-    seed: int = 0,
+    instruction: str | None = ScoreSettings.instruction,
+    cameras: Sequence[str] | None = ScoreSettings.cameras,
+    examples: PathLike | None = ScoreSettings.examples,
+    frames: int | None = ScoreSettings.frames,
+    videos: int = ScoreSettings.videos,
+    seed: int = ScoreSettings.seed,
 ) -> dict[str, Any]:
-    """Score `frames` evenly spaced frames of each episode. One that cannot be scored is listed with its `problem`."""
-    out, judge = Path(out), Judge(model)
+    """Score `frames` evenly spaced frames of each episode, and return the result.
+
+    An episode that cannot be scored is listed with its `problem`.
+    """
+    out = Path(out)
+    judge = Judge(model)
     check_unused(out, CONFIG)
+    reader = ClipReader(data, instruction, cameras, examples, seed)
     report = Report("Progress")
-    entries = list(score_all(judge, Episodes(data, instruction, cameras, examples, seed), frames, videos, report))
-    summary = bootstrap([entry["voc"] for entry in entries if entry["voc"] is not None])
-    scored = sum(bool(entry["progress"]) for entry in entries)
-    line = f"Scored {scored} of {len(entries)} episodes. Mean VOC: {show(summary)}."
-    say(line)
+    scores = score_episodes(judge, reader, frames, videos, report)
+
+    mean_voc = bootstrap([episode.voc for episode in scores if episode.voc is not None])
+    scored = [episode for episode in scores if episode.progress]
+    summary = f"Scored {len(scored)} of {len(scores)} episodes. Mean VOC: {describe_estimate(mean_voc)}."
+    say(summary)
+    entries = [asdict(episode) for episode in scores]
     report.heading("Episodes")
-    report.paragraph(line)
-    list_episodes(report, entries)
+    report.paragraph(summary)
+    add_episode_table(report, entries)
     report.write(out)
-    return write_result(
-        out, "progress score", {"data": str(data), "voc": summary, "usage": judge.usage, "episodes": entries}
-    )
+    result = {"data": str(data), "voc": mean_voc, "usage": judge.usage, "episodes": entries}
+    return write_result(out, "progress score", result)
 
 
-def score_all(judge: Judge, episodes: Episodes, frames: int | None, videos: int, report: Report) -> Iterator[Entry]:
-    """The first `videos` scored episodes are also shown in the report."""
-    check_frames(frames)
-    check_count("videos", videos, 0, 1000)
-
-    def work(index: int) -> tuple[Entry, np.ndarray | None]:
-        recording = episodes.recordings[index]
-        entry: Entry = {"name": recording.name, "instruction": recording.instruction, "outcome": recording.success}
-        entry |= {"length": None, "frames": [], "progress": [], "voc": None, "success": None, "problem": None}
-        try:
-            entry["length"] = recording.length
-            entry["instruction"] = text = episodes.instruction(recording)
-            chosen = evenly(recording.length, frames or judge.max_frames)
-            clip = episodes.clip(index, chosen, judge)
-            curve = judge.progress(clip, text)
-        except Unusable as error:
-            return entry | {"problem": str(error)}, None
-        entry |= {"frames": chosen.tolist(), "progress": [plain(value) for value in curve], "voc": voc(curve)}
-        return entry | {"success": plain(judge.success(clip, text, curve)), "problem": _flaw(curve)}, clip.frames
-
-    problems = 0
-    with progress("Scoring", len(episodes.recordings)) as advance:
-        for entry, pixels in judge.map(work, range(len(episodes.recordings))):
-            if pixels is not None and (videos := videos - 1) >= 0:
-                caption = f"{entry['name']}: {entry['instruction']}. VOC {cell(entry['voc'])}"
-                report.clip(pixels, {"progress": np.array(entry["progress"], float)}, caption)
-            if entry["problem"] and (problems := problems + 1) <= 10:
-                named = entry["name"] in entry["problem"]
-                say(f"Warning: {'' if named else entry['name'] + ': '}{entry['problem']}")
+def score_episodes(
+    judge: Judge, reader: ClipReader, frames: int | None, videos: int, report: Report
+) -> list[EpisodeScore]:
+    """Return the score of every recording. The first `videos` that have a curve are also shown in the report."""
+    score_one = partial(_score_episode, judge, reader, frames or judge.max_frames)
+    scores = []
+    shown = 0
+    warnings = 0
+    with progress("Scoring", len(reader.recordings)) as advance:
+        for episode, pixels in judge.map(score_one, range(len(reader.recordings))):
+            scores.append(episode)
+            if pixels is not None and shown < videos:
+                shown += 1
+                caption = f"{episode.name}: {episode.instruction}. VOC {table_cell(episode.voc)}"
+                report.clip(pixels, {"progress": np.array(episode.progress, float)}, caption)
+            if episode.problem and warnings < _MAX_WARNINGS:
+                warnings += 1
+                prefix = "" if episode.name in episode.problem else f"{episode.name}: "
+                say(f"Warning: {prefix}{episode.problem}")
             advance()
-            yield entry
+    return scores
 
 
-def list_episodes(report: Report, entries: Sequence[Entry], *more: str) -> None:
-    keys = ("name", "instruction", "outcome", "voc", "success", *more, "problem")
-    header = ["Episode", "Instruction", "Labelled a success", "VOC", "Success score", *map(str.capitalize, keys[5:])]
-    report.table(header, [[cell(entry[key]) for key in keys] for entry in entries[:_TABLE_ROWS]])
-    if len(entries) > _TABLE_ROWS:
-        report.paragraph(f"result.json has the other {len(entries) - _TABLE_ROWS}.")
+def add_episode_table(report: Report, entries: Sequence[dict[str, Any]], more_keys: Sequence[str] = ()) -> None:
+    """Add a row to the report for each of the result's entries."""
+    columns = dict(_COLUMNS)
+    for key in (*more_keys, "problem"):
+        columns[key] = key.capitalize()
+    rows = [[table_cell(entry[key]) for key in columns] for entry in entries[:_MAX_TABLE_ROWS]]
+    report.table(list(columns.values()), rows)
+    if len(entries) > _MAX_TABLE_ROWS:
+        report.paragraph(f"result.json has the other {len(entries) - _MAX_TABLE_ROWS}.")
 
 
-def plain(value: float) -> float | None:
-    """For JSON, which has no NaN."""
-    return round(float(value), 6) if np.isfinite(value) else None
-
-
-def cell(value: Any) -> str:
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    return "\N{EN DASH}" if value is None else f"{value:.2f}" if isinstance(value, float) else str(value)
-
-
-def _flaw(curve: np.ndarray) -> str | None:
-    if missing := int(np.isnan(curve).sum()):
-        return f"The model gave no usable value for {missing} of {len(curve)} frames."
-    return "The curve is flat, so its VOC is undefined." if voc(curve) is None else None
+def _score_episode(judge: Judge, reader: ClipReader, count: int, index: int) -> tuple[EpisodeScore, np.ndarray | None]:
+    """The score, and the main camera's frames if there is a curve."""
+    recording = reader.recordings[index]
+    episode = EpisodeScore(recording.name, recording.instruction, recording.success)
+    try:
+        episode.length = recording.length
+        reader.check(recording)
+        episode.instruction = reader.instruction(recording)
+        frames = even_frames(recording.length, count)
+        clip = reader.read_with_examples(index, frames, judge)
+        curve = judge.progress(clip, episode.instruction)
+    except Unusable as error:
+        episode.problem = str(error)
+        return episode, None
+    episode.frames = frames.tolist()
+    episode.progress = [json_number(value) for value in curve]
+    episode.voc = voc(curve)
+    episode.success = json_number(judge.success(clip, episode.instruction, curve))
+    missing = int(np.isnan(curve).sum())
+    if missing:
+        episode.problem = f"The model gave no usable value for {missing} of {len(curve)} frames."
+    elif episode.voc is None:
+        episode.problem = "The curve is flat, so its VOC is undefined."
+    return episode, clip.frames

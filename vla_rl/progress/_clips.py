@@ -1,112 +1,134 @@
-"""From recordings to the clips that a model asks for."""
+"""From recordings to the clips that a progress model asks for."""
 
 import functools
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from vla_rl._support.errors import Unusable, check_count
+from vla_rl._settings.fields import PathLike
+from vla_rl._support.errors import Unusable
 from vla_rl.data import Recording, read_episodes
-from vla_rl.progress._base import Model
-from vla_rl.progress._sampling import evenly
+from vla_rl.progress._judge import Judge
+from vla_rl.progress._sampling import even_frames
 from vla_rl.types import Clip, Example
 
-MAX_FRAMES = 2000
-Source = str | os.PathLike
 
+class ClipReader:
+    """Reads clips and example episodes from the recordings in `data`.
 
-def check_frames(frames: int | None, low: int = 2) -> None:
-    if frames is not None:
-        check_count("frames", frames, low, MAX_FRAMES)
-
-
-class Episodes:
-    """A source of recordings, with what the user said of it. `instruction` replaces the recordings' own."""
+    `instruction` replaces the recordings' own, and `cameras` the model's choice. With `main_only`, a clip has one
+    camera. Examples come from `examples`, or else from `data`.
+    """
 
     def __init__(
         self,
-        data: Source,
+        data: PathLike,
         instruction: str | None = None,
         cameras: Sequence[str] | str | None = None,
-        examples: Source | None = None,
+        examples: PathLike | None = None,
         seed: int = 0,
         main_only: bool = False,
     ) -> None:
-        check_count("seed", seed, 0, 2**32 - 1)
-        self.recordings, self.seed, self._main_only = read_episodes(data), seed, main_only
+        if isinstance(cameras, str):
+            cameras = [cameras]
+        self.recordings = read_episodes(data)
+        self.named_cameras = [str(name) for name in cameras or ()]
+        self.seed = seed
         self._instruction = " ".join((instruction or "").split())
-        self._cameras = [str(name) for name in ([cameras] if isinstance(cameras, str) else cameras or ())]
-        self._examples = read_episodes(examples) if examples else None
-
-    @functools.cached_property
-    def _pools(self) -> tuple[list[Recording], dict[str, list[Recording]]]:
-        """All examples, and each task's. Found late, since an outcome may have to be fetched from the hub."""
-        pool = [recording for recording in self._examples or self.recordings if recording.success is not False]
-        by_task = defaultdict(list)
-        for recording in pool:
-            by_task[self.text(recording).casefold()].append(recording)
-        return pool, by_task
+        self._given_examples = read_episodes(examples) if examples else None
+        self._main_only = main_only
 
     def instruction(self, recording: Recording) -> str:
-        """Raises `Unusable` if the episode cannot be scored at all."""
+        """Return the instruction for a recording, which may be blank."""
+        return self._instruction or recording.instruction
+
+    def check(self, recording: Recording) -> None:
+        """Raise `Unusable` if no model could score the recording."""
         if recording.length < 2:
             raise Unusable(f"{recording.name} has only one frame, so it shows no progress.")
-        if not (text := self.text(recording)):
+        if not self.instruction(recording):
             raise Unusable(f"{recording.name} has a blank instruction. Give instruction=TEXT, or add it to the data.")
-        return text
 
-    def cameras(self, recording: Recording, model: Model) -> list[str]:
-        found = self._cameras or model.choose_cameras(recording.cameras)
-        if not found:
+    def read_cameras(self, recording: Recording, cameras: Sequence[str], frames: np.ndarray, size: int | None) -> Clip:
+        """Return these frames of these cameras, stretched to a square of `size` unless that is None."""
+        if not cameras:
             raise Unusable(f"{recording.name} has no camera.")
-        return list(found[: 1 if self._main_only else model.views])
+        views = {camera: recording.frames(camera, frames, size) for camera in cameras}
+        return Clip(views, truth=_true_progress(recording, frames))
 
-    def read(self, recording: Recording, frames: np.ndarray, model: Model, size: int | None = None) -> Clip:
-        size = model.image_size or size
-        views = {camera: recording.frames(camera, frames, size) for camera in self.cameras(recording, model)}
-        return Clip(views, truth=_truth(recording, frames))
+    def read(self, recording: Recording, frames: np.ndarray, judge: Judge, default_size: int | None = None) -> Clip:
+        """Return these frames, from the cameras and at the size that the model wants."""
+        cameras = self.named_cameras or judge.choose_cameras(recording.cameras)
+        max_cameras = 1 if self._main_only else judge.views
+        return self.read_cameras(recording, cameras[:max_cameras], frames, judge.image_size or default_size)
 
-    def clip(self, index: int, frames: np.ndarray, model: Model, size: int | None = None) -> Clip:
-        """With examples, which are drawn with the seed and the episode's number, as OpenGVL draws them."""
-        recording, seed = self.recordings[index], self.seed + index
-        examples = self.examples(self.instruction(recording), model, seed, size, recording)
-        return replace(self.read(recording, frames, model, size), examples=examples, seed=seed)
+    def read_with_examples(self, index: int, frames: np.ndarray, judge: Judge, default_size: int | None = None) -> Clip:
+        """Return these frames of recording `index`, with the examples that the model wants."""
+        recording = self.recordings[index]
+        seed = self.seed + index  # as OpenGVL draws its examples
+        examples = self.examples(self.instruction(recording), judge, seed, default_size, exclude=recording)
+        clip = self.read(recording, frames, judge, default_size)
+        return replace(clip, examples=examples, seed=seed)
 
     def examples(
-        self, instruction: str, model: Model, seed: int, size: int | None = None, scored: Recording | None = None
+        self,
+        instruction: str,
+        judge: Judge,
+        seed: int,
+        default_size: int | None = None,
+        exclude: Recording | None = None,
     ) -> tuple[Example, ...]:
-        if not model.shots:
+        """Return as many successful episodes as the model wants, drawn at random, or all that can be read."""
+        if not judge.shots:
             return ()
-        pool, by_task = self._pools
-        one_task_given = self._examples and len(by_task) == 1  # it need not be worded as the episodes are
-        if not (model.examples_of_any_task or one_task_given):
-            pool = by_task.get(instruction.casefold(), [])
+        candidates = self._candidates(instruction, judge)
         found: list[Example] = []
-        for other in (pool[index] for index in np.random.default_rng(seed).permutation(len(pool))):
-            if other is scored:
+        for index in np.random.default_rng(seed).permutation(len(candidates)):
+            recording = candidates[index]
+            if recording is exclude:
                 continue
             try:
-                frames = evenly(other.length, model.example_frames)
-                if len(frames) > 1:
-                    clip = self.read(other, frames, model, size)
-                    found.append(Example(clip, self.text(other) or instruction, frames / frames[-1]))
+                frames = even_frames(recording.length, judge.example_frames)
+                if len(frames) < 2:
+                    continue
+                clip = self.read(recording, frames, judge, default_size)
             except Unusable:
                 continue
-            if len(found) == model.shots:
+            found.append(Example(clip, self.instruction(recording) or instruction, frames / frames[-1]))
+            if len(found) == judge.shots:
                 break
         return tuple(found)
 
-    def text(self, recording: Recording) -> str:
-        return self._instruction or recording.instruction
+    def _candidates(self, instruction: str, judge: Judge) -> list[Recording]:
+        # Examples that the user gave for a single task need not be worded as the episodes are.
+        one_task_given = self._given_examples and len(self._successes_by_task) == 1
+        if judge.examples_of_any_task or one_task_given:
+            return self._successes
+        return self._successes_by_task.get(instruction.casefold(), [])
+
+    @functools.cached_property
+    def _successes(self) -> list[Recording]:
+        """Found only when needed, since an outcome may have to be fetched from the hub."""
+        return [recording for recording in self._given_examples or self.recordings if recording.success is not False]
+
+    @functools.cached_property
+    def _successes_by_task(self) -> dict[str, list[Recording]]:
+        by_task = defaultdict(list)
+        for recording in self._successes:
+            by_task[self.instruction(recording).casefold()].append(recording)
+        return by_task
 
 
-def _truth(recording: Recording, frames: np.ndarray) -> np.ndarray | None:
-    """Only our own data sets have it; another's column of that name may be anybody's estimate."""
-    if not (recording._conventions and recording._conventions.scene) or (truth := recording.column("progress")) is None:
+def _true_progress(recording: Recording, frames: np.ndarray) -> np.ndarray | None:
+    """Only our own data sets have it. Another's column of that name may be anybody's estimate."""
+    if not (recording.conventions and recording.conventions.scene):
         return None
-    truth = truth.reshape(-1).astype(np.float64)
-    truth[-1] = 1.0 if recording.success else truth[-1]  # the last frame is taken just before the step that succeeds
+    column = recording.column("progress")
+    if column is None:
+        return None
+    truth = column.reshape(-1).astype(np.float64)
+    if recording.success:
+        truth[-1] = 1.0  # the last frame is taken just before the step that succeeds
     return truth[frames]

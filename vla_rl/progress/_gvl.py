@@ -1,157 +1,98 @@
 """GVL (arXiv 2411.04549): a frozen VLM gives a percentage to each of an episode's frames, shown shuffled."""
 
 import math
-import re
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
 
 import numpy as np
+from scipy.stats import spearmanr
 
-from vla_rl._support.errors import Unusable, check_count, check_number
-from vla_rl.progress._prompts import Prompt, Query, Settings, as_text, builtin, fill, read_template
-from vla_rl.progress._vlm import VLMModel, confidence
+from vla_rl._nn.vlms import Prompt
+from vla_rl._settings.models import GVLSettings
+from vla_rl._support.errors import Unusable
+from vla_rl.progress._gvl_parser import parse
+from vla_rl.progress._vlm.model import VLMModel, success_score
+from vla_rl.progress._vlm.prompts import builtin_template, escape_tags, fill, read_template
+from vla_rl.progress._vlm.queries import Decoding, Query
 from vla_rl.types import Clip
 
-_PERCENT = r"([-+]?(?:\d{1,9}(?:\.\d+)?|\.\d+)) ?%"
-_ABOUT = r"(?:~ ?|about |around |approximately |roughly )?"
-_LABEL = r"(?:task )?(?:completion|progress)(?: percentages?)? ?[:=] ?"
-# "Frame 7", "3. Frame: 7", "7:" or "| 7 |" begins an entry. "Frame 7-9" names no single frame.
-_HEAD = re.compile(
-    r"[-+>|{ ]*(?:(?:\d+[.)] )?frame ?:? ?(\d{1,9})(?![\d%]|\.\d|-\d+(?![\d.]* ?%)| (?:to|and|&) (?:frame )?\d)"
-    r"|(\d{1,9}) ?(?=:|\|))"
-)
-_NEXT_IN_LINE = re.compile(r"(?<=[%,;.]) ?(?=frame \d+ ?:)")
-# A value stands after a label, or first in its entry, or as a field of its own. "Moved 5% closer" is prose.
-_VALUE = re.compile(
-    rf"(?:{_LABEL}|^ ?(?:[:=(,|]|- |->)? ?){_ABOUT}{_PERCENT}"
-    rf"|(?:[,:;.] |\| ?| - ){_ABOUT}{_PERCENT}(?=\.? ?(?:$|[|(,;]|- ))"
-)
-_OR_ANOTHER = re.compile(rf" ?(?:-|to|or|/) ?{_PERCENT}")
-_OWN_LINE = re.compile(rf"[-+ ]*{_LABEL}|{_PERCENT}$")
-_PLAIN = str.maketrans("\u2212\u2013\u2014\u2022", "----", "*`#\"'")
+_SUCCESS_VOC = 0.5
+_SPARE_TOKENS = 128
+_TOKENS_PER_FRAME = 48  # enough for a sentence
 
 
-@dataclass(frozen=True)
-class Reading:
-    values: np.ndarray  # percentages, in the order asked; NaN for each failure
-    failures: dict[int, str]  # by frame number: missing, truncated, conflicting or out_of_range
-
-
-def parse(text: str, numbers: Sequence[int], truncated: bool = False) -> Reading:
-    """The percentage that `text` gives to each of these frame numbers. Other frames, such as examples, are ignored."""
-    text = re.sub(r"(?s)<think>.*?(?:</think>|\Z)", "", text).rpartition("</think>")[2]
-    if truncated:
-        text = text.rpartition("\n")[0]  # the unfinished line may lack its real value
-    stated: dict[int, set[float]] = defaultdict(set)
-    frame = None  # the entry that still waits for its value
-    for raw in text.lower().translate(_PLAIN).replace("_", " ").splitlines():
-        for line in _NEXT_IN_LINE.split(" ".join(raw.split())):
-            if head := _HEAD.match(line):
-                frame, line = int(head[1] or head[2]), line[head.end() :]
-            elif not _OWN_LINE.match(line):
-                if line and not re.match(r"[-+ ]*(?!frames?\b)[a-z]+ ?: ?\S", line):  # more than "Description: ..."
-                    frame = None
-                continue
-            if frame is not None and (values := _values(line)):
-                stated[frame] |= values
-                frame = None
-    failures = {}
-    for number in numbers:
-        if not stated[number]:
-            failures[number] = "truncated" if truncated else "missing"
-        elif len(stated[number]) > 1:
-            failures[number] = "conflicting"
-        elif not 0 <= min(stated[number]) <= 100:
-            failures[number] = "out_of_range"
-    return Reading(np.array([math.nan if n in failures else min(stated[n]) for n in numbers]), failures)
-
-
-def _values(entry: str) -> set[float]:
-    values = set()
-    for match in _VALUE.finditer(entry):
-        values.add(float(match[1] or match[2]))
-        if other := _OR_ANOTHER.match(entry, match.end()):
-            values.add(float(other[1]))
-    return values
-
-
-@dataclass(kw_only=True, eq=False)
-class GVL(VLMModel):
-    """One query for each clip. Its first frame is shown as the anchor, at 0, and the others in a seeded order."""
-
-    vlm: str = "Qwen/Qwen3-VL-8B-Instruct"
-    max_frames: int = 16
-    image_size: int | None = 244
-    shots: int = 0
-    examples_of_any_task = True
-    example_frames: int = 15
-    temperature: float = 0.0
-    max_tokens: int | None = None
-    template: str | None = None
+class GVL(VLMModel, GVLSettings):
+    """Asks a VLM once for each clip. Its first frame is shown as the anchor, at 0, and the others in a seeded order."""
 
     examples_of_any_task = True  # each is shown with its own instruction
 
     def __post_init__(self) -> None:
-        check_count("max_frames", self.max_frames, low=2)
-        check_count("shots", self.shots, low=0)
-        check_count("example_frames", self.example_frames, low=2)
-        check_number("temperature", self.temperature)
-        for name in ("image_size", "max_tokens"):
-            if getattr(self, name) is not None:
-                check_count(name, getattr(self, name))
-        slots = ["task", "frames", *["examples"] * bool(self.shots)]
-        self._template = read_template(self.template, "gvl", images=1, slots=slots)
         super().__post_init__()
+        slots = ["task", "frames"]
+        if self.shots:
+            slots.append("examples")
+        self._template = read_template(self.template, "gvl", images=1, slots=slots)
+        self._connect()
         if self.endpoint is None:
             self.concurrency = self.batch_size  # only several clips can fill a batch
 
     def progress(self, clip: Clip, instruction: str) -> np.ndarray:
+        """Return [T]: the VLM's percentages as shares, in true order, with NaN for a frame that got none."""
         rng = np.random.default_rng(clip.seed)
         order = 1 + rng.permutation(len(clip) - 1)
-        examples, first = self._show_examples(clip, rng)
+        first = 1 + sum(len(example.clip) for example in self._examples(clip))  # numbers run on from the examples'
         numbers = range(first, first + len(order))
-        frames = [part for n, t in zip(numbers, order, strict=True) for part in (f"Frame {n}: ", clip.frames[t], "\n")]
-        prompt = fill(
-            self._template,
-            [clip.frames[0]],
-            task=as_text(instruction),
-            examples=examples,
-            frames=frames,
-            first=str(first),
-            last=str(numbers.stop - 1),
-        )
-        # In process nothing else would stop a model that repeats itself. 48 tokens hold a sentence.
-        limit = self.max_tokens or (None if self.endpoint else 128 + 48 * len(order))
-        (answer,) = self._ask([Query(prompt, Settings(limit, self.temperature), clip.seed)])
-        reading = parse(answer.text, numbers, answer.truncated)
-        causes = Counter(f"frames_{cause}" for cause in reading.failures.values())
-        self._count(unparsed=int(bool(causes)), **causes)
-        if np.isnan(reading.values).all():
+        prompt = self._prompt(clip, instruction, order, numbers, rng)
+
+        (answer,) = self._ask([Query(prompt, self._decoding(len(order)), clip.seed)])
+        percentages = parse(answer.text, numbers, answer.truncated)
+        failures = Counter(f"frames_{cause}" for cause in percentages.failures.values())
+        self._count(unparsed=1 if failures else 0, **failures)
+        if np.isnan(percentages.values).all():
             raise Unusable(
                 f"The VLM gave no usable percentage for frames {first} to {numbers.stop - 1}: {answer.describe()}"
             )
         values = np.zeros(len(clip))
-        values[order] = reading.values / 100
+        values[order] = percentages.values / 100
         return values
 
     def success(self, clip: Clip, instruction: str, progress: np.ndarray) -> float:
-        """Yes for a VOC of 0.5 or more. The anchor is left out, since the model was told its value."""
-        from scipy.stats import spearmanr
-
+        """Return more than 0.5 for a VOC of 0.5 or more. The anchor is left out, since the VLM was told its value."""
         times = 1 + np.flatnonzero(np.isfinite(progress[1:]))
         if len(np.unique(progress[times])) < 2:
             return math.nan
-        return confidence(spearmanr(times, progress[times]).statistic, low=-1, threshold=0.5)
+        return success_score(spearmanr(times, progress[times]).statistic, low=-1, threshold=_SUCCESS_VOC)
 
-    def _show_examples(self, clip: Clip, rng: np.random.Generator) -> tuple[Prompt, int]:
-        """The examples' labelled frames, and the number that follows their last."""
-        parts: list[str | np.ndarray] = []
+    def _decoding(self, frames: int) -> Decoding:
+        max_tokens = self.max_tokens
+        if max_tokens is None and self.endpoint is None:  # nothing else would stop a VLM that repeats itself
+            max_tokens = _SPARE_TOKENS + _TOKENS_PER_FRAME * frames
+        return Decoding(max_tokens, self.temperature)
+
+    def _prompt(
+        self, clip: Clip, instruction: str, order: np.ndarray, numbers: range, rng: np.random.Generator
+    ) -> Prompt:
+        frames: list[str | np.ndarray] = []
+        for number, frame in zip(numbers, order, strict=True):
+            frames += [f"Frame {number}: ", clip.frames[frame], "\n"]
+        return fill(
+            self._template,
+            [clip.frames[0]],
+            task=escape_tags(instruction),
+            examples=self._examples_prompt(clip, rng),
+            frames=frames,
+            first=str(numbers.start),
+            last=str(numbers.stop - 1),
+        )
+
+    def _examples_prompt(self, clip: Clip, rng: np.random.Generator) -> Prompt:
+        """The examples' frames, shuffled, numbered from 1 and labelled."""
+        prompt: list[str | np.ndarray] = []
         number = 1
         for example in self._examples(clip):
             frames: list[str | np.ndarray] = []
-            for t in rng.permutation(len(example.clip)):
-                frames += [f"Frame {number}: ", example.clip.frames[t], f" {round(100 * example.progress[t])}%\n"]
+            for frame in rng.permutation(len(example.clip)):
+                percentage = round(100 * example.progress[frame])
+                frames += [f"Frame {number}: ", example.clip.frames[frame], f" {percentage}%\n"]
                 number += 1
-            parts += fill(builtin("gvl_example"), task=as_text(example.instruction), frames=frames)
-        return parts, number
+            prompt += fill(builtin_template("gvl_example"), task=escape_tags(example.instruction), frames=frames)
+        return prompt

@@ -1,51 +1,122 @@
-"""Any progress model, a user's own included, with the optional parts filled in and its answers checked."""
+"""The adapter of any progress model, a user's own included. Nothing else probes a progress model."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
 
-from vla_rl._support.errors import Unusable, UserError
-from vla_rl.progress._base import Model
+from vla_rl._adapters.members import class_name, require_members
+from vla_rl._support.errors import Unusable, UserError, check_count
+from vla_rl.progress._base import BaseProgressModel
 from vla_rl.protocols import ProgressModel
 from vla_rl.types import Clip
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_REQUIRED = {"progress(clip, instruction)": "which returns a value for each frame"}
 
-class Judge(Model):
+
+class Judge(BaseProgressModel):
+    """A progress model with its optional members filled in, and its answers checked."""
+
     def __init__(self, model: ProgressModel) -> None:
-        if not callable(getattr(model, "progress", None)):
-            raise UserError(f"{type(model).__name__} is no progress model: it needs progress(clip, instruction).")
-        self.model: Any = model
-        for name in Model.__annotations__:
-            setattr(self, name, getattr(model, name, getattr(Model, name)))
+        require_members(model, "ProgressModel", _REQUIRED)
+        self.model = model
+        self._name = class_name(model)
+
+        self.max_frames = self._count("max_frames", low=2)
+        self.views = self._count("views", low=1)
+        self.shots = self._count("shots", low=0)
+        self.example_frames = self._count("example_frames", low=0)
+        self.concurrency = self._count("concurrency", low=1)
+        if getattr(model, "image_size", None) is not None:
+            self.image_size = self._count("image_size", low=1)
+        self.examples_of_any_task = bool(getattr(model, "examples_of_any_task", False))
+
+        cameras = getattr(model, "cameras", ())
+        if isinstance(cameras, str) or not isinstance(cameras, Iterable):
+            raise UserError(f"{self._name}.cameras must be a tuple of names, as in ('agentview',), not {cameras!r}.")
+        self.cameras = tuple(cameras)
+        self.trained_on = self._mapping("trained_on", "the simulator's `tasks`, `shift` and `perturb`")
+
+        self._success = self._method("success") or super().success
+        self._pair_scores = self._method("pair_scores")
+        self._swapped_progress = self._method("swapped_progress")
+        self._embed = self._method("embed")
+
+    @property
+    def has_pair_scores(self) -> bool:
+        """Return whether `pair_scores` may be called."""
+        return self._pair_scores is not None
+
+    @property
+    def can_embed(self) -> bool:
+        """Return whether `embed` may be called."""
+        return self._embed is not None
 
     @property
     def usage(self) -> Counter[str]:
-        return Counter(getattr(self.model, "usage", {}))
+        """Return the model's running totals of queries and tokens."""
+        return Counter(self._mapping("usage", "totals such as `queries`"))
+
+    def choose_cameras(self, offered: Sequence[str]) -> list[str]:
+        """Return those of the offered cameras that the model prefers, or else the first that it can use."""
+        if not self.cameras:
+            return list(offered[: self.views])
+        preferred = [name for name in self.cameras if name in offered]
+        return preferred or list(offered[:1])
 
     def progress(self, clip: Clip, instruction: str) -> np.ndarray:
-        return self._checked(self.model.progress(clip, instruction), len(clip))
+        """Return float64 [T], with NaN for a frame that has no value. Raise `Unusable` if none has one."""
+        return self._curve("progress", self.model.progress(clip, instruction), len(clip))
+
+    def backward_progress(self, clip: Clip, instruction: str) -> np.ndarray:
+        """Return progress in true order, judged from the clip played backwards. Its VOC is VROC."""
+        if self._swapped_progress:
+            return self._curve("swapped_progress", self._swapped_progress(clip, instruction), len(clip))
+        backwards = clip.take(np.arange(len(clip))[::-1])
+        return self.progress(backwards, instruction)[::-1]
 
     def success(self, clip: Clip, instruction: str, progress: np.ndarray) -> float:
-        """NaN if the model cannot say."""
+        """Return the model's success score, or NaN if it cannot say."""
         try:
-            return float(getattr(self.model, "success", super().success)(clip, instruction, progress))
+            answer = self._success(clip, instruction, progress)
         except Unusable:
             return np.nan
+        score = self._numbers("success", answer)
+        if score.size != 1:
+            raise UserError(f"{self._name}.success returned shape {list(score.shape)}. Give one number, from 0 to 1.")
+        return score.item()
 
-    def backward(self, clip: Clip, instruction: str) -> np.ndarray:
-        """Progress in true order, judged from the clip played backwards. Its VOC is VROC."""
-        if hasattr(self.model, "swapped_progress"):
-            return self._checked(self.model.swapped_progress(clip, instruction), len(clip))
-        return self.progress(clip.take(np.arange(len(clip))[::-1]), instruction)[::-1]
+    def pair_scores(self, clip: Clip, pairs: np.ndarray, instruction: str) -> np.ndarray:
+        """Return the model's raw scores [n], for frame numbers [n, 2] (before, after)."""
+        assert self._pair_scores
+        scores = self._numbers("pair_scores", self._pair_scores(clip, pairs, instruction))
+        if scores.shape != (len(pairs),):
+            raise UserError(
+                f"{self._name}.pair_scores returned shape {list(scores.shape)} for {len(pairs)} pairs. Give one each."
+            )
+        return scores
+
+    def embed(self, clip: Clip) -> np.ndarray:
+        """Return the model's vector [D] for the whole clip."""
+        assert self._embed
+        answer = self._embed(clip)
+        vector = self._numbers("embed", answer)
+        if vector.ndim != 1 or not len(vector):
+            raise UserError(f"{self._name}.embed returned shape {list(vector.shape)}. Give one vector [D] for a clip.")
+        if not np.isfinite(vector).all():
+            raise UserError(f"{self._name}.embed returned NaN or infinity. Its vector must be finite.")
+        return answer if isinstance(answer, np.ndarray) else vector  # an array keeps its precision
 
     def map(self, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-        """In order, and with no more clips in memory than the model can take at once."""
+        """Yield `work(item)` for each item in order, from as many threads as the model allows.
+
+        Items are taken only a little ahead of the results, so that few clips are in memory at once.
+        """
         if self.concurrency == 1:
             yield from map(work, items)
             return
@@ -56,15 +127,45 @@ class Judge(Model):
                 waiting.append(pool.submit(work, item))
                 if len(waiting) >= 2 * self.concurrency:
                     yield waiting.popleft().result()
-            yield from (future.result() for future in waiting)
+            for future in waiting:
+                yield future.result()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _checked(self, answer: Any, frames: int) -> np.ndarray:
-        values = np.asarray(answer, np.float64)
+    def _count(self, member: str, low: int) -> int:
+        value = getattr(self.model, member, getattr(BaseProgressModel, member))
+        check_count(f"{self._name}.{member}", value, low)
+        return int(value)
+
+    def _mapping(self, member: str, contents: str) -> dict[str, Any]:
+        value = getattr(self.model, member, None) or {}
+        if not isinstance(value, Mapping):
+            raise UserError(f"{self._name}.{member} must be a dict of {contents}, not a {type(value).__name__}.")
+        return dict(value)
+
+    def _method(self, member: str) -> Callable[..., Any] | None:
+        method = getattr(self.model, member, None)
+        if method is not None and not callable(method):
+            raise UserError(f"{self._name}.{member} must be a method, not {method!r}. See protocols.ProgressModel.")
+        return method
+
+    def _numbers(self, member: str, answer: Any) -> np.ndarray:
+        """Return what a method answered as a float64 array. It may be a torch tensor, on any device."""
+        if answer is None:
+            raise UserError(f"{self._name}.{member} returned None. It must return numbers.")
+        if hasattr(answer, "detach"):
+            answer = answer.detach().cpu().double().numpy()
+        try:
+            return np.asarray(answer, np.float64)
+        except (TypeError, ValueError):
+            raise UserError(f"{self._name}.{member} must return numbers, not this {type(answer).__name__}.") from None
+
+    def _curve(self, member: str, answer: Any, frames: int) -> np.ndarray:
+        values = self._numbers(member, answer)
         if values.shape != (frames,):
-            name = type(self.model).__name__
-            raise UserError(f"{name} gave progress of shape {list(values.shape)} for {frames} frames. Give one each.")
+            raise UserError(
+                f"{self._name}.{member} returned shape {list(values.shape)} for {frames} frames. Give one value each."
+            )
         if not np.isfinite(values).any():
             raise Unusable("The model gave no usable value.")
         return np.where(np.isfinite(values), values, np.nan)

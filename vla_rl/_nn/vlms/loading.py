@@ -10,23 +10,31 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from vla_rl._nn.storage import resolve_device
-from vla_rl._nn.vlms import Prompt, internvl
+from vla_rl._nn.devices import resolve_device
+from vla_rl._nn.vlms import Prompt, internvl, internvl_inputs
 from vla_rl._support.errors import UserError
+
+_LOADING_FAULTS = {"missing_keys": "missing", "unexpected_keys": "extra", "mismatched_keys": "misshapen"}
 
 
 def load_vlm(name: str, device: str | torch.device = "cpu", dtype: torch.dtype | None = None) -> tuple[Any, Any]:
-    """The model and processor of a hub id or folder. Only safetensors are read, and no code of the checkpoint runs."""
+    """Return the model and processor of a hub id or folder. Only safetensors are read, and none of its code runs.
+
+    Without a `dtype`, it is bfloat16 on a GPU that has it, and otherwise float32.
+    """
     import transformers  # slow
 
     transformers.logging.disable_progress_bar()
     device = resolve_device(device)
-    dtype = dtype or (torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported() else torch.float32)
-    name = str(Path(name).expanduser()) if name.startswith("~") else name
+    if dtype is None:
+        has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported()
+        dtype = torch.bfloat16 if has_bfloat16 else torch.float32
+    if name.startswith("~"):
+        name = str(Path(name).expanduser())
     try:
         config, _ = transformers.PreTrainedConfig.get_config_dict(name)
+        load = internvl.load if config.get("model_type") == "internvl_chat" else _load_native
         with torch.random.fork_rng([]):
-            load = internvl.load if config.get("model_type") == "internvl_chat" else _load_native
             model, processor = load(name, dtype)
         return model.to(device).eval(), processor
     except UserError:
@@ -41,40 +49,66 @@ def load_vlm(name: str, device: str | torch.device = "cpu", dtype: torch.dtype |
 def encode(
     processor: Any, prompts: Sequence[Prompt], system: str | None = None, open_ended: bool = False
 ) -> dict[str, Tensor]:
-    """The model's inputs, on the CPU and padded on the left, so that the last position predicts each answer.
+    """Return the model's inputs, on the CPU and padded on the left, so that the last position predicts each answer.
 
     Each prompt is a user's turn. The assistant's turn is opened after it, unless `open_ended`, which stops at the
     prompt's last word. Text that spells a control token is broken up by a space.
     """
-    if isinstance(processor, internvl.Processor):
+    if isinstance(processor, internvl_inputs.Processor):
         return processor.encode(prompts, system, open_ended)
-    tags = [re.escape(token) for token in processor.tokenizer.get_added_vocab() if token[0] in "<["]
-    control = re.compile("|".join(tags) or "(?!)")
-    texts = []
-    for prompt in prompts:
-        content = [
-            {"type": "text", "text": control.sub(lambda tag: f"{tag[0][0]} {tag[0][1:]}", part)}
-            if isinstance(part, str)
-            else {"type": "image"}
-            for part in prompt
-        ]
-        turns = [{"role": "system", "content": [{"type": "text", "text": system}]}] if system else []
-        turns.append({"role": "user", "content": content})
-        texts.append(
-            processor.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=not open_ended, continue_final_message=open_ended
-            )
+    control_tokens = _control_tokens(processor.tokenizer)
+    texts = [
+        processor.apply_chat_template(
+            _conversation(prompt, system, control_tokens),
+            tokenize=False,
+            add_generation_prompt=not open_ended,
+            continue_final_message=open_ended,
         )
+        for prompt in prompts
+    ]
     images = [[Image.fromarray(part) for part in prompt if not isinstance(part, str)] for prompt in prompts]
-    start = processor.tokenizer.bos_token
+    start_token = processor.tokenizer.bos_token
+    template_has_start = start_token and texts[0].startswith(start_token)
     inputs = processor(
         text=texts,
         images=images if any(images) else None,
-        add_special_tokens=not (start and texts[0].startswith(start)),
+        add_special_tokens=not template_has_start,
         padding=True,
         return_tensors="pt",
     )
     return dict(inputs)
+
+
+def to_model(inputs: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
+    """Return the inputs on the model's device, with the pixels in its precision."""
+    return {
+        name: tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
+        for name, tensor in inputs.items()
+    }
+
+
+def _control_tokens(tokenizer: Any) -> re.Pattern[str]:
+    tokens = [re.escape(token) for token in tokenizer.get_added_vocab() if token[0] in "<["]
+    matches_nothing = "(?!)"
+    return re.compile("|".join(tokens) or matches_nothing)
+
+
+def _conversation(prompt: Prompt, system: str | None, control_tokens: re.Pattern[str]) -> list[dict[str, Any]]:
+    def break_up(match: re.Match[str]) -> str:
+        token = match[0]
+        return f"{token[0]} {token[1:]}"
+
+    content = []
+    for part in prompt:
+        if isinstance(part, str):
+            content.append({"type": "text", "text": control_tokens.sub(break_up, part)})
+        else:
+            content.append({"type": "image"})
+    turns = []
+    if system:
+        turns.append({"role": "system", "content": [{"type": "text", "text": system}]})
+    turns.append({"role": "user", "content": content})
+    return turns
 
 
 def _load_native(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
@@ -95,13 +129,14 @@ def _load_native(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
         use_safetensors=True,
         trust_remote_code=False,
         output_loading_info=True,
-        ignore_mismatched_sizes=True,
+        ignore_mismatched_sizes=True,  # so that they are in the report
     )
     model, report = loaded
-    for fault, key in (("missing", "missing_keys"), ("extra", "unexpected_keys"), ("misshapen", "mismatched_keys")):
-        if names := sorted(entry if isinstance(entry, str) else entry[0] for entry in report[key]):
+    for key, fault in _LOADING_FAULTS.items():
+        tensors = sorted(entry if isinstance(entry, str) else entry[0] for entry in report[key])
+        if tensors:
             raise UserError(
-                f"{len(names)} tensors of {name} do not fit, such as the {fault} {names[0]}. Download it again."
+                f"{len(tensors)} tensors of {name} do not fit, such as the {fault} {tensors[0]}. Download it again."
             )
     return model, processor
 
@@ -115,10 +150,10 @@ def _load_processor(name: str) -> Any:
         if "torchvision" not in str(error).lower():
             raise
     # Usually it is only the video processor that needs torchvision, and frames go in as images.
-    whole: Any = PROCESSOR_MAPPING[type(AutoConfig.from_pretrained(name, trust_remote_code=False))]
-    parts = [part for part in whole.get_attributes() if part != "video_processor"]
-    stills: Any = type(whole.__name__, (whole,), {"get_attributes": classmethod(lambda _: parts)})
+    full_class: Any = PROCESSOR_MAPPING[type(AutoConfig.from_pretrained(name, trust_remote_code=False))]
+    parts = [part for part in full_class.get_attributes() if part != "video_processor"]
+    without_video: Any = type(full_class.__name__, (full_class,), {"get_attributes": classmethod(lambda _: parts)})
     try:
-        return stills.from_pretrained(name, trust_remote_code=False)
+        return without_video.from_pretrained(name, trust_remote_code=False)
     except (ImportError, ValueError, TypeError, AttributeError) as error:
         raise UserError(f"The processor of {name} needs torchvision. Run: pip install torchvision") from error

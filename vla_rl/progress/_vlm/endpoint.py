@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from vla_rl._support.errors import UserError, read_key, require
-from vla_rl.progress._prompts import Answer, Query, shorten
+from vla_rl.progress._vlm.queries import Answer, Query, shorten
 
 # Servers give status 400 both for one bad request and for a set-up under which every request fails.
 BAD_SETUP = re.compile(
@@ -74,7 +74,7 @@ class Endpoint:
     def _request(self, query: Query) -> Answer:
         import openai
 
-        settings, limit_field = query.settings, self._limit_field
+        settings, limit_field = query.decoding, self._limit_field
         messages: list[Any] = [{"role": "system", "content": settings.system}] if settings.system else []
         messages.append({"role": "user", "content": [_content(part) for part in query.prompt]})
         options: dict[str, Any] = {"temperature": settings.temperature}

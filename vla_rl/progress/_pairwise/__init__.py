@@ -1,0 +1,1 @@
+"""The pairwise progress model that `vla-rl progress fit` trains: its network, labels and training."""

@@ -1,0 +1,135 @@
+"""The pairwise progress model: scoring, saving and loading."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from vla_rl._nn import storage
+from vla_rl._nn.devices import resolve_device
+from vla_rl._nn.text import DEFAULT_ENCODER
+from vla_rl._settings.models import PairwiseSettings
+from vla_rl._support.errors import UserError
+from vla_rl.progress._base import BaseProgressModel
+from vla_rl.progress._encoders import Encoder
+from vla_rl.progress._metrics import pair_score
+from vla_rl.progress._pairwise.labels import changed_share
+from vla_rl.progress._pairwise.network import GridReader, PairHead
+from vla_rl.progress._pairwise.vlm_reader import VLMReader
+from vla_rl.types import Clip
+
+FORMAT = 1
+FILE = "progress.safetensors"
+_MADE_BY = "`vla-rl progress fit`"
+_SAME_MOMENT = 0.001  # a frame that differs from another in a smaller share of its pixels shows the same moment
+
+
+class PairwiseCritic(BaseProgressModel):
+    """The progress model that `vla-rl progress fit` trains. Open one with `load`.
+
+    Progress is each frame compared with the first. So errors do not add up, and a loop ends where it began.
+    """
+
+    max_frames = 100
+
+    def __init__(
+        self,
+        cameras: Sequence[str],
+        instructions: Sequence[str],
+        *,
+        image_size: int,
+        encoder: str | None,
+        vlm: str | None,
+        few_shot: bool = False,
+        device: str = PairwiseSettings.device,
+        _text_vectors: Tensor | None = None,
+    ) -> None:
+        self.cameras = tuple(cameras)
+        self.views = len(cameras)
+        self.image_size = image_size
+        self.trained_on: dict[str, Any] = {}  # the simulator's scene, if the data came from it
+        self._config: dict[str, Any] = {
+            "cameras": list(cameras),
+            "instructions": list(instructions),
+            "image_size": image_size,
+            "encoder": encoder,
+            "vlm": vlm,
+            "few_shot": few_shot,
+        }
+        target = resolve_device(device)
+        self.reader: GridReader | VLMReader
+        if vlm:
+            self.reader = VLMReader(vlm, target)
+        else:
+            frozen = Encoder(str(encoder), image_size, target)
+            self.reader = GridReader(frozen, len(cameras), instructions, DEFAULT_ENCODER, _text_vectors)
+        self.head = PairHead(few_shot)
+        self.network = nn.ModuleDict({"reader": self.reader, "head": self.head}).to(target).eval()
+
+    @classmethod
+    def load(cls, source: str | os.PathLike, device: str = PairwiseSettings.device) -> "PairwiseCritic":
+        """Return the model in the folder that `progress fit` wrote, in its checkpoint, or under a hub id."""
+        path = storage.locate(str(source), FILE, _MADE_BY)
+        header, tensors = storage.read(path, "progress", FORMAT, _MADE_BY)
+        config = header["config"]
+        with torch.random.fork_rng([]):
+            model = cls(**config, device=device, _text_vectors=tensors.get("reader.text_vectors"))
+        if _shapes(model._learned_tensors()) != _shapes(tensors):
+            base = config["vlm"] or config["encoder"]
+            raise UserError(f"{base} is not the model that {path} was fitted on. Restore it, or fit again.")
+        model.network.load_state_dict(tensors, strict=False)
+        model.trained_on = header["trained_on"]
+        return model
+
+    def save(self, folder: Path) -> None:
+        """Write what was learned into `folder`. The pretrained encoder or VLM is named, and not copied."""
+        header = {"format": FORMAT, "progress": "pairwise", "config": self._config, "trained_on": self.trained_on}
+        storage.write(folder / FILE, header, self._learned_tensors())
+
+    @torch.no_grad()
+    def progress(self, clip: Clip, instruction: str) -> np.ndarray:
+        """Return [T]: the share of the task by which each frame is ahead of the first."""
+        vectors = self._vectors(clip, instruction)
+        ahead = self.head.difference(vectors[0], vectors).cpu().double().numpy()
+        change = np.max([changed_share(frames, frames[0]) for frames in clip.views.values()], 0)
+        return np.where(change >= _SAME_MOMENT, ahead.clip(-1, 1), 0.0)
+
+    @torch.no_grad()
+    def success(self, clip: Clip, instruction: str, progress: np.ndarray) -> float:
+        """Return the probability that the last frame shows the task done."""
+        last_frame = self._vectors(clip.take([-1]), instruction)
+        return float(self.head.done(last_frame).sigmoid())
+
+    def pair_scores(self, clip: Clip, pairs: np.ndarray, instruction: str) -> np.ndarray:
+        """Return scores [n] on VLAC's scale, for frame numbers [n, 2] (before, after)."""
+        before, after = self.progress(clip, instruction)[np.asarray(pairs).T]
+        return pair_score(before, after)
+
+    def numbered_views(self, clip: Clip) -> dict[int, np.ndarray]:
+        """Return the clip's frames by the number of the fitted camera: matched by name, or else by order."""
+        by_name = {self.cameras.index(name): frames for name, frames in clip.views.items() if name in self.cameras}
+        return by_name or dict(zip(range(self.views), clip.views.values(), strict=False))
+
+    def _learned_tensors(self) -> dict[str, Tensor]:
+        """Everything but a VLM's own weights."""
+        trained = {name for name, parameter in self.network.named_parameters() if parameter.requires_grad}
+        state = self.network.state_dict()
+        return {name: tensor for name, tensor in state.items() if name in trained or not name.startswith("reader.vlm.")}
+
+    def _vectors(self, clip: Clip, instruction: str) -> Tensor:
+        """[T, WIDTH]."""
+        views = self.numbered_views(clip)
+        parts = []
+        for first in range(0, len(clip), self.reader.frames_per_pass):
+            part = slice(first, first + self.reader.frames_per_pass)
+            prepared = {camera: self.reader.prepare(frames[part]) for camera, frames in views.items()}
+            parts.append(self.reader([prepared], [instruction])[0])
+        return torch.cat(parts)
+
+
+def _shapes(tensors: dict[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in tensors.items()}

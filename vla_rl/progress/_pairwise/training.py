@@ -1,0 +1,146 @@
+"""Training by VLAC's recipe: pairs of frames in both orders, mismatched instructions, and done labels."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional as F
+
+from vla_rl._support.errors import UserError
+from vla_rl.progress._pairwise.labels import done_labels
+from vla_rl.progress._pairwise.model import PairwiseCritic
+from vla_rl.progress._pairwise.network import GridReader, PreparedViews
+from vla_rl.types import Clip
+
+_CLIP_FRAMES = 16
+_MISMATCH_RATE = 0.1
+_CAMERA_DROPOUT = 0.2
+_FAILURE_LABELLED_FROM = 0.8  # of a failure, only the frames after this share are labelled: as no better than the start
+_MAX_CROP = 0.12  # of each side
+_MAX_SHAKE = 0.015
+_MAX_TINT = 0.15
+_DONE_WEIGHT = 0.2
+_LEVEL_WEIGHT = 0.1
+
+
+@dataclass(frozen=True)
+class TrainingClip:
+    """Some augmented frames of one episode, the first of them its start, with their labels."""
+
+    views: PreparedViews
+    instruction: str
+    progress: np.ndarray  # [T], NaN where unknown
+    done: np.ndarray  # [T], NaN where unknown
+
+    @property
+    def nbytes(self) -> int:
+        """Return the memory that its frames take."""
+        return sum(frames.nbytes for frames in self.views.values())
+
+
+class PairwiseTrainer:
+    """Trains a `PairwiseCritic` for `steps` steps in all. `instructions` are those of the whole data set."""
+
+    def __init__(
+        self, model: PairwiseCritic, instructions: Sequence[str], steps: int, rng: np.random.Generator
+    ) -> None:
+        self._model = model
+        self._instructions = instructions
+        self._rng = rng
+        self._parameters = [parameter for parameter in model.network.parameters() if parameter.requires_grad]
+        self._optimizer = torch.optim.AdamW(self._parameters, model.reader.learning_rate, weight_decay=0.05, fused=True)
+
+        def warm_up_and_decay(step: int) -> float:
+            return min((step + 1) / (0.1 * steps + 1), 1 - step / steps)
+
+        self._schedule = torch.optim.lr_scheduler.LambdaLR(self._optimizer, warm_up_and_decay)
+
+    def make_clip(self, episode: Clip, instruction: str, labels: np.ndarray, success: bool) -> TrainingClip:
+        """Return an episode's first and last frames and a random one from each stretch between, augmented."""
+        last = len(labels) - 1
+        edges = np.linspace(1, last, _CLIP_FRAMES - 1)
+        between = self._rng.uniform(edges[:-1], edges[1:]).astype(int)
+        frames = np.unique(np.r_[0, between, last])
+        if success:
+            progress = labels[frames]
+            done = done_labels(progress)
+        else:
+            labelled = (frames == 0) | (labels[frames] > _FAILURE_LABELLED_FROM)
+            progress = np.where(labelled, 0.0, np.nan)
+            done = np.zeros(len(frames))
+        views = {
+            camera: self._model.reader.prepare(_augment(pixels[frames], self._rng))
+            for camera, pixels in self._model.numbered_views(episode).items()
+        }
+        return TrainingClip(views, instruction, progress, done)
+
+    def train(self, clips: Sequence[TrainingClip], steps: int) -> Iterator[float]:
+        """Take `steps` of the optimiser's steps on batches drawn from `clips`, and yield the loss of each."""
+        reader = self._model.reader
+        if isinstance(reader, GridReader) and self._schedule.last_epoch == 0:
+            reader.calibrate([clip.views for clip in clips])
+        self._model.network.train()
+        for _ in range(steps):
+            drawn = self._rng.integers(len(clips), size=reader.clips_per_step)
+            loss = self._loss([self._subsample(clips[index]) for index in drawn])
+            self._optimizer.zero_grad()
+            loss.backward()
+            gradient_norm = torch.nn.utils.clip_grad_norm_(self._parameters, 1.0)
+            if not gradient_norm.isfinite():
+                raise UserError("The progress model's gradient is not finite. Try another encoder or vlm.")
+            self._optimizer.step()
+            self._schedule.step()
+            yield loss.item()
+        self._model.network.eval()
+
+    def _subsample(self, clip: TrainingClip) -> TrainingClip:
+        """A few frames of some of the cameras. Now and then it gets another task's instruction, and so no progress."""
+        rng = self._rng
+        count = len(clip.progress)
+        neighbour = rng.integers(count - 1)
+        others = rng.integers(count, size=self._model.reader.frames_per_clip - 4)
+        frames = np.r_[0, neighbour, neighbour + 1, count - 1, others]
+
+        cameras = [camera for camera in clip.views if rng.random() > _CAMERA_DROPOUT]
+        views = {camera: clip.views[camera][frames] for camera in cameras or clip.views}
+
+        other_instruction = self._instructions[int(rng.integers(len(self._instructions)))]
+        if rng.random() < _MISMATCH_RATE and other_instruction != clip.instruction:
+            return TrainingClip(views, other_instruction, np.zeros(len(frames)), np.zeros(len(frames)))
+        return TrainingClip(views, clip.instruction, clip.progress[frames], clip.done[frames])
+
+    def _loss(self, batch: Sequence[TrainingClip]) -> Tensor:
+        """Every frame of a clip is compared with every other, in both orders."""
+        head = self._model.head
+        vectors = self._model.reader([clip.views for clip in batch], [clip.instruction for clip in batch])  # [B, T, W]
+        progress = vectors.new_tensor(np.array([clip.progress for clip in batch]))  # [B, T]
+        done = vectors.new_tensor(np.array([clip.done for clip in batch]))  # [B, T]
+
+        target = progress[:, None] - progress[:, :, None]  # [B, first, second]
+        predicted = head.difference(vectors[:, :, None], vectors[:, None])
+
+        has_level = progress.isfinite()
+        level_loss = head.level_loss(vectors[has_level], progress[has_level])
+        has_done = done.isfinite()
+        done_loss = F.binary_cross_entropy_with_logits(head.done(vectors)[..., 0][has_done], done[has_done])
+        has_target = target.isfinite()
+        pair_loss = F.smooth_l1_loss(predicted[has_target], target[has_target], beta=0.1)
+        return pair_loss + _DONE_WEIGHT * done_loss + _LEVEL_WEIGHT * level_loss
+
+
+def _augment(frames: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """One crop and tint for the clip, as another day's camera and light would give, and a shake for each frame."""
+    height, width = frames.shape[1:3]
+    margins = rng.uniform(0, _MAX_CROP, 4) * rng.random()
+    tint = 1 + _MAX_TINT * (rng.uniform(-1, 1) + rng.uniform(-0.4, 0.4, 3))
+    augmented = np.empty_like(frames)
+    for index, frame in enumerate(frames):
+        left, top, right, bottom = (margins + rng.uniform(-_MAX_SHAKE, _MAX_SHAKE, 4)).clip(0)
+        box = (left * width, top * height, (1 - right) * width, (1 - bottom) * height)
+        cropped = np.asarray(Image.fromarray(frame).resize((width, height), Image.Resampling.BILINEAR, box))
+        flicker = 1 + rng.uniform(-1, 1) * _MAX_TINT / 2
+        augmented[index] = (cropped * tint * flicker).clip(0, 255)
+    return augmented

@@ -1,1 +1,1 @@
-"""Hydra configs: one file a command, with groups and named recipes."""
+"""Built-in recipes, and the profiles of arms. Defaults are not here, but in the settings classes."""

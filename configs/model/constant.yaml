@@ -1,1 +1,0 @@
-_target_: vla_rl.progress.Constant

@@ -1,2 +1,0 @@
-_target_: vla_rl.rewards.SuccessReward
-scale: 1.0

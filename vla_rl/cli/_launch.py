@@ -1,0 +1,54 @@
+"""Run one command whose config is ready."""
+
+import shlex
+from contextlib import ExitStack
+from pathlib import Path
+
+from vla_rl._distributed import collective
+from vla_rl._support import ranks
+from vla_rl._support.console import say
+from vla_rl.cli._commands import Command
+from vla_rl.cli._folder import claimed, new_folder_name
+from vla_rl.cli._parts import Config
+from vla_rl.cli._run import Job
+from vla_rl.cli._trust import words_to_resume
+
+
+def launch(command: Command, config: Config) -> int:
+    """Claim the output folder, run the command, and return its exit status."""
+    with ExitStack() as resources:
+        job = Job(config, resources)
+        if command.always_writes and not config["out"]:
+            config["out"] = collective.gather(new_folder_name(command.name))[0]
+        if config.get("out"):
+            _claim(job)
+        try:
+            return command.run(job) or 0
+        except KeyboardInterrupt as stop:
+            if "resume" in config and _has_progress(job):
+                words = ["resume=true", shlex.quote(f"out={job.out}"), *words_to_resume(command, config)]
+                stop.add_note(f"To go on: vla-rl {command.name} {' '.join(words)}")
+            raise
+
+
+def _claim(job: Job) -> None:
+    resume = job.config.get("resume", False)
+    if ranks.leads():
+        job.resources.enter_context(claimed(job.out, resume))
+        job.resources.callback(_announce_report, job.out / "report.html", _changed_at(job.out / "report.html"))
+    collective.gather()  # every rank has now read the record, and the folder exists
+    if not resume:
+        job.record()
+
+
+def _has_progress(job: Job) -> bool:
+    return job.latest_policy() is not None or (job.out / "episodes.json").exists()  # an arm's run need not learn
+
+
+def _changed_at(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if path.exists() else None
+
+
+def _announce_report(report: Path, before: int | None) -> None:
+    if _changed_at(report) != before:
+        say(f"Report: {report}")

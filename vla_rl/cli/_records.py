@@ -1,0 +1,71 @@
+"""A record is the config.yaml that a run leaves in its folder: every setting, and where relative paths start."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from vla_rl._output.runs import CONFIG
+from vla_rl.cli._keys import PATH_KEYS, RESERVED_NAMES
+from vla_rl.cli._parts import Config
+from vla_rl.cli._yaml import dump_config
+
+_WORKING_DIRECTORY = "working_directory"
+
+
+def record_text(config: Config) -> str:
+    """Return the record of a run with this config."""
+    record = {_WORKING_DIRECTORY: os.getcwd(), **config}
+    if "resume" in record:
+        record["resume"] = False
+    return dump_config(record)
+
+
+def is_record(path: Path, values: Config) -> bool:
+    """Return whether a run wrote this file, or one that it was copied from. `values` are its dotted keys."""
+    if _WORKING_DIRECTORY in values:
+        return True
+    # Version 0.1.0 left no such mark, but its records lie beside results, or name a folder that holds a record.
+    beside_results = any((path.parent / name).exists() for name in ("result.json", "latest", "checkpoint", "audit"))
+    if path.name == CONFIG and beside_results:
+        return True
+    out = values.get("out")
+    if not isinstance(out, str):
+        return False
+    other = Path(os.path.expanduser(out)) / CONFIG
+    return other.is_file() and _WORKING_DIRECTORY.encode() not in other.read_bytes()[:64]
+
+
+def with_paths_found(values: Config, path: Path) -> Config:
+    """Return a record's values, with each relative path made to lead from here to what it meant there."""
+    values = dict(values)
+    recorded = values.pop(_WORKING_DIRECTORY, None)
+    starts = [Path(recorded)] if isinstance(recorded, str) else []
+    starts += _start_of_relative_out(values.get("out"), path.parent)
+    for key in PATH_KEYS & values.keys():
+        is_served_name = key.endswith(".vlm") and values.get(key.removesuffix("vlm") + "endpoint")
+        if isinstance(values[key], list):
+            values[key] = [_found(key, item, starts) for item in values[key]]
+        elif not is_served_name:
+            values[key] = _found(key, values[key], starts)
+    return values
+
+
+def _start_of_relative_out(out: Any, folder: Path) -> list[Path]:
+    """A run at /a/runs/rl with out=runs/rl began in /a. This holds even if all of /a has been moved."""
+    if not isinstance(out, str) or os.path.isabs(out):
+        return []
+    tail = Path(out).parts
+    whole = Path(os.path.abspath(folder)).parts
+    depth = len(whole) - len(tail)
+    return [Path(*whole[:depth])] if whole[depth:] == tail else []
+
+
+def _found(key: str, value: Any, starts: list[Path]) -> Any:
+    if not isinstance(value, str) or not value or value.lower() in RESERVED_NAMES:
+        return value
+    if key == "env.tasks" and not value.lower().endswith(".bddl"):
+        return value
+    for start in starts:
+        if os.path.exists(start / value):
+            return value if start == Path.cwd() else str(start / value)
+    return value

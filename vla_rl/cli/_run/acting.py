@@ -1,0 +1,33 @@
+"""`eval` and `serve`."""
+
+from vla_rl._adapters.actor import actor_traits
+from vla_rl._settings.evaluate import EvalSettings
+from vla_rl._settings.serve import ServeSettings
+from vla_rl.cli._run.actors import open_compared, open_steered
+from vla_rl.cli._run.envs import env_maker, policys_own
+from vla_rl.cli._run.job import Job
+
+
+def evaluate(job: Job) -> None:
+    """Score a policy, and perhaps a second one on the same starts."""
+    config = job.config
+    actor = open_steered(job)
+    compared = open_compared(job) if config["compare"] else None
+    actors = [actor] if compared is None else [actor, compared]
+    make_env = env_maker(job, policys_own(actors, with_scene=config["setting"] == "trained"))
+    job.record()
+
+    labels = {key: config[key] for key in ("policy", "compare", "setting", "steering", "temperature")}
+    resolved = actor_traits(actor).resolved_settings
+    labels["policy_settings"] = config["policy_settings"] if resolved is None else resolved
+    from vla_rl.evaluate import evaluate
+
+    evaluate(actor, make_env, job.out, compare=compared, labels=labels, **job.arguments(EvalSettings))
+
+
+def serve(job: Job) -> None:
+    """Serve a policy until the command is stopped."""
+    actor = open_steered(job)
+    from vla_rl.serve import serve
+
+    serve(actor, **job.arguments(ServeSettings))

@@ -10,35 +10,60 @@ _POINTING_DOWN = np.array([1.0, 0, 0, 0])
 
 
 class Actions:
+    """What a profile's actions and states mean. `origin` is the position that a delta starts from."""
+
     def __init__(self, profile: Profile) -> None:
-        self._profile, self._limits, own = profile, profile.limits, profile.actions
-        self._scale, self._absolute = own["scale"], own["space"] == "joint_position"
-        self._grips = (own["gripper_open"], own["gripper_closed"]) if profile.gripper else ()
-        self.state_size = len(self._scale) + len(profile.fingers)
-        size, rotation = len(self._scale) + bool(self._grips), "axis_angle" if self._limits.cartesian else "none"
-        scale = tuple(self._scale.tolist())
-        self.spec = ActionSpec(own["space"], size, float(own["rate_hz"]), rotation, float(own["gripper_closed"]), scale)
+        section = profile.actions
+        self._profile = profile
+        self._limits = profile.limits
+        self._scale = section.scale
+        self._absolute = section.space == "joint_position"
+        motion_size = len(section.scale)
+        self.state_size = motion_size + len(profile.fingers)
+        self.spec = ActionSpec(
+            space=section.space,
+            size=motion_size + 1 if profile.gripper else motion_size,
+            rate_hz=float(section.rate_hz),
+            rotation="axis_angle" if profile.limits.cartesian else "none",
+            gripper_closed=float(section.gripper_closed),
+            scale=tuple(section.scale.tolist()),
+        )
 
-    def target(self, action: np.ndarray, position: np.ndarray) -> tuple[np.ndarray, bool]:
-        """And whether the gripper is to be closed."""
+    def target(self, action: np.ndarray, origin: np.ndarray) -> np.ndarray:
+        """Return the position that an action asks for."""
         motion = action[: len(self._scale)]
-        closed = bool(self._grips) and bool((action[-1] - np.mean(self._grips)) * np.diff(self._grips)[0] > 0)
         if self._absolute:
-            return motion.clip(-1e6, 1e6) * self._scale, closed
-        return self._limits.moved(position, motion.clip(-1, 1) * self._scale), closed
+            return motion.clip(-1e6, 1e6) * self._scale
+        return self._limits.moved(origin, motion.clip(-1, 1) * self._scale)
 
-    def action(self, target: np.ndarray, closed: bool, position: np.ndarray) -> np.ndarray:
-        motion = target if self._absolute else self._limits.offset(position, target)
-        return np.r_[motion / self._scale, self._grips[closed : closed + 1]].astype(np.float32)
+    def closes(self, action: np.ndarray) -> bool:
+        """Return whether an action's last number is nearer to a closed gripper than to an open one."""
+        if not self._profile.gripper:
+            return False
+        section = self._profile.actions
+        middle = (section.gripper_open + section.gripper_closed) / 2
+        return bool((action[-1] - middle) * (section.gripper_closed - section.gripper_open) > 0)
 
-    def nudged(self, axes: np.ndarray, position: np.ndarray) -> np.ndarray:
-        """The target for an operator's input, from -1 to 1 on each axis."""
-        return self._limits.moved(position, axes * (self._limits.step if self._absolute else self._scale))
+    def action(self, target: np.ndarray, closed: bool, origin: np.ndarray) -> np.ndarray:
+        """Return the action that asks for this target and gripper."""
+        motion = target if self._absolute else self._limits.offset(origin, target)
+        action = motion / self._scale
+        if self._profile.gripper:
+            section = self._profile.actions
+            action = np.append(action, section.gripper_closed if closed else section.gripper_open)
+        return action.astype(np.float32)
+
+    def guided_target(self, axes: np.ndarray, origin: np.ndarray) -> np.ndarray:
+        """Return the position that an operator's input asks for. Each axis is from -1 to 1."""
+        full = self._limits.step if self._absolute else self._scale
+        return self._limits.moved(origin, axes * full)
 
     def state(self, position: np.ndarray, angles: dict[str, float]) -> np.ndarray:
-        """Position and axis-angle, or the joints; then the fingers."""
+        """Return the policy's state: position and axis-angle, or the joints; then the fingers."""
         if self._limits.cartesian:
             # A driver may give either of a rotation's two quaternions. The one nearer to home's never jumps.
             usual = _POINTING_DOWN if self._profile.home is None else self._profile.home[3:]
-            position = np.r_[position[:3], _rotations.to_vector(np.copysign(1, position[3:] @ usual) * position[3:])]
-        return np.r_[position, [angles[name] for name in self._profile.fingers]].astype(np.float32)
+            quat = np.copysign(1, position[3:] @ usual) * position[3:]
+            position = np.concatenate([position[:3], _rotations.to_vector(quat)])
+        fingers = [angles[name] for name in self._profile.fingers]
+        return np.concatenate([position, fingers]).astype(np.float32)

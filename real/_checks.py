@@ -1,120 +1,186 @@
 """What is checked before any motion: topics, QoS, rates, clocks, joints, frames and the guard. It only listens."""
 
 import difflib
-import functools
 import time
-from collections import defaultdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from vla_rl._support.errors import UserError
-from vla_rl.real._dds import DdsNode, Endpoint
-from vla_rl.real._guard import PROTOCOL
 from vla_rl.real._images import message_type
-from vla_rl.real._link import Link
-from vla_rl.real._node import JOINT_STATE, JOY, POSE, TEXT, stamp
+from vla_rl.real._link import Link, open_node
+from vla_rl.real._node import JOINT_STATE, JOY, POSE, TEXT, read_stamp
 from vla_rl.real._profile import COMMAND_TYPES, Profile
 
-_DISCOVERY_SECONDS, _LISTEN_SECONDS = 6.0, 1.0
+if TYPE_CHECKING:
+    from vla_rl.real._dds import Endpoint
+
+_DISCOVERY_SECONDS = 6.0
+_LISTEN_SECONDS = 1.0
 _SLOWEST = 0.7  # of the policy's rate: fewer messages than that, and too many steps act on the same one
 
 
+class _Stream:
+    """What was heard on one of the arm's topics."""
+
+    def __init__(self, topic: str, kind: str) -> None:
+        self.topic = topic
+        self.kind = kind
+        self.delays: list[float] = []  # seconds from each message's stamp to its arrival
+        self.joints: set[str] = set()
+        self.rate_hz = 0.0
+
+    def receive(self, message: Any) -> None:
+        """Note one message."""
+        self.delays.append(time.time() - read_stamp(message))
+        if self.kind == JOINT_STATE:
+            self.joints.update(message.name)
+
+
 def check_arm(link: Link) -> dict[str, dict[str, float]]:
-    """Each stream's rate and delay. The error names every fault of the first kind that is found."""
-    profile, streams = link.profile, {link.profile.joint_states: JOINT_STATE}
-    streams |= {profile.pose: POSE} if profile.pose else {}
-    streams |= {camera.topic: message_type(camera.topic) for camera in link.cameras.values()}
-    deadline = time.monotonic() + _DISCOVERY_SECONDS
-    while (faults := _wiring(profile, streams, link.node.endpoints())) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    _refuse(faults)
-    delays, names, rates = _listen(profile, streams)
+    """Return each stream's rate and delay, or raise a `UserError` with every fault of the first kind that is found."""
+    profile = link.profile
+    joint_stream = _Stream(profile.joint_states, JOINT_STATE)
+    streams = [joint_stream]
+    if profile.pose:
+        streams.append(_Stream(profile.pose, POSE))
+    streams += [_Stream(camera.topic, message_type(camera.topic)) for camera in link.cameras.values()]
+
+    _await_wiring(link, streams)
+    _listen(profile, streams)
     link.node.poll()
-    _refuse([fault for topic in streams if (fault := _timing(profile, topic, delays[topic], rates[topic]))])
-    if missing := [name for name in link.arm.angles if name not in names]:
-        found = ", ".join(sorted(names))
-        _refuse([f"{profile.joint_states} has no joint {', '.join(missing)}. It has: {found}. Mend the profile."])
-    if fault := link.arm.fault():
-        _refuse([f"{fault}. Mend the profile, or move the arm by its own tools."])
-    if (link.status.get("protocol"), link.status.get("profile")) != (PROTOCOL, profile.digest):
-        _refuse(["The guard runs with another profile or release. Pack it again with `vla-rl guard`, and restart it."])
-    try:
-        link.frames()
-    except UserError as error:
-        _refuse([f"{error}. Name a colour camera's topic."])
-    return {topic: {"rate_hz": rates[topic], "delay": float(np.median(delays[topic]))} for topic in streams}
+    _refuse(*[_timing_fault(profile, stream) for stream in streams])
+    _refuse(_joints_fault(link, joint_stream.joints))
+    _refuse(_state_fault(link))
+    _refuse(_guard_fault(link))
+    _refuse(_frames_fault(link))
+    return {stream.topic: {"rate_hz": stream.rate_hz, "delay": float(np.median(stream.delays))} for stream in streams}
 
 
-def _refuse(faults: list[str]) -> None:
-    if faults:
-        raise UserError("\n  ".join(["The arm is not ready, and nothing was moved.", *faults]))
+def _refuse(*faults: str | None) -> None:
+    found = [fault for fault in faults if fault]
+    if found:
+        raise UserError("\n  ".join(["The arm is not ready, and nothing was moved.", *found]))
 
 
-def _wiring(profile: Profile, streams: dict[str, str], endpoints: list[Endpoint]) -> list[str]:
-    wanted = [(topic, kind, True) for topic, kind in streams.items()]
-    wanted += [(profile.joy["topic"], JOY, True)] if profile.joy else []
-    wanted += [(profile.command["topic"], COMMAND_TYPES[profile.command["type"]], False)]
-    if profile.gripper and profile.gripper["topic"]:
-        wanted.append((profile.gripper["topic"], profile.gripper["type"], False))
-    others = sorted({endpoint.topic for endpoint in endpoints if endpoint.publishes})
-    if not others:
+def _await_wiring(link: Link, streams: list[_Stream]) -> None:
+    deadline = time.monotonic() + _DISCOVERY_SECONDS
+    while True:
+        faults = _wiring_faults(link.profile, streams, link.node.endpoints())
+        if not any(faults) or time.monotonic() > deadline:
+            break
+        time.sleep(0.05)
+    _refuse(*faults)
+
+
+def _wiring_faults(profile: Profile, streams: list[_Stream], endpoints: list["Endpoint"]) -> list[str | None]:
+    publishers = [endpoint for endpoint in endpoints if endpoint.publishes]
+    subscribers = [endpoint for endpoint in endpoints if not endpoint.publishes]
+    published = [endpoint.topic for endpoint in publishers]
+    if not publishers:
         where = f"domain {profile.domain}, network {profile.network}"
         return [f"No ROS topic is published on {where}. Start the arm, or check those two keys of the profile."]
-    faults = []
-    for topic, kind, publishes in wanted:
-        found = [endpoint for endpoint in endpoints if (endpoint.topic, endpoint.publishes) == (topic, publishes)]
-        if not found:
-            near = difflib.get_close_matches(topic, [name for name in others if name != topic], 1) * publishes
-            hint = f"Did you mean {near[0]}?" if near else "Start its node, or mend the profile."
-            faults.append(f"Nothing {'publishes' if publishes else 'subscribes to'} {topic}. {hint}")
-        elif all(endpoint.kind != kind for endpoint in found):
-            faults.append(f"{topic} carries {found[0].kind}, not {kind}. Mend the profile.")
-        elif demands := next(filter(None, (endpoint.demands for endpoint in found)), None):
-            faults.append(f"The QoS of {topic} does not match: its subscriber asks for {demands}. Relax the driver's.")
-    publishers = [(endpoint.topic, endpoint.kind) for endpoint in endpoints if endpoint.publishes]
-    if (profile.topic("status"), TEXT) not in publishers:
-        faults.append(
-            f"No guard runs in {profile.namespace}. Pack it with `vla-rl guard`, and run it beside the driver."
-        )
-    if [topic for topic, _ in publishers].count(profile.command["topic"]) > 1:
-        faults.append(f"Another node than the guard publishes on {profile.command['topic']}. End it.")
-    action = profile.gripper and profile.gripper["action"]
-    if action and f"{action}/_action/status" not in others:
-        faults.append(f"The gripper's action {action} has no server. Start its controller, or mend the profile.")
+
+    faults = [_publisher_fault(stream.topic, stream.kind, publishers) for stream in streams]
+    if profile.joy:
+        faults.append(_publisher_fault(profile.joy.topic, JOY, publishers))
+    faults.append(_subscriber_fault(profile.command.topic, COMMAND_TYPES[profile.command.type], subscribers))
+    gripper = profile.gripper
+    if gripper and gripper.topic:
+        faults.append(_subscriber_fault(gripper.topic, gripper.type, subscribers))
+    if _publisher_fault(profile.topic("status"), TEXT, publishers):
+        remedy = "Pack it with `vla-rl guard`, and run it beside the driver."
+        faults.append(f"No guard runs in {profile.namespace}. {remedy}")
+    if published.count(profile.command.topic) > 1:
+        faults.append(f"Another node than the guard publishes on {profile.command.topic}. End it.")
+    if gripper and gripper.action and f"{gripper.action}/_action/status" not in published:
+        remedy = "Start its controller, or mend the profile."
+        faults.append(f"The gripper's action {gripper.action} has no server. {remedy}")
     return faults
 
 
-def _listen(profile: Profile, streams: dict[str, str]) -> tuple[dict[str, list[float]], set[str], dict[str, float]]:
-    """Each stream's delays, all joints' names, and each stream's rate. Its own node ends with this call."""
-    node = DdsNode(profile.domain, profile.network)
-    names: set[str] = set()
-    delays: dict[str, list[float]] = defaultdict(list)
+def _publisher_fault(topic: str, kind: str, publishers: list["Endpoint"]) -> str | None:
+    found = [endpoint for endpoint in publishers if endpoint.topic == topic]
+    if found:
+        return _type_fault(topic, kind, found)
+    nearest = difflib.get_close_matches(topic, sorted({endpoint.topic for endpoint in publishers}), 1)
+    hint = f"Did you mean {nearest[0]}?" if nearest else "Start its node, or mend the profile."
+    return f"Nothing publishes {topic}. {hint}"
 
-    def note(topic: str, message: Any) -> None:
-        delays[topic].append(time.time() - stamp(message))
-        names.update(getattr(message, "name", ()))
 
-    for topic, kind in streams.items():
-        node.subscribe(topic, kind, functools.partial(note, topic), reliable=False, depth=16)
+def _subscriber_fault(topic: str, kind: str, subscribers: list["Endpoint"]) -> str | None:
+    found = [endpoint for endpoint in subscribers if endpoint.topic == topic]
+    if not found:
+        return f"Nothing subscribes to {topic}. Start its node, or mend the profile."
+    fault = _type_fault(topic, kind, found)
+    demands = [endpoint.demands for endpoint in found if endpoint.demands]
+    if demands and not fault:
+        return f"The QoS of {topic} does not match: its subscriber asks for {demands[0]}. Relax the driver's."
+    return fault
+
+
+def _type_fault(topic: str, kind: str, found: list["Endpoint"]) -> str | None:
+    if any(endpoint.kind == kind for endpoint in found):
+        return None
+    return f"{topic} carries {found[0].kind}, not {kind}. Mend the profile."
+
+
+def _listen(profile: Profile, streams: list[_Stream]) -> None:
+    """Measure the streams through a node of their own, which ends with this call."""
+    node = open_node(profile)
+    for stream in streams:
+        node.subscribe(stream.topic, stream.kind, stream.receive, reliable=False, depth=16)
     deadline = time.monotonic() + _DISCOVERY_SECONDS / 2
-    while len(delays) < len(streams) and time.monotonic() < deadline:
+    while not all(stream.delays for stream in streams) and time.monotonic() < deadline:
         node.poll(0.05)
-    delays.clear()
+    for stream in streams:
+        stream.delays.clear()
     started = time.monotonic()
-    while (seconds := time.monotonic() - started) < _LISTEN_SECONDS:
+    while time.monotonic() - started < _LISTEN_SECONDS:
         node.poll(0.05)
-    return delays, names, {topic: len(delays[topic]) / seconds for topic in streams}
+    seconds = time.monotonic() - started
+    for stream in streams:
+        stream.rate_hz = len(stream.delays) / seconds
 
 
-def _timing(profile: Profile, topic: str, delays: list[float], rate: float) -> str | None:
-    if not delays:
+def _timing_fault(profile: Profile, stream: _Stream) -> str | None:
+    topic = stream.topic
+    if not stream.delays:
         return f"{topic} has a publisher, but no message came. Check the driver; on a slow network, compress images."
-    if abs(skew := min(delays)) > profile.timeouts["data"] / 2:
+    skew = min(stream.delays)
+    if abs(skew) > profile.timeouts.data / 2:
         side = "behind" if skew > 0 else "ahead of"
-        return (
-            f"The stamps of {topic} are {abs(skew):.2f} s {side} this clock. Synchronise the computers, as chrony does."
-        )
-    if rate < _SLOWEST * (wanted := profile.actions["rate_hz"]):
-        return f"{topic} comes at {rate:.0f} Hz, and the policy acts at {wanted:g}. Raise its rate, or compress it."
+        remedy = "Synchronise the computers, as chrony does."
+        return f"The stamps of {topic} are {abs(skew):.2f} s {side} this clock. {remedy}"
+    wanted = profile.actions.rate_hz
+    if stream.rate_hz < _SLOWEST * wanted:
+        remedy = "Raise its rate, or compress it."
+        return f"{topic} comes at {stream.rate_hz:.0f} Hz, and the policy acts at {wanted:g}. {remedy}"
+    return None
+
+
+def _joints_fault(link: Link, heard: set[str]) -> str | None:
+    missing = [name for name in link.arm.angles if name not in heard]
+    if not missing:
+        return None
+    topic = link.profile.joint_states
+    return f"{topic} has no joint {', '.join(missing)}. It has: {', '.join(sorted(heard))}. Mend the profile."
+
+
+def _state_fault(link: Link) -> str | None:
+    fault = link.arm.fault()
+    return f"{fault}. Mend the profile, or move the arm by its own tools." if fault else None
+
+
+def _guard_fault(link: Link) -> str | None:
+    if link.status is None or link.status.profile != link.profile.digest:
+        return "The guard runs with another profile or release. Pack it again with `vla-rl guard`, and restart it."
+    return None
+
+
+def _frames_fault(link: Link) -> str | None:
+    try:
+        link.frames()
+    except UserError as error:
+        return f"{error}. Name a colour camera's topic."
     return None

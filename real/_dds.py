@@ -6,17 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from cyclonedds import builtin, core, idl
+from cyclonedds import builtin, core
 from cyclonedds.core import Policy, Qos
 from cyclonedds.domain import Domain, DomainParticipant
 from cyclonedds.pub import DataWriter
 from cyclonedds.sub import DataReader
 from cyclonedds.topic import Topic
-from rosbags.interfaces import Nodetype
-from rosbags.typesys import Stores, get_typestore
 
 from vla_rl._support.errors import UserError
+from vla_rl.real._dds_types import build, ros_type_name, wire_type
 from vla_rl.real._node import Publish
 
 _LOOPBACK = """<General><Interfaces><NetworkInterface address="127.0.0.1"/></Interfaces>
@@ -42,7 +40,7 @@ class Endpoint:
 
 
 class DdsNode:
-    """Callbacks run inside `poll`, in the caller's thread. Publishers may be called from any."""
+    """A `Node` with no ROS. Callbacks run inside `poll`, in the caller's thread. Any thread may publish."""
 
     def __init__(self, domain: int, network: str) -> None:
         try:
@@ -54,17 +52,19 @@ class DdsNode:
         self._waiting = core.WaitSet(self._participant)
         self._readers: list[tuple[DataReader, Callable[[Any], None]]] = []
         self._endpoints: dict[int, Endpoint] = {}
-        kinds = {True: builtin.BuiltinTopicDcpsPublication, False: builtin.BuiltinTopicDcpsSubscription}
-        self._discovery = {side: builtin.BuiltinDataReader(self._participant, kind) for side, kind in kinds.items()}
+        self._publications = builtin.BuiltinDataReader(self._participant, builtin.BuiltinTopicDcpsPublication)
+        self._subscriptions = builtin.BuiltinDataReader(self._participant, builtin.BuiltinTopicDcpsSubscription)
 
     def subscribe(self, topic: str, kind: str, callback: Callable[[Any], None], *, reliable: bool, depth: int) -> None:
+        """Have `poll` call `callback` with each new message."""
         reader: DataReader = DataReader(self._participant, self._topic(topic, kind), _qos(reliable, depth))
         self._waiting.attach(core.ReadCondition(reader, _ANY))
         self._readers.append((reader, callback))
 
     def publisher(self, topic: str, kind: str, *, reliable: bool = True, depth: int = 1) -> Publish:
+        """Return a function that publishes a message."""
         writer: DataWriter = DataWriter(self._participant, self._topic(topic, kind), _qos(reliable, depth))
-        return lambda fields: writer.write(_wire_type(kind)(build(kind, fields)))
+        return lambda fields: writer.write(wire_type(kind)(build(kind, fields)))
 
     def poll(self, seconds: float = 0.0) -> None:
         """Hand over what has come, after waiting this long at most for anything to come."""
@@ -76,38 +76,30 @@ class DdsNode:
                     callback(sample.message)
 
     def endpoints(self) -> list[Endpoint]:
-        for publishes, reader in self._discovery.items():
-            for sample in reader.take(1024):
-                info = sample.sample_info
-                if info.instance_state != core.InstanceState.Alive:
-                    self._endpoints.pop(info.instance_handle, None)
-                elif info.valid_data and sample.topic_name.startswith("rt/"):
-                    kind = sample.type_name.replace("::dds_::", "/").replace("::", "/").removesuffix("_")
-                    demands = None if publishes else _demands(sample.qos)
-                    self._endpoints[info.instance_handle] = Endpoint(sample.topic_name[2:], kind, publishes, demands)
+        """Return the publishers and subscriptions that have been discovered, and are still there."""
+        self._discover(self._publications, publishes=True)
+        self._discover(self._subscriptions, publishes=False)
         return list(self._endpoints.values())
 
     def count_publishers(self, topic: str) -> int:
+        """Return how many publishers a topic has."""
         return sum(endpoint.publishes and endpoint.topic == topic for endpoint in self.endpoints())
 
+    def _discover(self, reader: Any, publishes: bool) -> None:
+        for sample in reader.take(1024):
+            info = sample.sample_info
+            if info.instance_state != core.InstanceState.Alive:
+                self._endpoints.pop(info.instance_handle, None)
+            elif info.valid_data and sample.topic_name.startswith("rt/"):
+                self._endpoints[info.instance_handle] = Endpoint(
+                    topic=sample.topic_name.removeprefix("rt"),
+                    kind=ros_type_name(sample.type_name),
+                    publishes=publishes,
+                    demands=None if publishes else _demands(sample.qos),
+                )
+
     def _topic(self, topic: str, kind: str) -> Topic:
-        return Topic(self._participant, f"rt{topic}", _wire_type(kind))
-
-
-def build(kind: str, fields: dict[str, Any]) -> Any:
-    values = {}
-    for name, (node, detail) in _store().fielddefs[kind][1]:
-        given = fields.get(name)
-        if node == Nodetype.NAME:
-            values[name] = build(detail, given or {})
-        elif node == Nodetype.BASE:
-            values[name] = ("" if detail[0] == "string" else 0) if given is None else given
-        elif detail[0][0] == Nodetype.NAME:
-            values[name] = [build(detail[0][1], item) for item in given or ()]
-        else:
-            item = detail[0][1][0]
-            values[name] = list(given or ()) if item == "string" else np.asarray(() if given is None else given, item)
-    return _store().types[kind](**values)
+        return Topic(self._participant, f"rt{topic}", wire_type(kind))
 
 
 @functools.cache
@@ -116,36 +108,6 @@ def _configure(domain: int, network: str) -> Domain | None:
     if os.environ.get("CYCLONEDDS_URI"):
         return None
     return Domain(domain, _CONFIG.format(_LOOPBACK if network == "loopback" else _INTERFACE.format(network)))
-
-
-@functools.cache
-def _store() -> Any:
-    return get_typestore(Stores.ROS2_JAZZY)
-
-
-@functools.cache
-def _wire_type(kind: str) -> Any:
-    """The type as DDS knows it. Its own serialiser loops over every byte of an image, so rosbags' takes its place."""
-    if kind not in _store().fielddefs:
-        raise UserError(f"{kind} is not one of ROS's standard messages.")
-    fields = {name: _idl(description) for name, description in _store().fielddefs[kind][1]}
-    package, _, name = kind.split("/")
-    wire: Any = idl.make_idl_struct(f"{name}_", f"{package}::msg::dds_::{name}_", fields, dataclassify=False)
-    wire.__init__ = lambda self, message: setattr(self, "message", message)
-    wire.serialize = lambda self, **options: bytes(_store().serialize_cdr(self.message, kind))
-    wire.deserialize = classmethod(lambda cls, data, **options: cls(_store().deserialize_cdr(data, kind)))
-    wire.deserialize_key = classmethod(lambda cls, data, **options: None)
-    return wire
-
-
-def _idl(description: tuple) -> Any:
-    node, detail = description
-    if node == Nodetype.NAME:
-        return _wire_type(detail)
-    if node == Nodetype.BASE:
-        return {"string": str, "bool": bool}.get(detail[0]) or getattr(idl.types, detail[0])
-    types: Any = idl.types
-    return types.array[_idl(detail[0]), detail[1]] if node == Nodetype.ARRAY else types.sequence[_idl(detail[0])]
 
 
 def _qos(reliable: bool, depth: int) -> Qos:

@@ -1,7 +1,7 @@
 """An arm as an environment of one row, so that `collect` drives it as it does a simulator."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -9,69 +9,143 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from vla_rl._support.errors import UserError
 from vla_rl.real._actions import Actions
-from vla_rl.real._link import Link
-from vla_rl.real._operator import Joystick, Keyboard
-from vla_rl.real._pilot import Pilot, View
+from vla_rl.real._checks import check_arm
+from vla_rl.real._episode import ArmEpisode, ArmObservation
+from vla_rl.real._link import Link, open_node
+from vla_rl.real._operator import InputDevice, Joystick, Keyboard
+from vla_rl.real._pilot import Pilot
 from vla_rl.real._profile import Profile
 
 
+class ArmTask(NamedTuple):
+    """What the arm is to do."""
+
+    name: str
+    instruction: str
+
+
 class ArmEnv(VectorEnv):
-    """`reset` waits for the operator. `step` returns shortly before its chunk ends, while the arm goes on moving."""
+    """One arm, as a `protocols.Env`. It only listens until `open` is called.
+
+    `reset` waits for the operator. `step` returns shortly before its chunk ends, while the arm goes on moving.
+    """
 
     metadata: ClassVar = {"autoreset_mode": AutoresetMode.DISABLED}  # type: ignore[misc]
-    num_envs, tasks = 1, ()
+    num_envs = 1
     resets_rows_alone = True
     repeats_starts = False
+    why_starts_differ = "a person resets its scene"
     knows_truth = False
-    pilot: Pilot
+    guards_actions = True  # NaN in a chunk stops the arm, and not the deployment
 
     def __init__(self, profile: Profile, cameras: tuple[str, ...], image_size: int, instruction: str) -> None:
-        """It only listens until `open` is called."""
-        self.link, self.actions, self._instruction = Link(profile, cameras, image_size), Actions(profile), instruction
-        self.action_spec = self.actions.spec
+        self.profile = profile
         self.cameras = cameras
+        self.tasks = (ArmTask("arm", instruction),)
+        self._link = Link(open_node(profile), profile, cameras, image_size)
+        self._actions = Actions(profile)
+        self.action_spec = self._actions.spec
         images = {camera: spaces.Box(0, 255, (image_size, image_size, 3), np.uint8) for camera in cameras}
-        state = spaces.Box(-np.inf, np.inf, (self.actions.state_size,), np.float32)
-        self.single_observation_space = spaces.Dict(images | {"state": state})
+        state = spaces.Box(-np.inf, np.inf, (self._actions.state_size,), np.float32)
+        self.single_observation_space = spaces.Dict({**images, "state": state})
         self._keyboard: Keyboard | None = None
+        self._opened: Pilot | None = None
 
-    def open(self, max_steps: int, keyboard: bool, manual: bool, say: Callable[[str], None]) -> None:
-        profile = self.link.profile
-        self._keyboard = Keyboard(len(profile.limits.step)) if keyboard else None
-        inputs = [self._keyboard, profile.joy and Joystick(self.link.node, profile)]
-        self.pilot = Pilot(self.link, [source for source in inputs if source], max_steps, manual, say)
+    def check(self) -> dict[str, dict[str, float]]:
+        """Refuse an arm that is not ready, without moving it. Return each topic's `rate_hz` and `delay`."""
+        return check_arm(self._link)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[dict, dict]:
-        return _batch(self.pilot.begin()), self._info(0)
+    def observe(self) -> ArmObservation:
+        """Return what the arm showed when it was checked."""
+        arm = self._link.arm
+        return ArmObservation(self._link.frames(), self._actions.state(arm.position, arm.angles))
 
-    def step(self, actions: Any) -> tuple[dict, np.ndarray, np.ndarray, np.ndarray, dict]:
-        chunk = self.checked(actions)
-        obs, ended = _batch(self.pilot.play(chunk)), self.pilot.take.ended
-        info = self._info(len(chunk))
-        return obs, info["success"].astype(np.float32), info["success"], ended & ~info["success"], info
+    @property
+    def position(self) -> np.ndarray:
+        """The measured pose [7], or the joints' angles."""
+        return self._link.arm.position
 
-    def checked(self, actions: Any) -> np.ndarray:
-        """[H, A], from [1, H, A]."""
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the guard is stopped, or None if it is armed."""
+        status = self._link.status
+        return status.reason if status else "the guard is silent"
+
+    def limited(self, action: np.ndarray) -> np.ndarray:
+        """Return what the limits would leave of an action, if it were the first."""
+        target = self._link.arm.limiter.limit(self._actions.target(action, self.position))
+        return self._actions.action(target, self._actions.closes(action), self.position)
+
+    def checked_chunk(self, actions: Any) -> np.ndarray:
+        """Return [H, A], from [1, H, A]."""
         chunk = np.asarray(actions, np.float64)[0]
         if chunk.ndim != 2 or not len(chunk) or chunk.shape[1] != self.action_spec.size:
             raise UserError(f"The policy gave a chunk of shape {list(chunk.shape)}, not [H, {self.action_spec.size}].")
         return chunk
 
+    def open(self, max_steps: int, keyboard: bool, manual: bool, say: Callable[[str], None], played: int = 0) -> None:
+        """Start to command the arm. With `manual`, only the operator moves it. `played` counts earlier episodes."""
+        profile = self.profile
+        devices: list[InputDevice] = []
+        if keyboard:
+            self._keyboard = Keyboard(len(profile.limits.step))
+            devices.append(self._keyboard)
+        if profile.joy:
+            devices.append(Joystick(self._link.node, profile.joy, profile.timeouts.watchdog))
+        self._opened = Pilot(self._link, devices, max_steps, manual, say, played)
+
+    @property
+    def episode(self) -> ArmEpisode:
+        """The record of the episode under way, or of the last. Before the first, it is empty."""
+        return self._opened.episode if self._opened else ArmEpisode(ended=True)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[dict, dict]:
+        """Wait until the operator starts an episode, and return its first observation and info."""
+        return _batch(self._pilot.begin()), self._info(0)
+
+    def step(self, actions: Any) -> tuple[dict, np.ndarray, np.ndarray, np.ndarray, dict]:
+        """Play a chunk [1, H, A], and return gymnasium's observation, reward, terminated, truncated and info."""
+        chunk = self.checked_chunk(actions)
+        obs = _batch(self._pilot.play(chunk))
+        ended = self.episode.ended  # read first, since a verdict may come at any moment
+        info = self._info(len(chunk))
+        success = info["success"]
+        return obs, success.astype(np.float32), success, ended & ~success, info
+
+    def halt(self, rows: list[int]) -> None:
+        """End the episode as a failure."""
+        self._pilot.end(success=False)
+
+    def declare_success(self, episode: ArmEpisode) -> None:
+        """End this episode as a success, if it is still under way. Any thread may call this."""
+        self._pilot.end(True, episode)
+
     def close_extras(self, **kwargs: Any) -> None:
-        if hasattr(self, "pilot"):
-            self.pilot.close("the deployment ended")
+        """Stop the arm, and give the terminal back."""
+        if self._opened:
+            self._opened.close("the deployment ended")
         if self._keyboard:
             self._keyboard.close()
 
-    def halt(self, rows: list[int]) -> None:
-        self.pilot.end(False)
+    @property
+    def _pilot(self) -> Pilot:
+        if self._opened is None:
+            raise RuntimeError("This arm only listens until `open` is called.")
+        return self._opened
 
     def _info(self, steps: int) -> dict[str, Any]:
-        """An arm knows no true progress or cost. `steps` is the chunk's length; the pilot's take has what was sent."""
-        zeros = {name: np.zeros(1) for name in ("progress", "cost")} | {"privileged": np.zeros((1, 0), np.float32)}
-        flags = {"success": np.array([self.pilot.take.success]), "diverged": np.zeros(1, bool)}
-        return zeros | flags | {"steps": np.array([steps]), "task": ["arm"], "instruction": [self._instruction]}
+        """An arm knows no true progress or cost. `steps` is the chunk's length; `episode` has what was sent."""
+        return {
+            "success": np.array([self.episode.success]),
+            "steps": np.array([steps]),
+            "task": [self.tasks[0].name],
+            "instruction": [self.tasks[0].instruction],
+            "progress": np.zeros(1),
+            "cost": np.zeros(1),
+            "privileged": np.zeros((1, 0), np.float32),
+            "diverged": np.zeros(1, bool),
+        }
 
 
-def _batch(view: View) -> dict[str, np.ndarray]:
-    return {name: values[None] for name, values in (view.frames | {"state": view.state}).items()}
+def _batch(observation: ArmObservation) -> dict[str, np.ndarray]:
+    return {name: values[None] for name, values in {**observation.frames, "state": observation.state}.items()}

@@ -7,15 +7,31 @@ from pathlib import Path
 from vla_rl._support.files import atomic
 from vla_rl.real._profile import Profile
 
-_MODULES = ("_guard", "_guard_node", "_limits", "_node", "_operator", "_profile", "_rotations")
+# These must run on Python 3.10, and import only each other, NumPy and rclpy.
+_MODULES = (
+    "_support/errors.py",
+    "real/_driver.py",
+    "real/_guard.py",
+    "real/_guard_node.py",
+    "real/_limits.py",
+    "real/_messages.py",
+    "real/_node.py",
+    "real/_operator.py",
+    "real/_profile.py",
+    "real/_profile_checks.py",
+    "real/_rclpy.py",
+    "real/_rotations.py",
+    "real/_state.py",
+)
 
 
 def write_guard(profile: Profile, path: Path) -> None:
+    """Write the guard for this profile to `path`, as a zip application."""
+    main = f"from vla_rl.real._guard_node import main\n\nraise SystemExit(main({profile.values!r}))\n"
     with atomic(path) as scratch, zipfile.ZipFile(scratch, "w") as app:
-        main = f"from vla_rl.real._guard_node import main\n\nraise SystemExit(main({profile.values!r}))\n"
         app.writestr("__main__.py", main)
-        app.writestr("vla_rl/__init__.py", "")
-        app.writestr("vla_rl/_support/__init__.py", "")
-        app.writestr("vla_rl/_support/errors.py", files("vla_rl._support").joinpath("errors.py").read_bytes())
-        for name in ("__init__", *_MODULES):
-            app.writestr(f"vla_rl/real/{name}.py", files("vla_rl.real").joinpath(f"{name}.py").read_bytes())
+        for package in ("vla_rl", "vla_rl/_support", "vla_rl/real"):
+            app.writestr(f"{package}/__init__.py", "")
+        for module in _MODULES:
+            package, name = module.split("/")
+            app.writestr(f"vla_rl/{module}", files(f"vla_rl.{package}").joinpath(name).read_bytes())

@@ -1,6 +1,7 @@
 """Camera messages as upright RGB."""
 
 import io
+import re
 from typing import Any
 
 import numpy as np
@@ -8,23 +9,26 @@ from PIL import Image
 
 from vla_rl._support.errors import UserError
 
-RAW, COMPRESSED = "sensor_msgs/msg/Image", "sensor_msgs/msg/CompressedImage"
+RAW = "sensor_msgs/msg/Image"
+COMPRESSED = "sensor_msgs/msg/CompressedImage"
 _MAX_PIXELS = 4096 * 4096
-_CHANNELS = {"rgb8": "RGB", "bgr8": "BGR", "8uc3": "BGR", "rgba8": "RGBX", "bgra8": "BGRX", "8uc4": "BGRX"}
+# From ROS's encodings to the order of their bytes.
+_COLOUR = {"rgb8": "RGB", "bgr8": "BGR", "8uc3": "BGR", "rgba8": "RGBX", "bgra8": "BGRX", "8uc4": "BGRX"}
 _YUV = {"yuv422": "UYVY", "uyvy": "UYVY", "yuv422_yuy2": "YUYV", "yuyv": "YUYV"}
 _GREY = ("mono8", "8uc1", "mono16")
 
 
 def message_type(topic: str) -> str:
-    """By image_transport's naming."""
+    """Return the type of a camera's topic, by image_transport's naming."""
     return COMPRESSED if topic.endswith("/compressed") else RAW
 
 
 def decode(message: Any, size: int) -> np.ndarray:
-    """uint8 [size, size, 3], stretched as the frames of a data set are."""
+    """Return uint8 [size, size, 3], stretched as the frames of a data set are."""
     try:
         image = _raw(message) if hasattr(message, "encoding") else _compressed(message, size)
-        image = image if image.mode == "RGB" else image.convert("RGB")
+        if image.mode != "RGB":
+            image = image.convert("RGB")
         return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR))
     except UserError:
         raise
@@ -42,24 +46,42 @@ def _compressed(message: Any, size: int) -> Image.Image:
 
 
 def _raw(message: Any) -> Image.Image:
-    encoding, width, height = message.encoding.lower(), message.width, message.height
+    encoding = message.encoding.lower()
+    width = message.width
+    height = message.height
     _check_size(width, height)
-    rows = np.asarray(message.data)[: height * message.step].reshape(height, message.step)
-    if encoding in _CHANNELS:
-        return Image.frombytes("RGB", (width, height), rows, "raw", _CHANNELS[encoding], message.step)
+    rows = np.asarray(message.data)[: height * message.step].reshape(height, message.step)  # bytes, with any padding
+    if encoding in _COLOUR:
+        return Image.frombytes("RGB", (width, height), rows, "raw", _COLOUR[encoding], message.step)
     if encoding in _GREY:
-        high_bytes = rows[:, 1 - message.is_bigendian :: 2] if encoding == "mono16" else rows
-        return Image.fromarray(high_bytes[:, :width].reshape(height, width))
-    if encoding in _YUV:  # two pixels share their colour; BT.601, in video range
-        pairs, order = rows[:, : 2 * width].reshape(height, width // 2, 4).astype(np.float32), _YUV[encoding]
-        light = (pairs[..., order.index("Y") :: 2].reshape(height, width) - 16) * (255 / 219)
-        colours = [(pairs[..., order.index(name)].repeat(2, 1) - 128) * (255 / 224) + 128 for name in "UV"]
-        planes = np.stack([light, *colours], -1).round().clip(0, 255).astype(np.uint8)
-        return Image.frombytes("YCbCr", (width, height), planes.tobytes())
-    if encoding.startswith("bayer_") and encoding.endswith("8") and sorted(order := encoding[6:-1]) == list("bggr"):
-        cells = rows[: height // 2 * 2, : width // 2 * 2].reshape(height // 2, 2, width // 2, 2).swapaxes(1, 2)
-        return Image.fromarray(cells.reshape(height // 2, width // 2, 4)[..., [order.index(name) for name in "rgb"]])
+        if encoding == "mono16":
+            high_byte = 0 if message.is_bigendian else 1
+            rows = rows[:, high_byte::2]
+        return Image.fromarray(rows[:, :width].reshape(height, width))
+    if encoding in _YUV:
+        return _from_yuv(rows, width, _YUV[encoding])
+    bayer = re.fullmatch(r"bayer_([rgb]{4})8", encoding)
+    if bayer and sorted(bayer[1]) == list("bggr"):
+        return _from_bayer(rows, width, bayer[1])
     raise UserError(f"its encoding {message.encoding!r} is not one of colour or grey that is known")
+
+
+def _from_yuv(rows: np.ndarray, width: int, order: str) -> Image.Image:
+    """Two pixels share their chroma. The values are BT.601's, in video range."""
+    height = len(rows)
+    pairs = rows[:, : 2 * width].reshape(height, width // 2, 4).astype(np.float32)
+    luma = (pairs[..., order.index("Y") :: 2].reshape(height, width) - 16) * (255 / 219)
+    chroma = [(pairs[..., order.index(name)].repeat(2, 1) - 128) * (255 / 224) + 128 for name in "UV"]
+    planes = np.stack([luma, *chroma], -1).round().clip(0, 255).astype(np.uint8)
+    return Image.frombytes("YCbCr", (width, height), planes.tobytes())
+
+
+def _from_bayer(rows: np.ndarray, width: int, order: str) -> Image.Image:
+    """Each cell of 2x2 becomes one pixel."""
+    down = len(rows) // 2
+    across = width // 2
+    cells = rows[: 2 * down, : 2 * across].reshape(down, 2, across, 2).swapaxes(1, 2).reshape(down, across, 4)
+    return Image.fromarray(cells[..., [order.index(name) for name in "rgb"]])
 
 
 def _check_size(width: int, height: int) -> None:

@@ -6,6 +6,7 @@ vector, both in the base frame) or [n].
 
 from collections import deque
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,58 +17,112 @@ SPEED_WINDOW = 0.25  # seconds over which the speed limit is an average
 
 @dataclass(frozen=True)
 class Limits:
-    """`step` and `speed` have a number for each number of an offset."""
+    """A profile's limits, and the geometry of positions and offsets."""
 
     cartesian: bool
-    low: np.ndarray  # [3] or [n]
+    low: np.ndarray  # [3] or [n]: the workspace, or the joints' ranges
     high: np.ndarray
-    step: np.ndarray
-    speed: np.ndarray
+    step: np.ndarray  # [6] or [n], like an offset
+    speed: np.ndarray  # likewise, in a second
+
+    @property
+    def position_size(self) -> int:
+        """How many numbers a position has."""
+        return 7 if self.cartesian else len(self.step)
 
     def offset(self, start: np.ndarray, end: np.ndarray) -> np.ndarray:
-        return np.r_[end[:3] - start[:3], _rotations.between(start[3:], end[3:])] if self.cartesian else end - start
+        """Return the offset that leads from one position to another."""
+        if self.cartesian:
+            return np.concatenate([end[:3] - start[:3], _rotations.between(start[3:], end[3:])])
+        return end - start
 
     def moved(self, start: np.ndarray, offset: np.ndarray) -> np.ndarray:
+        """Return the position that an offset leads to."""
         if self.cartesian:
-            return np.r_[start[:3] + offset[:3], _rotations.turned(start[3:], offset[3:])]
+            return np.concatenate([start[:3] + offset[:3], _rotations.turned(start[3:], offset[3:])])
         return start + offset
 
     def lengths(self, offset: np.ndarray) -> np.ndarray:
-        """For each number, the length of the translation, rotation or joint's move that it is part of."""
-        return np.linalg.norm(offset.reshape(2, 3), axis=1).repeat(3) if self.cartesian else np.abs(offset)
+        """Return, for each number, the length of the translation, rotation or joint's move that it is part of."""
+        if self.cartesian:
+            return np.linalg.norm(offset.reshape(2, 3), axis=1).repeat(3)
+        return np.abs(offset)
+
+    def distances(self, start: np.ndarray, end: np.ndarray) -> np.ndarray:
+        """Return the `lengths` of the offset between two positions."""
+        return self.lengths(self.offset(start, end))
 
     def shortened(self, offset: np.ndarray, most: np.ndarray) -> np.ndarray:
+        """Return the offset with each of its `lengths` cut to `most`."""
         lengths = self.lengths(offset)
         return offset * np.divide(most, lengths, out=np.ones(len(offset)), where=lengths > most)
 
+    def clipped(self, position: np.ndarray) -> np.ndarray:
+        """Return the nearest position within the workspace, or within the joints' ranges."""
+        bounded = len(self.low)
+        inside = position.copy()
+        inside[:bounded] = position[:bounded].clip(self.low, self.high)
+        return inside
+
     def escaped(self, position: np.ndarray) -> bool:
-        """A controller overshoots, so the arm itself is allowed one step more than its targets are."""
-        own, margin = position[: len(self.low)], self.step[: len(self.low)]
-        return bool((own < self.low - margin).any() or (own > self.high + margin).any())
+        """Return whether the arm is outside. A controller overshoots, so it is allowed one step more than targets."""
+        bounded = len(self.low)
+        excess = np.abs(position - self.clipped(position))[:bounded]
+        return bool((excess > self.step[:bounded]).any())
+
+
+class _Visit(NamedTuple):
+    time: float
+    position: np.ndarray
+
+
+class Trail:
+    """The positions of the last `SPEED_WINDOW` seconds."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._visits: deque[_Visit] = deque()
+
+    @property
+    def latest(self) -> np.ndarray:
+        """The newest position."""
+        return self._visits[-1].position
+
+    def add(self, now: float, position: np.ndarray) -> None:
+        """Note a position, and forget those before the one that held when the window began."""
+        self._visits.append(_Visit(now, position))
+        while len(self._visits) > 1 and self._visits[1].time <= now - SPEED_WINDOW:
+            self._visits.popleft()
+
+    def reach(self) -> np.ndarray:
+        """Return the greatest distances from the newest position to any other.
+
+        The path's length would add up a sensor's noise.
+        """
+        past = np.array([visit.position for visit in self._visits])
+        if not self._limits.cartesian:
+            return np.abs(past - self.latest).max(0)
+        metres = np.linalg.norm(past[:, :3] - self.latest[:3], axis=1).max()
+        cosine = np.abs(past[:, 3:] @ self.latest[3:]).min()
+        radians = 2 * np.arccos(min(cosine, 1))
+        return np.repeat([metres, radians], 3)
 
 
 class Limiter:
+    """Cuts targets to the limits, given where the arm has been."""
+
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._past: deque[tuple[float, np.ndarray]] = deque()
+        self._measured = Trail(limits)
 
     def measure(self, now: float, position: np.ndarray) -> None:
-        self._past.append((now, position))
-        while len(self._past) > 1 and self._past[1][0] <= now - SPEED_WINDOW:
-            self._past.popleft()
+        """Note where the arm is."""
+        self._measured.add(now, position)
 
     def limit(self, target: np.ndarray) -> np.ndarray:
-        """Toward the nearest allowed point, by no more than a step, nor than is left of this window's distance."""
-        limits, here = self._limits, self._past[-1][1]
-        inside = target.copy()
-        inside[: len(limits.low)] = target[: len(limits.low)].clip(limits.low, limits.high)
-        left = limits.speed * SPEED_WINDOW - self._farthest()
-        return limits.moved(here, limits.shortened(limits.offset(here, inside), left.clip(0, limits.step)))
-
-    def _farthest(self) -> np.ndarray:
-        """From here to anywhere in the window, as `lengths` counts. A path's length would add up a sensor's noise."""
-        past = np.array([position for _, position in self._past])
-        if not self._limits.cartesian:
-            return np.abs(past - past[-1]).max(0)
-        angle = 2 * np.arccos(min(np.abs(past[:, 3:] @ past[-1, 3:]).min(), 1))
-        return np.repeat([np.linalg.norm(past[:, :3] - past[-1, :3], axis=1).max(), angle], 3)
+        """Return a target toward the nearest allowed point: within a step, and within what the speed limit leaves."""
+        limits = self._limits
+        here = self._measured.latest
+        left = limits.speed * SPEED_WINDOW - self._measured.reach()
+        wanted = limits.offset(here, limits.clipped(target))
+        return limits.moved(here, limits.shortened(wanted, left.clip(0, limits.step)))

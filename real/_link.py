@@ -1,35 +1,63 @@
 """The policy's end of the wire: the arm's newest state and frames in, and targets out to the guard."""
 
-import functools
-import json
 import time
 import uuid
-from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from vla_rl._support.errors import UserError
+from vla_rl._support.errors import UserError, require
 from vla_rl.real import _images
-from vla_rl.real._dds import DdsNode
-from vla_rl.real._node import TEXT, ArmState, Freshness, Publish, stamp
+from vla_rl.real._messages import Command, Status, Stop, decode_status, encode
+from vla_rl.real._node import TEXT, Publish, read_stamp
 from vla_rl.real._profile import Profile
+from vla_rl.real._state import ArmState, Freshness
+
+if TYPE_CHECKING:
+    from vla_rl.real._dds import DdsNode
+
+
+def require_ros_extra() -> None:
+    """Raise a `UserError` unless the packages that speak DDS are installed."""
+    for module in ("cyclonedds", "rosbags"):
+        require(module, "ros")
+
+
+def open_node(profile: Profile) -> "DdsNode":
+    """Return a new node on the profile's domain and network."""
+    require_ros_extra()
+    from vla_rl.real._dds import DdsNode
+
+    return DdsNode(profile.domain, profile.network)
+
+
+class _RepeatedFrame(NamedTuple):
+    pixels: np.ndarray
+    position: np.ndarray  # the arm's, when these pixels first came
+    since: float
 
 
 class Camera:
-    """Keeps only the newest message, and decodes it only if it is looked at."""
+    """One camera's topic. It keeps only the newest message, and decodes it only if it is looked at."""
 
-    def __init__(self, topic: str, size: int) -> None:
-        self.topic, self.freshness, self._size = topic, Freshness(), size
+    def __init__(self, profile: Profile, topic: str, size: int) -> None:
+        self.topic = topic
         self.message: Any = None
+        self._profile = profile
+        self._size = size
+        self._freshness = Freshness()
         self._frame: np.ndarray | None = None
+        self._repeated: _RepeatedFrame | None = None
 
     def receive(self, message: Any) -> None:
-        self.message, self._frame = message, None
-        self.freshness.note(stamp(message))
+        """Take a new message."""
+        self.message = message
+        self._frame = None
+        self._freshness.note(read_stamp(message))
 
     @property
     def frame(self) -> np.ndarray:
+        """The newest frame: uint8 [size, size, 3]."""
         if self._frame is None:
             try:
                 self._frame = _images.decode(self.message, self._size)
@@ -37,93 +65,112 @@ class Camera:
                 raise UserError(f"{self.topic} cannot be read: {error}") from None
         return self._frame
 
+    def fault(self, position: np.ndarray) -> str | None:
+        """Return why the frame cannot be trusted, if there is a reason. `position` is the arm's."""
+        if self._freshness.age > self._profile.timeouts.data:
+            return f"{self.topic} is stale"
+        if self._is_frozen(position):
+            return f"{self.topic} shows the same frame while the arm moves"
+        return None
+
+    def _is_frozen(self, position: np.ndarray) -> bool:
+        """A driver that has lost its camera may go on stamping the last frame. Only a simulated one has no noise."""
+        limits = self._profile.limits
+        timeout = self._profile.timeouts.data
+        now = time.monotonic()
+        repeated = self._repeated
+        if repeated is None or not np.array_equal(repeated.pixels, self.message.data):
+            self._repeated = _RepeatedFrame(self.message.data, position, now)
+            return False
+        if (limits.distances(repeated.position, position) <= limits.step / 2).all():
+            # Once a still arm moves, the frame has half of the time-out in which to change.
+            self._repeated = repeated._replace(since=max(repeated.since, now - timeout / 2))
+            return False
+        return now - repeated.since > timeout
+
+
+class _OwnStop(NamedTuple):
+    armed_at: float | None  # of the arming that it ended
+    reason: str
+
 
 class Link:
-    def __init__(self, profile: Profile, cameras: tuple[str, ...], image_size: int) -> None:
-        self.profile, self.node = profile, DdsNode(profile.domain, profile.network)
-        self.arm = ArmState(self.node, profile)
-        self.cameras = {name: Camera(profile.cameras[name], image_size) for name in cameras}
-        for camera in self.cameras.values():
-            self.node.subscribe(
-                camera.topic, _images.message_type(camera.topic), camera.receive, reliable=False, depth=1
-            )
-        self.node.subscribe(profile.topic("status"), TEXT, self._on_status, reliable=False, depth=1)
-        self.status: dict[str, Any] = {}
-        self._heard, self._name = -np.inf, uuid.uuid4().hex[:8]
-        self._stopped: tuple[float | None, str] = (None, "")  # the arming that we ended, and why
-        self._still: dict[str, tuple[np.ndarray, np.ndarray, float]] = {}  # a frame, and where and when it first came
+    """Reads one arm and its cameras. It only listens until `open` is called, so a dry run has no way to command."""
 
-    @functools.cached_property
-    def _publish(self) -> Publish:
-        """Made on demand, so that a dry run has no way to command."""
-        return self.node.publisher(self.profile.topic("command"), TEXT, depth=4)
+    _publish: Publish
+
+    def __init__(self, node: "DdsNode", profile: Profile, cameras: tuple[str, ...], image_size: int) -> None:
+        self.node = node
+        self.profile = profile
+        self.arm = ArmState(node, profile)
+        self.cameras = {name: Camera(profile, profile.cameras[name], image_size) for name in cameras}
+        self.status: Status | None = None
+        self._status_at = -np.inf
+        self._digest = profile.digest
+        self._name = uuid.uuid4().hex[:8]
+        self._own_stop = _OwnStop(None, "")
+        for camera in self.cameras.values():
+            node.subscribe(camera.topic, _images.message_type(camera.topic), camera.receive, reliable=False, depth=1)
+        node.subscribe(profile.topic("status"), TEXT, self._on_status, reliable=False, depth=1)
 
     def open(self) -> None:
-        """Let the guard discover us before the first command."""
-        self._publish  # noqa: B018
+        """Get ready to command. The guard needs a moment to discover this."""
+        self._publish = self.node.publisher(self.profile.topic("command"), TEXT, depth=4)
 
     def fault(self) -> str | None:
-        """Why the arm may not move now, if there is a reason. One of our own also stops the guard."""
-        if self.status.get("armed_at") is None:
-            return self.status.get("reason", "the guard is silent")
-        if self.status["armed_at"] == self._stopped[0]:
-            self.stop(self._stopped[1])  # again, since it has not heard us yet
-            return self._stopped[1]
-        if self.status["commander"] not in (None, self._name):
+        """Return why the arm may not move now, if there is a reason. One that is found here also stops the guard."""
+        status = self.status
+        if status is None:
+            return "the guard is silent"
+        if status.armed_at is None:
+            return status.reason
+        if status.armed_at == self._own_stop.armed_at:
+            self.stop(self._own_stop.reason)  # again, since the guard has not heard it yet
+            return self._own_stop.reason
+        if status.commander not in (None, self._name):
             return "another process commands the arm, or last did"
-        if fault := self._own_fault():
+        fault = self._own_fault(status)
+        if fault:
             self.stop(fault)
         return fault
 
     def frames(self) -> dict[str, np.ndarray]:
+        """Return each camera's newest frame."""
         return {name: camera.frame for name, camera in self.cameras.items()}
 
     def send(self, target: np.ndarray, closed: bool | None) -> np.ndarray:
-        """Returns the target that was really sent. With None, the gripper is left as it is."""
+        """Send a target, and return it as the limits left it. If `closed` is None, the gripper is left as it is."""
         target = self.arm.limiter.limit(target)
-        self._command(target.tolist(), closed)
+        self._command(target, closed)
         return target
 
     def rest(self) -> None:
-        """Hold the arm, with no need to arm it again."""
+        """Bring the arm to rest, with no need to arm it again."""
         self._command(None, None)
 
     def stop(self, reason: str) -> None:
-        if self.status.get("commander") in (None, self._name):
-            self._stopped = (self.status.get("armed_at"), reason)
-            self._publish({"data": json.dumps({"stop": reason})})
+        """Stop the guard, unless another process commands it."""
+        if self.status and self.status.commander not in (None, self._name):
+            return
+        self._own_stop = _OwnStop(self.status.armed_at if self.status else None, reason)
+        self._publish(encode(Stop(reason)))
 
-    def _own_fault(self) -> str | None:
-        if time.monotonic() - self._heard > self.profile.timeouts["data"]:
+    def _own_fault(self, status: Status) -> str | None:
+        if time.monotonic() - self._status_at > self.profile.timeouts.data:
             return "the guard is silent"
-        if self.status["profile"] != self.profile.digest:
+        if status.profile != self._digest:
             return "the guard has another profile"
-        if fault := self.arm.fault():
-            return fault
+        fault = self.arm.fault()
         for camera in self.cameras.values():
-            if camera.freshness.age > self.profile.timeouts["data"]:
-                return f"{camera.topic} is stale"
-            if self._frozen(camera):
-                return f"{camera.topic} shows the same frame while the arm moves"
-        return None
+            fault = fault or camera.fault(self.arm.position)
+        return fault
 
-    def _frozen(self, camera: Camera) -> bool:
-        """A driver that has lost its camera may go on stamping the last frame. Only a simulated one has no noise."""
-        limits, here, now = self.profile.limits, self.arm.position, time.monotonic()
-        pixels, there, since = self._still.get(camera.topic, (None, here, now))
-        if pixels is None or not np.array_equal(pixels, camera.message.data):
-            self._still[camera.topic] = (camera.message.data, here, now)
-            return False
-        if not (limits.lengths(limits.offset(there, here)) > limits.step / 2).any():
-            self._still[camera.topic] = (pixels, there, max(since, now - self.profile.timeouts["data"] / 2))
-            return False
-        return now - since > self.profile.timeouts["data"]
-
-    def _command(self, target: list[float] | None, closed: bool | None) -> None:
-        command = {"commander": self._name, "time": self.status["time"], "target": target, "closed": closed}
-        self._publish({"data": json.dumps(command)})
+    def _command(self, target: np.ndarray | None, closed: bool | None) -> None:
+        assert self.status
+        self._publish(encode(Command(self._name, self.status.time, target, closed)))
 
     def _on_status(self, message: Any) -> None:
-        with suppress(ValueError):
-            if isinstance(status := json.loads(message.data), dict) and "protocol" in status:
-                self.status, self._heard = status, time.monotonic()
+        status = decode_status(message.data)
+        if status:
+            self.status = status
+            self._status_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""What the guard and the link need of ROS, and the arm's state as both read it."""
+"""What the guard and the link need of ROS, whichever library speaks it, and the fields of common messages."""
 
 import time
 from collections.abc import Callable
@@ -6,106 +6,54 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from vla_rl.real._limits import Limiter
-from vla_rl.real._profile import Profile
-
-JOINT_STATE, POSE, JOY = "sensor_msgs/msg/JointState", "geometry_msgs/msg/PoseStamped", "sensor_msgs/msg/Joy"
+JOINT_STATE = "sensor_msgs/msg/JointState"
+POSE = "geometry_msgs/msg/PoseStamped"
+JOY = "sensor_msgs/msg/Joy"
 TEXT = "std_msgs/msg/String"  # the guard's own topics carry JSON, so that no message package has to be built
 Publish = Callable[[dict[str, Any]], None]  # takes a message's fields; those left out are zero
 
 
 class Node(Protocol):
+    """A ROS node. `kind` is a message's type, such as sensor_msgs/msg/Joy."""
+
     def subscribe(self, topic: str, kind: str, callback: Callable[[Any], None], *, reliable: bool, depth: int) -> None:
-        """Never with stored messages, which would be old."""
+        """Call `callback` with each new message. Stored ones would be old, and are not asked for."""
 
-    def publisher(self, topic: str, kind: str, *, reliable: bool = True, depth: int = 1) -> Publish: ...
+    def publisher(self, topic: str, kind: str, *, reliable: bool = True, depth: int = 1) -> Publish:
+        """Return a function that publishes a message."""
 
-    def count_publishers(self, topic: str) -> int: ...
-
-
-def header(frame: str | None = None, seconds: float | None = None) -> dict[str, Any]:
-    whole, rest = divmod(time.time_ns() if seconds is None else round(seconds * 1e9), 10**9)
-    return {"stamp": {"sec": whole, "nanosec": rest}, "frame_id": frame or ""}
+    def count_publishers(self, topic: str) -> int:
+        """Return how many publishers a topic has, with this node's own."""
 
 
-def stamp(message: Any) -> float:
-    return message.header.stamp.sec + message.header.stamp.nanosec / 1e9
+def time_fields(nanoseconds: int) -> dict[str, int]:
+    """Return the fields of a Time or a Duration."""
+    seconds, rest = divmod(nanoseconds, 10**9)
+    return {"sec": seconds, "nanosec": rest}
+
+
+def header(frame: str | None = None) -> dict[str, Any]:
+    """Return the fields of a Header that is stamped now."""
+    return {"stamp": time_fields(time.time_ns()), "frame_id": frame or ""}
 
 
 def pose_fields(pose: np.ndarray) -> dict[str, Any]:
+    """Return the fields of a Pose, from [7]."""
     return {"position": vector_fields(pose[:3]), "orientation": vector_fields(pose[3:])}
 
 
 def vector_fields(vector: np.ndarray) -> dict[str, float]:
+    """Return the fields of a Vector3 or a Quaternion."""
     return dict(zip("xyzw", vector.tolist(), strict=False))
 
 
+def read_stamp(message: Any) -> float:
+    """Return the time in a message's header, in seconds."""
+    return message.header.stamp.sec + message.header.stamp.nanosec / 1e9
+
+
 def read_pose(message: Any) -> np.ndarray:
-    place, turn = message.pose.position, message.pose.orientation
-    return np.array([place.x, place.y, place.z, turn.x, turn.y, turn.z, turn.w])
-
-
-class Freshness:
-    """How old a stream's newest data is: by its stamp, or since the stamp last changed, whichever is worse."""
-
-    def __init__(self) -> None:
-        self.stamp, self._changed = 0.0, -np.inf
-
-    def note(self, stamp: float) -> None:
-        if stamp != self.stamp:
-            self.stamp, self._changed = stamp, time.monotonic()
-
-    @property
-    def age(self) -> float:
-        return max(time.monotonic() - self._changed, time.time() - self.stamp)
-
-
-class ArmState:
-    """Joints are matched by name, and may come in several messages, as a gripper's often do."""
-
-    position: np.ndarray  # the last sound one
-
-    def __init__(self, node: Node, profile: Profile) -> None:
-        self._profile, self.limiter = profile, Limiter(profile.limits)
-        self.angles = dict.fromkeys(profile.joints + profile.fingers, np.nan)
-        self._joints = {name: Freshness() for name in self.angles}
-        self._pose = Freshness()
-        self._pose_fault: str | None = None
-        node.subscribe(profile.joint_states, JOINT_STATE, self._on_joints, reliable=False, depth=4)
-        if profile.pose:
-            node.subscribe(profile.pose, POSE, self._on_pose, reliable=False, depth=1)
-
-    def fault(self) -> str | None:
-        """Why the arm must not move, if there is a reason."""
-        profile = self._profile
-        streams = {f"{profile.joint_states} ({name})": stream for name, stream in self._joints.items()}
-        for name, stream in (streams | ({profile.pose: self._pose} if profile.pose else {})).items():
-            if stream.age > profile.timeouts["data"]:
-                return f"{name} is stale"
-        if not np.isfinite(list(self.angles.values())).all():
-            return f"{profile.joint_states} holds NaN"
-        return self._pose_fault or ("the arm is outside its limits" if profile.limits.escaped(self.position) else None)
-
-    def _on_joints(self, message: Any) -> None:
-        for name, angle in zip(message.name, message.position, strict=False):
-            if name in self.angles:
-                self.angles[name] = float(angle)
-                self._joints[name].note(stamp(message))
-        angles = np.array([self.angles[name] for name in self._profile.joints])
-        if not self._profile.pose and np.isfinite(angles).all():
-            self._measured(angles)
-
-    def _on_pose(self, message: Any) -> None:
-        pose, topic, frame = read_pose(message), self._profile.pose, message.header.frame_id
-        self._pose.note(stamp(message))
-        if not np.isfinite(pose).all() or abs(np.linalg.norm(pose[3:]) - 1) > 0.01:
-            self._pose_fault = f"{topic} holds NaN, or no unit quaternion"
-        elif frame != self._profile.frame:
-            self._pose_fault = f"{topic} is in the frame {frame!r}, but the profile's frame is {self._profile.frame!r}"
-        else:
-            self._pose_fault = None
-            self._measured(np.r_[pose[:3], pose[3:] / np.linalg.norm(pose[3:])])
-
-    def _measured(self, position: np.ndarray) -> None:
-        self.position = position
-        self.limiter.measure(time.monotonic(), position)
+    """Return [7], from a PoseStamped."""
+    point = message.pose.position
+    quat = message.pose.orientation
+    return np.array([point.x, point.y, point.z, quat.x, quat.y, quat.z, quat.w])

@@ -9,113 +9,132 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from vla_rl._support.errors import UserError
 from vla_rl.real._actions import Actions
+from vla_rl.real._episode import ArmEpisode, ArmObservation, ArmStep
 from vla_rl.real._link import Link
 from vla_rl.real._node import TEXT
-from vla_rl.real._operator import Input
+from vla_rl.real._operator import Input, InputDevice
 
 _GRACE = 0.5  # of a period: a chunk that comes this soon still starts on its own tick
+_LATENCY_MARGIN = 0.1  # of a period
 _HOME_SECONDS = 30
 _AT_HOME = 0.25  # of a step
 
-
-@dataclass(frozen=True)
-class View:
-    frames: dict[str, np.ndarray]
-    state: np.ndarray
+Phase = Literal["idle", "homing", "waiting", "running", "closed"]
 
 
-@dataclass(frozen=True)
-class Step:
-    view: View  # before the action
-    action: np.ndarray  # as sent, after the limits
-    human: bool
-    time: float
-
-
-@dataclass
-class Take:
-    """An episode as the arm lived it."""
-
-    steps: list[Step] = field(default_factory=list)
-    helped: list[bool] = field(default_factory=list)  # for each of the policy's decisions: whether a person cut in
-    success: bool = False
-    ended: bool = False
-    stopped: str | None = None  # the fault that ended it
-    late: int = 0  # ticks on which the arm held, for want of a chunk
-
-
-class Closed(Exception):
+class ArmClosed(Exception):
     """The arm was given up while someone waited for it."""
 
 
+@dataclass
+class _Request:
+    """An observation that the policy has yet to answer with a chunk."""
+
+    time: float
+    steps_since: int = 0
+    overruled: bool = False  # whether a person has had the arm since
+
+
 class Pilot:
-    _seen: View  # at the latest tick of an episode
+    """Moves an arm in a thread of its own. The public methods are for other threads.
+
+    With `manual`, only the operator moves it. `played` counts the episodes before its first.
+    """
+
+    _observation: ArmObservation  # at the latest tick of an episode
 
     def __init__(
-        self, link: Link, inputs: Sequence[Any], max_steps: int, manual: bool, say: Callable[[str], None]
+        self,
+        link: Link,
+        devices: Sequence[InputDevice],
+        max_steps: int,
+        manual: bool,
+        say: Callable[[str], None],
+        played: int = 0,
     ) -> None:
-        self._link, self._inputs, self._max_steps, self._manual, self._say = link, inputs, max_steps, manual, say
-        self._profile, self._actions = link.profile, Actions(link.profile)
+        self._link = link
+        self._devices = devices
+        self._max_steps = max_steps
+        self._manual = manual
+        self._say = say
+        self._profile = link.profile
+        self._actions = Actions(link.profile)
         self._period = 1 / self._actions.spec.rate_hz
         self._announce = link.node.publisher(link.profile.topic("episode"), TEXT)
         link.open()
-        self._changed = threading.Condition()
-        self.take, self._number, self._phase, self._notice = Take(ended=True), 0, "idle", ""
-        self._plan: deque[np.ndarray] = deque()
-        self._view: View | None = None  # for the policy, until it takes it
-        self._asked: float | None = None  # when the view that the policy is answering was seen
-        self._overruled = False  # whether a person has had the arm since then
-        self._ran = self._horizon = 0  # steps since that view; the last chunk's length
-        self._latencies: deque[float] = deque([0.0], 5)
-        self._closed: bool | None = None
-        self._moving, self._homing_since, self._ticks = False, 0.0, 0
+
+        self._changed = threading.Condition()  # held by whoever reads or writes the rest
+        self.episode = ArmEpisode(ended=True)
+        self._episode_number = played
+        self._phase: Phase = "idle"
+        self._notice = ""  # the last that the operator was told
+        self._ticks = 0
+        self._moving = False
+        self._gripper_closed: bool | None = None
+        self._homing_since = 0.0
+
+        self._offered: ArmObservation | None = None  # for the policy, until it takes it
+        self._request: _Request | None = None
+        self._plan: deque[np.ndarray] = deque()  # the actions that are still to be played
+        self._horizon = 0  # the last chunk's length
+        self._latencies: deque[float] = deque([0.0], maxlen=5)
+
         self._error: BaseException | None = None
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def begin(self) -> View:
-        """Returns when the operator starts the next episode."""
+    def begin(self) -> ArmObservation:
+        """Wait until the operator starts the next episode, and return its first observation."""
         with self._changed:
-            self.end(False)
-            self._number, self._view, self._homing_since = self._number + 1, None, time.monotonic()
-            self._phase = "homing" if self._phase == "idle" else self._phase
-            return self._next_view()
+            self.end(success=False)
+            self._episode_number += 1
+            self._offered = None
+            self._homing_since = time.monotonic()
+            if self._phase == "idle":
+                self._phase = "homing"
+            return self._await_observation()
 
-    def play(self, chunk: np.ndarray) -> View:
-        """Returns when the next chunk is wanted, or the episode has ended."""
+    def play(self, chunk: np.ndarray) -> ArmObservation:
+        """Play a chunk [H, A]. Return an observation when the next chunk is wanted, or the episode has ended."""
         with self._changed:
-            self.take.helped.append(self._overruled)
-            if self.take.ended:
-                self._view = self._seen
+            request = self._request
+            self._request = None
+            self.episode.helped.append(request is not None and request.overruled)
+            if self.episode.ended:
+                self._offered = self._observation
             elif not np.isfinite(chunk).all():
                 self._stop("the policy gave NaN")
-            elif not self._overruled and self._asked is not None:
-                self._latencies.append(time.monotonic() - self._asked)
-                # Its first actions are for the steps that ran meanwhile. A tick of holding is no step.
-                self._plan, self._horizon = deque(chunk[self._ran :]), len(chunk)
+            elif request and not request.overruled:
+                self._latencies.append(time.monotonic() - request.time)
+                # Its first actions are for the steps that ran meanwhile. A tick at rest is no step.
+                self._plan = deque(chunk[request.steps_since :])
+                self._horizon = len(chunk)
                 self._changed.notify_all()
-            self._asked = None
-            return self._next_view()
+            return self._await_observation()
 
-    def end(self, success: bool, take: Take | None = None) -> None:
-        """With `take`, only if that episode is still under way."""
+    def end(self, success: bool, episode: ArmEpisode | None = None) -> None:
+        """End the episode under way. If `episode` is given, end only that one."""
         with self._changed:
-            if not (take or self.take).ended:
-                self.take.success, self.take.ended = success, True
-                self._phase = "idle" if self._phase == "running" else self._phase
-                self._plan.clear()
-                self._rest()
-                self._view = self._seen
-                self._changed.notify_all()
+            if (episode or self.episode).ended:
+                return
+            self.episode.success = success
+            self.episode.ended = True
+            if self._phase == "running":
+                self._phase = "idle"
+            self._plan.clear()
+            self._rest()
+            self._offered = self._observation
+            self._changed.notify_all()
 
     def close(self, reason: str) -> None:
+        """Stop the arm, and end the thread."""
         with self._changed:
             if self._phase != "closed":
                 self._phase = "closed"
@@ -123,14 +142,15 @@ class Pilot:
                 self._changed.notify_all()
         self._thread.join()
 
-    def _next_view(self) -> View:
-        self._changed.wait_for(lambda: self._view or self._phase == "closed")
+    def _await_observation(self) -> ArmObservation:
+        self._changed.wait_for(lambda: self._offered or self._phase == "closed")
         if self._error:
             raise self._error
-        if not self._view:
-            raise Closed
-        view, self._view = self._view, None
-        return view
+        if not self._offered:
+            raise ArmClosed
+        observation = self._offered
+        self._offered = None
+        return observation
 
     def _run(self) -> None:
         due = time.monotonic()
@@ -144,87 +164,122 @@ class Pilot:
                     self._tick()
         except BaseException as error:
             with self._changed:
-                self._error, self._phase = error, "closed"
+                self._error = error
+                self._phase = "closed"
                 self._changed.notify_all()
                 self._link.stop("the policy's process failed")
 
     def _tick(self) -> None:
         self._link.node.poll()
-        inputs: list[Input] = [source.read() for source in self._inputs]
-        events = set().union(*(each.events for each in inputs))
-        axes = next((each.axes for each in inputs if each.axes is not None), None)
-        if events & {"stop", "lost"}:
-            self._stop("the operator stopped it" if "stop" in events else "the joystick fell silent")
+        operator = self._read_devices()
+        if "stop" in operator.events:
+            self._stop("the operator stopped it")
+        elif "lost" in operator.events:
+            self._stop("the joystick fell silent")
         try:
-            if fault := self._link.fault():
-                self._interrupt(fault)
-            elif self._phase == "homing" and axes is None:
-                self._go_home()
-            elif self._phase != "idle":
-                self._obey(events, axes)
+            self._act(operator)
         except UserError as error:  # a frame that cannot be read
             self._stop(str(error))
         self._ticks += 1
         if self._ticks % 2:
-            self._announce({"data": json.dumps({"episode": self._number, "phase": self._phase})})
+            self._announce({"data": json.dumps({"episode": self._episode_number, "phase": self._phase})})
 
-    def _obey(self, events: set[str], axes: np.ndarray | None) -> None:
-        if events & {"open", "close"} and axes is not None:
-            self._closed = "close" in events
-        if self._phase != "running" and "start" not in events:
-            self._phase = "waiting"
-            self._tell(f"Episode {self._number}: reset the scene, then press start.")
-            return self._guide(axes)
-        self._seen = View(self._link.frames(), self._actions.state(self._link.arm.position, self._link.arm.angles))
-        if self._phase != "running":
-            self.take, self._phase = Take(), "running"
-            self._ask()
-        elif events & {"success", "failure"} or len(self.take.steps) >= self._max_steps:
-            return self.end("success" in events and "failure" not in events)
-        if axes is None and not self._manual:
-            return self._follow()
-        self._plan.clear()
-        if self._asked is None:
-            self.take.helped[-1] = True
+    def _read_devices(self) -> Input:
+        """All devices' events, and the axes of the first that guides."""
+        merged = Input()
+        for device in self._devices:
+            read = device.read()
+            merged.events.update(read.events)
+            if merged.axes is None:
+                merged.axes = read.axes
+        return merged
+
+    def _act(self, operator: Input) -> None:
+        fault = self._link.fault()
+        if fault:
+            self._interrupt(fault)
+            return
+        if self._phase == "idle":
+            return
+        if self._phase == "homing" and operator.axes is None:
+            self._go_home()
+            return
+        if operator.axes is not None and operator.events & {"open", "close"}:
+            self._gripper_closed = "close" in operator.events
+        if self._phase == "running" or "start" in operator.events:
+            self._step_episode(operator)
         else:
-            self._overruled = True
-        return self._guide(axes)
+            self._phase = "waiting"
+            self._tell(f"Episode {self._episode_number}: reset the scene, then press start.")
+            self._guide(operator.axes)
 
-    def _follow(self) -> None:
-        lead = min(int(max(self._latencies) / self._period + 1.1 - _GRACE), self._horizon // 2)
-        if self._asked is None and len(self._plan) <= lead:
-            self._ask()
+    def _step_episode(self, operator: Input) -> None:
+        arm = self._link.arm
+        self._observation = ArmObservation(self._link.frames(), self._actions.state(arm.position, arm.angles))
+        verdicts = operator.events & {"success", "failure"}
+        if self._phase != "running":
+            self.episode = ArmEpisode()
+            self._phase = "running"
+            self._ask_policy()
+        elif verdicts or len(self.episode.steps) >= self._max_steps:
+            self.end(success=verdicts == {"success"})
+            return
+        if operator.axes is None and not self._manual:
+            self._follow_policy()
+        else:
+            self._overrule_policy()
+            self._guide(operator.axes)
+
+    def _follow_policy(self) -> None:
+        if self._request is None and len(self._plan) <= self._lead():
+            self._ask_policy()
         if not self._plan:
             self._changed.wait_for(lambda: self._plan or self._phase != "running", _GRACE * self._period)
         if self._phase != "running":
             return
+        timeout = self._profile.timeouts.policy
         if self._plan:
-            self._ran += 1
-            target, self._closed = self._actions.target(self._plan.popleft(), self._link.arm.position)
-            self._move(target, human=False)
-        elif self._asked is not None and time.monotonic() - self._asked > self._profile.timeouts["policy"]:
-            self._stop(f"the policy took over {self._profile.timeouts['policy']:g} s")
+            self._play_action(self._plan.popleft())
+        elif self._request and time.monotonic() - self._request.time > timeout:
+            self._stop(f"the policy took over {timeout:g} s")
         else:
-            self.take.late += 1
+            self.episode.late_ticks += 1
             self._rest()
 
-    def _ask(self) -> None:
-        self._view, self._asked, self._ran, self._overruled = self._seen, time.monotonic(), 0, False
+    def _lead(self) -> int:
+        """How many steps before a chunk's end the next one must be asked for."""
+        periods = max(self._latencies) / self._period + _LATENCY_MARGIN - _GRACE
+        return min(int(periods + 1), self._horizon // 2)
+
+    def _ask_policy(self) -> None:
+        self._offered = self._observation
+        self._request = _Request(time.monotonic())
         self._changed.notify_all()
+
+    def _play_action(self, action: np.ndarray) -> None:
+        if self._request:
+            self._request.steps_since += 1
+        self._gripper_closed = self._actions.closes(action)
+        self._move(self._actions.target(action, self._link.arm.position), human=False)
+
+    def _overrule_policy(self) -> None:
+        self._plan.clear()
+        if self._request:
+            self._request.overruled = True
+        else:
+            self.episode.helped[-1] = True
 
     def _guide(self, axes: np.ndarray | None) -> None:
         if axes is None:
             self._rest()
         else:
-            self._move(self._actions.nudged(axes, self._link.arm.position), human=True)
+            self._move(self._actions.guided_target(axes, self._link.arm.position), human=True)
 
     def _go_home(self) -> None:
         """In a straight line, under the same limits as any motion. The gripper is left as it is."""
-        home, limits = self._profile.home, self._profile.limits
-        if (
-            home is None
-            or (limits.lengths(limits.offset(self._link.arm.position, home)) <= _AT_HOME * limits.step).all()
-        ):
+        home = self._profile.home
+        limits = self._profile.limits
+        if home is None or (limits.distances(self._link.arm.position, home) <= _AT_HOME * limits.step).all():
             self._phase = "waiting"
         elif time.monotonic() - self._homing_since > _HOME_SECONDS:
             self._stop(f"the arm was not home after {_HOME_SECONDS} s")
@@ -233,10 +288,12 @@ class Pilot:
             self._move(home, human=False)
 
     def _move(self, target: np.ndarray, human: bool) -> None:
-        sent, self._moving = self._link.send(target, self._closed), True
+        origin = self._link.arm.position
+        sent = self._link.send(target, self._gripper_closed)
+        self._moving = True
         if self._phase == "running":
-            action = self._actions.action(sent, bool(self._closed), self._link.arm.position)
-            self.take.steps.append(Step(self._seen, action, human, time.time()))
+            action = self._actions.action(sent, bool(self._gripper_closed), origin)
+            self.episode.steps.append(ArmStep(self._observation, action, human, time.time()))
 
     def _rest(self) -> None:
         if self._moving:
@@ -248,10 +305,13 @@ class Pilot:
         self._interrupt(reason)
 
     def _interrupt(self, reason: str) -> None:
-        self._moving, self._closed, self._homing_since = False, None, time.monotonic()
-        if not self.take.ended:
-            self.take.stopped = reason
-            self.end(False)
+        """The guard is stopped. End the episode, and start from home once it is armed again."""
+        self._moving = False
+        self._gripper_closed = None
+        self._homing_since = time.monotonic()
+        if not self.episode.ended:
+            self.episode.stopped = reason
+            self.end(success=False)
         elif self._phase == "waiting":
             self._phase = "homing"
         if self._phase != "closed":

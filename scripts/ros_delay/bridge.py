@@ -10,36 +10,71 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from vla_rl.real._guard_app import write_guard
-from vla_rl.real._link import Link
-from vla_rl.real._profile import make_profile
+from vla_rl.real import Profile, write_guard
+from vla_rl.real._link import Link, open_node
+from vla_rl.real._profile_checks import make_profile
+
+NODES = Path(__file__).with_name("nodes.py")
+
+
+def write_picture(encoding: str, folder: Path) -> Path:
+    """Write the 640x480 frame that both cameras send, and return its path."""
+    noise = np.random.default_rng(0).integers(256, size=(60, 80, 3), dtype=np.uint8)
+    image = Image.fromarray(noise).resize((640, 480))
+    path = folder / f"frame.{encoding}"
+    if encoding == "jpeg":
+        image.save(path, quality=80)
+    else:
+        path.write_bytes(image.tobytes())
+    return path
+
+
+def bench_profile(encoding: str) -> Profile:
+    """Return an arm of one joint, whose target carries the number of the frame that it answers."""
+    suffix = "/compressed" if encoding == "jpeg" else ""
+    return make_profile(
+        {
+            "domain": 77,
+            "joints": ["joint"],
+            "cameras": {camera: f"/bridge/{camera}{suffix}" for camera in "ab"},
+            "command": {"type": "trajectory", "topic": "/bridge/drive"},
+            "actions": {"space": "joint_position", "rate_hz": 30, "scale": [1]},
+            "limits": {"joints": {"joint": [-1, 1]}, "step": 0.1, "speed": 1},
+            "timeouts": {"watchdog": 1, "data": 1},
+        }
+    )
+
+
+def frame_number(link: Link) -> str | None:
+    """Return the number of the newest pair of frames, or None while the cameras differ."""
+    numbers = {camera.message and camera.message.header.frame_id for camera in link.cameras.values()}
+    return numbers.pop() if len(numbers) == 1 else None
 
 
 def measure(ros_python: str, seconds: str, encoding: str, folder: Path) -> dict[str, list[float | None]]:
-    noise = np.random.default_rng(0).integers(256, size=(60, 80, 3), dtype=np.uint8)
-    image, picture = Image.fromarray(noise).resize((640, 480)), folder / f"frame.{encoding}"
-    image.save(picture, quality=80) if encoding == "jpeg" else picture.write_bytes(image.tobytes())
-    values = {"domain": 77, "joints": ["joint"], "limits": {"joints": {"joint": [-1, 1]}, "step": 0.1, "speed": 1}}
-    values |= {"cameras": {eye: f"/bridge/{eye}" + "/compressed" * (encoding == "jpeg") for eye in "ab"}}
-    values |= {"command": {"type": "trajectory", "topic": "/bridge/drive"}, "timeouts": {"watchdog": 1, "data": 1}}
-    profile = make_profile(values | {"actions": {"space": "joint_position", "rate_hz": 30, "scale": [1]}})
+    """Return the seconds that each frame's answer took, by the bridge and by the echo."""
+    picture = write_picture(encoding, folder)
+    profile = bench_profile(encoding)
     write_guard(profile, folder / "guard.pyz")
-    link, nodes, answered = Link(profile, ("a", "b"), 224), Path(__file__).with_name("nodes.py"), None
+    link = Link(open_node(profile), profile, ("a", "b"), 224)
     link.open()
+    answered = None
     with ExitStack() as stack, open(folder / "delays.json", "w") as delays:
-        for words in ([folder / "guard.pyz"], [nodes, "echo", picture], [nodes, "robot", picture, seconds]):
+        for words in ([folder / "guard.pyz"], [NODES, "echo", picture], [NODES, "robot", picture, seconds]):
             process = stack.enter_context(subprocess.Popen([ros_python, *words], stdout=delays))
             stack.callback(process.kill)
         while process.poll() is None:
             link.node.poll(0.05)
-            numbers = {camera.message and camera.message.header.frame_id for camera in link.cameras.values()}
-            if len(numbers) == 1 and (number := numbers.pop()) not in (None, answered) and not link.fault():
+            number = frame_number(link)
+            if number not in (None, answered) and not link.fault():
                 link.frames()
-                link.send(np.array([int(answered := number) / 1e8]), None)
+                link.send(np.array([int(number) / 1e8]), None)
+                answered = number
     return json.loads((folder / "delays.json").read_text())
 
 
 def main(ros_python: str, seconds: str = "600", encoding: str = "raw") -> None:
+    """Measure both ways, and print their delays."""
     if not seconds.isdecimal() or not 10 <= int(seconds) <= 7200 or encoding not in ("raw", "jpeg"):
         sys.exit("Usage: scripts/bench-ros [SECONDS, from 10 to 7200] [raw|jpeg]")
     with tempfile.TemporaryDirectory() as folder:

@@ -13,8 +13,9 @@ import numpy as np
 import pytest
 import yaml
 
-from vla_rl.real._guard_app import write_guard
-from vla_rl.real._profile import BUTTONS, load_profile
+from vla_rl.real import load_profile, write_guard
+from vla_rl.real._profile import BUTTONS
+from vla_rl.types import Sample, Score
 
 PROGRAMS = Path(__file__).with_name("programs")
 
@@ -45,6 +46,41 @@ def profile_values(command="pose", prefix="/mock"):
 @pytest.fixture(scope="session")
 def values():
     return profile_values
+
+
+@pytest.fixture(scope="session")
+def own_policy():
+    """A user's class: a plain module that meets the Policy protocol."""
+    import torch
+
+    class Linear(torch.nn.Module):
+        cameras = ("wrist",)
+        temperature = 1.0
+
+        def __init__(self, action_spec, state_size):
+            super().__init__()
+            self.action_spec = action_spec
+            self.weight = torch.nn.Parameter(torch.zeros(state_size, action_spec.size))
+            self.bias = torch.nn.Parameter(torch.zeros(action_spec.size))
+
+        def rl_parameters(self):
+            return self.parameters()
+
+        def distribution(self, state):
+            return torch.distributions.Normal((torch.tensor(state) @ self.weight + self.bias)[:, None], 0.3)
+
+        @torch.no_grad()
+        def sample(self, obs, greedy):
+            normal = self.distribution(obs.state)
+            actions = normal.mean if greedy else normal.sample()
+            trace = {"state": obs.state, "actions": actions.numpy()}
+            return Sample(actions.numpy(), trace, normal.log_prob(actions).numpy())
+
+        def score(self, trace):
+            normal = self.distribution(trace["state"])
+            return Score(normal.log_prob(torch.tensor(trace["actions"])), normal.entropy())
+
+    return Linear
 
 
 @pytest.fixture(scope="session")

@@ -5,22 +5,23 @@ import os
 import select
 import subprocess
 import sys
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+from vla_rl import UserError
 from vla_rl.algorithms import PPO
 from vla_rl.checkpoint import load_policy
 from vla_rl.cli import main
 from vla_rl.data import read_episodes
 from vla_rl.deploy import deploy
 from vla_rl.policies import Mini
-from vla_rl.real._actions import Actions
-from vla_rl.real._profile import load_profile
+from vla_rl.real import Actions, load_profile
 from vla_rl.rewards import PairReward
 
 
@@ -61,9 +62,21 @@ def terminal(ros_python):
 
 @pytest.fixture
 def background():
-    pool = ThreadPoolExecutor(1)
-    yield pool.submit
-    pool.shutdown(wait=False)
+    """Calls a function in a daemon thread, so that a deployment left waiting by a failed test ends with the tests."""
+
+    def submit(function, *args, **settings):
+        future = Future()
+
+        def run():
+            try:
+                future.set_result(function(*args, **settings))
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        return future
+
+    return submit
 
 
 def test_record_clone_deploy_and_improve_on_the_simulated_arm(ros_python, tmp_path):
@@ -132,20 +145,16 @@ def test_a_chunk_is_computed_during_the_last_and_joins_it_where_the_arm_is(new_r
     assert delay < 0.4 or result(rig.out)["takes"][0]["late_ticks"] > 8
 
 
-def test_two_arms_feed_one_learner_that_they_never_wait_for(new_rig, background, monkeypatch):
-    rigs, iterate = [new_rig("trajectory") for _ in range(2)], PPO._iterate
+def test_two_arms_feed_one_learner_that_they_never_wait_for(new_rig, background):
+    rigs = [new_rig("trajectory") for _ in range(2)]
     played = []
 
-    def slow(self, run, *rest):
-        def wait_for_the_arms(*wanted):
-            episodes = run(*wanted)
+    class SlowPPO(PPO):
+        def update(self, *args):
             rigs[0].wait(lambda: len(played) == 4)  # they could not, if they waited for this update
-            return episodes
+            return super().update(*args)
 
-        return iterate(self, wait_for_the_arms, *rest)
-
-    monkeypatch.setattr(PPO, "_iterate", slow)
-    policy, algorithm = small_policy(rigs[0]), PPO(episodes=2, critic_warmup=0)
+    policy, algorithm = small_policy(rigs[0]), SlowPPO(episodes=2, critic_warmup=0)
     running = background(deploy, policy, [rig.file for rig in rigs], rigs[0].out, episodes=4, algorithm=algorithm)
     for episode in (1, 2):
         for rig in rigs:
@@ -159,6 +168,28 @@ def test_two_arms_feed_one_learner_that_they_never_wait_for(new_rig, background,
     assert sorted(int(episode.column("arm").ravel()[0]) for episode in read_episodes(rigs[0].out)) == [0, 0, 1, 1]
     gaps = [json.loads(line)["ratio_gap"] for line in (rigs[0].out / "metrics.jsonl").read_text().splitlines()]
     assert gaps[0] < 1e-4 < gaps[1]  # the second batch was drawn by older weights, and was scored anew
+
+
+def test_a_users_own_module_learns_and_the_run_is_resumed(new_rig, background, own_policy):
+    rig = new_rig("trajectory")
+    spec = Actions(load_profile(str(rig.file))).spec
+
+    def run(first, last, **settings):
+        policy = own_policy(spec, state_size=3)
+        settings |= {"instruction": "go", "episodes": last, "algorithm": PPO(episodes=2, critic_warmup=0)}
+        running = background(deploy, policy, rig.file, rig.out, **settings)
+        for episode in range(first, last + 1):
+            rig.begin(episode)
+            time.sleep(0.3)
+            rig.press("success" if episode % 2 else "failure")
+        return running.result(60)
+
+    assert run(1, 2)["updates"] == 1
+    with pytest.raises(UserError, match="add resume=true"):
+        deploy(None, rig.file, rig.out, instruction="go")
+    done = run(3, 4, resume=True)
+    assert (done["episodes"], done["updates"], done["learned_from"], done["finished"]) == (4, 2, 4, True)
+    assert [episode.success for episode in read_episodes(rig.out)] == [True, False, True, False]
 
 
 def test_a_progress_model_ends_the_episode(new_rig, background):

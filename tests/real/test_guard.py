@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 from vla_rl.real import _rotations
-from vla_rl.real._guard import TICK, Guard
+from vla_rl.real._driver import TICK
+from vla_rl.real._guard import Guard
 from vla_rl.real._node import header, pose_fields
-from vla_rl.real._profile import make_profile
+from vla_rl.real._profile_checks import make_profile
 
 STEP, SPEED, TURN, TURN_SPEED, WATCHDOG, DATA = 0.01, 0.2, 0.1, 1, 0.25, 0.5
 
@@ -27,7 +28,7 @@ class Bench:
 
     def __init__(self, values, patch):
         self.now, self.callbacks, self.sent, self.publishers, self.live = 100.0, {}, defaultdict(list), 1, True
-        for module in ("_guard", "_node"):
+        for module in ("_guard", "_node", "_state"):
             clock = {"monotonic": lambda: self.now, "time": lambda: self.now, "time_ns": lambda: round(self.now * 1e9)}
             patch.setattr(f"vla_rl.real.{module}.time", SimpleNamespace(**clock))
         self.kind = values["command"]["type"]

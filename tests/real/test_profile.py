@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from vla_rl import UserError
 from vla_rl.cli import main
-from vla_rl.real._profile import load_profile, make_profile
+from vla_rl.real import load_profile
+from vla_rl.real._profile_checks import make_profile
 
 CAMERA = "cameras: {wrist: /wrist/image_raw}\n"
 BOX = "limits: {workspace: {x: [0.3, 0.6], y: [-1, 1], z: [0, 1]}, step: 1e-2, speed: 0.1, turn: 0.1, turn_speed: 1}\n"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vla_rl._settings.fields import MAX_SEED, Settings, setting
+from vla_rl._settings.train import AUDIT_MODES, TRACKERS
 from vla_rl._support.errors import UserError
 
 
@@ -22,10 +23,10 @@ class DeploySettings(Settings):
     greedy: bool = setting(True, "a policy that is steered, or learns, always samples")
     audit: str = setting(
         "warn",
-        "of a reward's model, before learning; or require, skip",
-        choices=("require", "warn", "skip"),
+        "an arm cannot audit a reward's model: warn says so, require refuses it, skip is silent",
+        choices=AUDIT_MODES,
     )
-    trackers: Sequence[str] = setting((), "tensorboard, wandb", choices=("tensorboard", "wandb"), kind="tracker")
+    trackers: Sequence[str] = setting((), "tensorboard, wandb", choices=TRACKERS, kind="tracker")
     resume: bool = setting(False, "go on with the run in out=: its recordings, its episode count and its learning")
     seed: int = setting(0, "of the policy's samples and of learning", high=MAX_SEED)
 

@@ -1,201 +1,125 @@
-"""Run a policy on arms through ROS 2, record every episode, and, if asked, go on learning meanwhile."""
+"""`vla-rl deploy`: check the arms, play and record episodes, and hand them to the learning loop."""
 
 import gc
 import os
-import queue
-import threading
-import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from vla_rl._adapters.actor import actor_traits
+from vla_rl._adapters.reward import RewardAdapter
 from vla_rl._output.runs import CONFIG, check_unused
+from vla_rl._output.tracking import check_trackers
+from vla_rl._settings.deploy import DeploySettings
+from vla_rl._settings.fields import checked
 from vla_rl._support.console import say
-from vla_rl._support.errors import Unusable, UserError, check_count, check_flag, unknown
-from vla_rl.deploy._log import ArmLog, report_dry_run
-from vla_rl.protocols import Actor, Reward
-from vla_rl.real._actions import Actions
-from vla_rl.real._checks import check_arm
-from vla_rl.real._env import ArmEnv
-from vla_rl.real._operator import KEYS, has_keyboard
-from vla_rl.real._pilot import Closed
-from vla_rl.real._profile import Profile, load_profile
-from vla_rl.rollout import check_fit, collect
-from vla_rl.types import ActionSpec, EpisodeSpec, Observation, Sample
+from vla_rl._support.errors import UserError, unknown
+from vla_rl.deploy._arms import ArmThreads, IsDone
+from vla_rl.deploy._dry_run import first_observation, report_dry_run, try_policy
+from vla_rl.deploy._log import ArmLog, resumable
+from vla_rl.protocols import Actor, Algorithm, Reward
+from vla_rl.real import KEYBOARD_HELP, Actions, ArmEnv, Profile, has_keyboard, load_profile, require_ros_extra
+from vla_rl.rollout import check_fit
+from vla_rl.types import Observation, Sample
+
+if TYPE_CHECKING:
+    from vla_rl.deploy._background import BackgroundLearning
 
 _MAX_ARMS = 16
 _MAX_EPISODE_BYTES = 4e9  # an episode's frames stay in memory until it ends
 
 
+@checked(DeploySettings)
 def deploy(
     policy: Actor | None,
     robot: str | os.PathLike | Sequence[str | os.PathLike],
     out: str | os.PathLike,
     *,
-    instruction: str | None = None,
-    episodes: int = 10,
-    max_steps: int = 400,
-    greedy: bool = True,
-    dry_run: bool = False,
-    algorithm: Any = None,
+    instruction: str | None = DeploySettings.instruction,
+    episodes: int = DeploySettings.episodes,
+    max_steps: int = DeploySettings.max_steps,
+    greedy: bool = DeploySettings.greedy,
+    dry_run: bool = DeploySettings.dry_run,
+    algorithm: Algorithm | None = None,
     reward: Reward | None = None,
-    demos: str | os.PathLike | None = None,
-    seed: int = 0,
+    demos: str | os.PathLike | None = DeploySettings.demos,
+    seed: int = DeploySettings.seed,
+    audit: str = DeploySettings.audit,
+    trackers: Sequence[str] = DeploySettings.trackers,
+    resume: bool = DeploySettings.resume,
 ) -> dict[str, Any]:
-    """`robot` is one profile or several. With no policy, the operator drives, to record demonstrations.
+    """Run `policy` on the arms that `robot` describes, record them in `out`, and return the result.
 
-    With an algorithm, the policy samples and learns, and is written to `out`/checkpoint after every update.
+    `robot` is one profile or several. With no policy, the operator drives, to record demonstrations. With an
+    algorithm, the policy samples and learns, and is written to `out`/checkpoint after every update. With `resume`,
+    the run in `out` goes on until it has `episodes` in all.
     """
+    require_ros_extra()
     out = Path(out)
-    check_unused(out, CONFIG)
-    check_count("episodes", episodes, 1, 100_000)
-    check_count("max_steps", max_steps, 1, 100_000)
-    check_count("seed", seed, 0, 2**32 - 1)
-    for name, flag in (("greedy", greedy), ("dry_run", dry_run)):
-        check_flag(name, flag)
-    profiles = _profiles([robot] if isinstance(robot, str | os.PathLike) else robot, dry_run)
-    actor = policy or _Bystander(Actions(profiles[0]).spec, tuple(profiles[0].cameras))
-    instruction, size = _instruction(policy, instruction), getattr(actor, "image_size", profiles[0].image_size)
-    cameras = tuple(dict.fromkeys([*actor.cameras, *profiles[0].cameras]))
-    if max_steps * len(cameras) * 3 * size**2 > _MAX_EPISODE_BYTES:
-        raise UserError(f"An episode's frames would take over {_MAX_EPISODE_BYTES / 1e9:.0f} GB. Lower max_steps.")
-    ends_episodes = hasattr(reward, "_done_now")
-    if hasattr(reward, "model") and getattr(reward, "model", None) is None:
-        raise UserError("An arm has no true progress. Give reward.model=, or leave out reward=.")
-    if not algorithm and (demos or (reward and not ends_episodes)):
-        raise UserError("demos= and rewards other than pairs are for learning. Add algorithm=ppo, or leave them out.")
+    _check_out(out, resume, dry_run)
+    profiles = _profiles(robot, dry_run)
+    actor = _IdleActor(profiles[0]) if policy is None else policy
+    instruction = _instruction(actor, instruction)
+    is_done = _check_learning(algorithm is not None, reward, demos, trackers)
 
     with ExitStack() as stack:
-        learner = None
-        if algorithm:
-            from vla_rl.deploy._learner import Learner  # brings torch
+        learning = None
+        if algorithm is not None:
+            from vla_rl.deploy._background import BackgroundLearning  # brings torch
 
-            learner = stack.enter_context(closing(Learner(policy, algorithm, reward, demos, out, seed)))
-        envs, checks = [], []
-        for profile in profiles:
-            if missing := [camera for camera in cameras if camera not in profile.cameras]:
-                raise UserError(f"{unknown('camera', missing[0], profile.cameras)} Name it in the profile's cameras.")
-            envs.append(stack.enter_context(closing(ArmEnv(profile, cameras, size, instruction))))
-            actor.action_spec.check(envs[-1].action_spec, theirs="profile's", remedy="Set the profile's actions.")
-            check_fit(envs[-1], actor)
-        for env in envs:
-            checks.append({"topics": check_arm(env.link)} | _try_policy(env, actor, instruction, greedy))
+            learning = BackgroundLearning(actor, algorithm, reward, out, seed=seed, resume=resume)
+            stack.enter_context(closing(learning))
+            learning.prepare(demos, audit)
+        envs = _connect(profiles, actor, instruction, max_steps, stack)
+        checks = [{"topics": env.check(), **try_policy(env, actor, greedy)} for env in envs]
         if dry_run:
             return report_dry_run(out, envs, checks)
-        log = ArmLog(out, envs[0].action_spec, instruction, episodes)
-        run = _Run(actor, learner, reward if ends_episodes else None, log, episodes, greedy and not learner, seed)
-        if learner:
-            learner.start(envs[0].actions.state_size, run.outcomes.put)
-        gc.collect()
-        gc.freeze()  # a full collection, with torch loaded, would pause the arm for longer than its watchdog allows
-        stack.callback(gc.unfreeze)
-        keyboard = len(envs) == 1 and has_keyboard()
-        if keyboard:
-            say(KEYS)
+
+        log = stack.enter_context(closing(ArmLog(out, envs[0].action_spec, instruction, episodes)))
+        seeds = np.random.default_rng(seed).integers(2**62, size=episodes).tolist()[log.played() :]
+        arms = ArmThreads(actor, learning, is_done, log, seeds, greedy and learning is None)
+        if learning:
+            learning.start(first_observation(envs[0]), log.earlier_episodes(), trackers, arms.fail)
         try:
-            for number, env in enumerate(envs, 1):
-                label = f"Arm {number}: " * (len(envs) > 1)
-                env.open(max_steps, keyboard, policy is None, lambda text, label=label: say(label + text))  # type: ignore[misc]
-            run.play(envs)
-            if learner:
-                learner.finish()
+            with _without_full_collections():
+                _open(envs, log, max_steps, manual=policy is None)
+                arms.play(envs)
+            if learning:
+                learning.finish()
         finally:
-            for env in envs:  # first of all, every arm stops
-                env.close()
-            for number, env in enumerate(envs):
-                if hasattr(env, "pilot"):
-                    log.keep(number, env.pilot.take)
-            stack.close()
-            learned, updates = (learner.result, learner.rows) if learner else ({}, [])
-            result = log.finish({"checks": checks} | learned, updates)
+            result = _wind_up(envs, log, learning, checks)
         return result
 
 
-class _Run:
-    """Each arm plays in a thread of its own, so that none waits for another, nor for the learner."""
-
-    def __init__(
-        self, actor: Actor, learner: Any, judge: Any, log: ArmLog, episodes: int, greedy: bool, seed: int
-    ) -> None:
-        self._actor, self._learner, self._judge, self._log, self._greedy = actor, learner, judge, log, greedy
-        self._seeds = iter(np.random.default_rng(seed).integers(2**62, size=episodes).tolist())
-        self._turn = threading.Lock()  # a steered or remote policy answers one arm at a time
-        self.outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
-
-    def play(self, envs: list[ArmEnv]) -> None:
-        """Raises the first error of any arm, or of the learner."""
-        for number, env in enumerate(envs):
-            threading.Thread(target=self._work, args=(number, env), daemon=True).start()
-        for _ in envs:
-            if error := self.outcomes.get():
-                raise error
-
-    def _work(self, number: int, env: ArmEnv) -> None:
-        try:
-            with suppress(Closed), ThreadPoolExecutor(1) as watcher:
-                own = self._learner.new_actor() if self._learner else self._actor
-                for seed in self._seeds:
-                    actor = _Attended(own, env, self._judge, watcher, threading.Lock() if self._learner else self._turn)
-                    if self._learner:
-                        actor.at_start = lambda: self._learner.refresh(own)
-                    specs = [EpisodeSpec(0, seed, placement=0)]
-                    (episode,) = collect(env, actor, specs, greedy=self._greedy, keep_images=bool(self._learner))
-                    self._log.keep(number, env.pilot.take)
-                    if self._learner:
-                        self._learner.add(episode, env.pilot.take)
-            self.outcomes.put(None)
-        except BaseException as error:
-            self.outcomes.put(error)
-
-
-class _Attended:
-    """An actor for one episode. A progress model, if one is given, watches beside it and ends the episode when done."""
-
-    def __init__(self, actor: Actor, env: ArmEnv, judge: Any, watcher: ThreadPoolExecutor, turn: Any) -> None:
-        self._actor, self._pilot, self._judge, self._watcher, self._turn = actor, env.pilot, judge, watcher, turn
-        self.action_spec, self.cameras = actor.action_spec, actor.cameras
-        self.at_start: Callable[[], None] = lambda: None
-        self._frames: dict[str, list[np.ndarray]] = defaultdict(list)
-        self._watching: Future | None = None
-
-    def sample(self, obs: Observation, greedy: bool) -> Sample:
-        if not obs.keys[0, 1]:  # as late as can be, so that an update made during the reset is used
-            self.at_start()
-        with self._turn:
-            sample = self._actor.sample(obs, greedy)
-        if self._judge:
-            for camera, frames in obs.images.items():
-                self._frames[camera].append(frames[0])
-            if self._watching is None or self._watching.done():
-                if self._watching:
-                    self._watching.result()
-                so_far = {camera: frames[:] for camera, frames in self._frames.items()}
-                self._watching = self._watcher.submit(self._watch, so_far, obs.instruction[0], self._pilot.take)
-        return sample
-
-    def _watch(self, frames: dict[str, list[np.ndarray]], instruction: str, take: Any) -> None:
-        images = {camera: np.array(each) for camera, each in frames.items()}
-        with suppress(Unusable):  # no answer is not a yes
-            if len(next(iter(images.values()))) > 1 and self._judge._done_now(images, instruction):
-                self._pilot.end(True, take)
-
-
-class _Bystander:
+class _IdleActor:
     """Stands in for a policy while the operator drives. Its chunks are never played."""
 
-    def __init__(self, action_spec: ActionSpec, cameras: tuple[str, ...]) -> None:
-        self.action_spec, self.cameras = action_spec, cameras
+    def __init__(self, profile: Profile) -> None:
+        self.action_spec = Actions(profile).spec
+        self.cameras = tuple(profile.cameras)
 
     def sample(self, obs: Observation, greedy: bool) -> Sample:
+        """Return one action of zeros."""
         return Sample(np.zeros((1, 1, self.action_spec.size)))
 
 
-def _profiles(sources: Sequence[str | os.PathLike], dry_run: bool) -> list[Profile]:
+def _check_out(out: Path, resume: bool, dry_run: bool) -> None:
+    if not resumable(out):
+        check_unused(out, CONFIG)
+    elif dry_run:
+        raise UserError(f"A dry run would replace the report in {out}. Give a new folder as out=.")
+    elif not resume:
+        raise UserError(
+            f"{out} is not empty, and nothing is ever overwritten. Give a new folder as out=, or add resume=true to go "
+            "on with it."
+        )
+
+
+def _profiles(robot: str | os.PathLike | Sequence[str | os.PathLike], dry_run: bool) -> list[Profile]:
+    sources = [robot] if isinstance(robot, str | os.PathLike) else list(robot or ())
     if not 0 < len(sources) <= _MAX_ARMS:
         raise UserError(f"Give robot=, the profile of an arm, or up to {_MAX_ARMS} of them. docs/arm.md shows one.")
     profiles = [load_profile(str(source)) for source in sources]
@@ -203,35 +127,89 @@ def _profiles(sources: Sequence[str | os.PathLike], dry_run: bool) -> list[Profi
         raise UserError("Two profiles name one guard. Give each arm its own domain or namespace.")
     if len({Actions(profile).state_size for profile in profiles}) > 1:
         raise UserError("These arms have states of different sizes. Deploy them one at a time.")
-    buttons = [(profile.joy or {}).get("buttons", ()) for profile in profiles]
-    if not (dry_run or (len(profiles) == 1 and has_keyboard()) or all("start" in each for each in buttons)):
+    have_start_buttons = all(profile.joy and "start" in profile.joy.buttons for profile in profiles)
+    if not (dry_run or have_start_buttons or _uses_keyboard(len(profiles))):
         raise UserError("Nobody could start an episode. Run one arm from a terminal, or set joy.buttons.start.")
     return profiles
 
 
-def _instruction(policy: Actor | None, given: str | None) -> str:
-    known = getattr(getattr(policy, "_actor", policy), "config", {}).get("instructions", ())
-    if not (given and given.strip()) and len(known) != 1:
+def _uses_keyboard(arms: int) -> bool:
+    return arms == 1 and has_keyboard()
+
+
+def _instruction(actor: Actor, given: str | None) -> str:
+    if given and given.strip():
+        return given.strip()
+    known = actor_traits(actor).instructions
+    if len(known) != 1:
         raise UserError('Say what the arm is to do, as in instruction="put the cup on the plate".')
-    return given.strip() if given and given.strip() else known[0]
+    return known[0]
 
 
-def _try_policy(env: ArmEnv, actor: Actor, instruction: str, greedy: bool) -> dict[str, Any]:
-    """On what the arm sees now, without moving it. The first call warms the policy up, and the second is timed."""
-    link, limit = env.link, env.link.profile.timeouts["policy"]
-    images = {camera: frame[None].copy() for camera, frame in link.frames().items()}
-    state = env.actions.state(link.arm.position, link.arm.angles)
-    for _ in range(2):
-        started = time.monotonic()
-        chunk = actor.sample(
-            Observation(images, state[None], [instruction], np.zeros((1, 2), np.int64)), greedy
-        ).actions
-    if (seconds := time.monotonic() - started) > limit:
-        raise UserError(f"The policy takes {seconds:.1f} s, over timeouts.policy={limit:g}. Serve it from a GPU.")
-    chunk = env.checked(chunk)
-    if not np.isfinite(chunk).all():
-        raise UserError("The policy gives NaN for what the arm sees now. Check its checkpoint.")
-    target, closed = env.actions.target(chunk[0], link.arm.position)
-    allowed = env.actions.action(link.arm.limiter.limit(target), closed, link.arm.position)
-    found = {"state": state.tolist(), "first_action": chunk[0].tolist(), "first_action_limited": allowed.tolist()}
-    return found | {"policy_seconds": seconds, "horizon": len(chunk)}
+def _check_learning(learns: bool, reward: Reward | None, demos: Any, trackers: Sequence[str]) -> IsDone | None:
+    """Refuse what would have no effect, and return the reward's way to end an episode, if it has one."""
+    adapter = None if reward is None else RewardAdapter(reward)
+    is_done = adapter.is_done if adapter else None
+    if adapter and adapter.reads_true_progress:
+        raise UserError("An arm has no true progress. Give reward.model=, or leave out reward=.")
+    if not learns and (demos or (adapter and not is_done)):
+        raise UserError("demos= and rewards other than pairs are for learning. Add algorithm=ppo, or leave them out.")
+    if check_trackers(trackers) and not learns:
+        raise UserError("trackers= show the updates of learning. Add algorithm=ppo, or leave them out.")
+    return is_done
+
+
+def _connect(profiles: list[Profile], actor: Actor, instruction: str, max_steps: int, stack: ExitStack) -> list[ArmEnv]:
+    """Return the arms, which only listen as yet, once each is known to fit the actor."""
+    image_size = actor_traits(actor).image_size or profiles[0].image_size
+    cameras = tuple(dict.fromkeys([*actor.cameras, *profiles[0].cameras]))
+    if max_steps * len(cameras) * 3 * image_size**2 > _MAX_EPISODE_BYTES:
+        raise UserError(f"An episode's frames would take over {_MAX_EPISODE_BYTES / 1e9:.0f} GB. Lower max_steps.")
+    envs = []
+    for profile in profiles:
+        for camera in cameras:
+            if camera not in profile.cameras:
+                raise UserError(f"{unknown('camera', camera, profile.cameras)} Name it in the profile's cameras.")
+        env = stack.enter_context(closing(ArmEnv(profile, cameras, image_size, instruction)))
+        actor.action_spec.check(env.action_spec, theirs="profile's", remedy="Set the profile's actions.")
+        check_fit(env, actor)
+        envs.append(env)
+    return envs
+
+
+@contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """A full garbage collection, with torch loaded, would pause the arm for longer than its watchdog allows."""
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+def _open(envs: list[ArmEnv], log: ArmLog, max_steps: int, manual: bool) -> None:
+    keyboard = _uses_keyboard(len(envs))
+    if keyboard:
+        say(KEYBOARD_HELP)
+    for number, env in enumerate(envs):
+        label = f"Arm {number + 1}: " if len(envs) > 1 else ""
+        env.open(max_steps, keyboard, manual, _saying_after(label), log.played(number))
+
+
+def _saying_after(label: str) -> Callable[[str], None]:
+    return lambda text: say(label + text)
+
+
+def _wind_up(
+    envs: list[ArmEnv], log: ArmLog, learning: "BackgroundLearning | None", checks: list[dict[str, Any]]
+) -> dict[str, Any]:
+    """Stop every arm first of all. Then keep the episodes that were under way, and write the result."""
+    for env in envs:
+        env.close()
+    for number, env in enumerate(envs):
+        log.keep(number, env.episode)
+    if learning is None:
+        return log.finish({"checks": checks}, [])
+    learning.close()
+    return log.finish({"checks": checks, **learning.result}, learning.metrics)

@@ -182,3 +182,23 @@ def test_imitation_pulls_the_policy_where_no_advantage_does(iterate, new_policy,
 
     plain = drift()
     assert drift(self_imitation=50) > plain + 0.1 and drift(-1.0, imitation=500) < -0.2
+
+
+def test_under_a_cost_limit_ppo_learns_nothing_from_no_reward_and_no_cost(iterate, new_policy):
+    policy = new_policy("gaussian")
+    (metrics,), _ = iterate(PPO(cost_limit=0.1, critic_warmup=0), policy, 1, lambda chunk: False)
+    assert metrics["signal"] == 0 and "updates" not in metrics
+    torch.testing.assert_close(policy.state_dict(), new_policy("gaussian").state_dict(), rtol=0, atol=0)
+
+
+def test_a_cost_that_never_occurs_adds_no_noise_to_the_advantages(iterate, new_policy):
+    class Watched(PPO):
+        def update(self, episodes, advantages, rng):
+            self.seen = np.concatenate(advantages)
+            return {}
+
+    limited = Watched(cost_limit=0, critic_warmup=0)
+    free = Watched(critic_warmup=0)
+    for algorithm in (limited, free):
+        iterate(algorithm, new_policy("gaussian"), 1)
+    assert limited.seen == pytest.approx(free.seen / 1.001, abs=1e-6)  # the multiplier starts at 0.001

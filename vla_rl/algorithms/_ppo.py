@@ -59,15 +59,17 @@ class PPO(PPOSettings, OnPolicy):
         episodes = [episode for episode, _ in scored]
         inputs = [torch.from_numpy(self.value_inputs(entry)).float() for entry in scored]
         advantages, metrics = self._estimate(_REWARD, scored, inputs, source.rng)
-        metrics["signal"] = float(np.mean([rewards.any() for _, rewards in scored]))
+        informative = [rewards.any() for _, rewards in scored]
         if self.cost_limit is not None:
+            informative = [rewards.any() or episode.costs.any() for episode, rewards in scored]
             costed = [ScoredEpisode(episode, episode.costs) for episode in episodes]
             cost_advantages = self._estimate(_COST, costed, inputs, source.rng).advantages
             metrics["multiplier"] = self._constraint.adjust([episode.costs.sum() for episode in episodes])
             advantages = self._constraint.combine(advantages, cost_advantages)
+        metrics["signal"] = float(np.mean(informative))
 
         # The advantages of an unfitted value network would only damage the policy, as would those of no reward.
-        if source.iteration <= self.critic_warmup or not (metrics["signal"] or self.cost_limit is not None):
+        if source.iteration <= self.critic_warmup or not metrics["signal"]:
             self._without_update(source.rng)
             return metrics
         return metrics | self.update(episodes, advantages, source.rng)
@@ -124,7 +126,9 @@ class PPO(PPOSettings, OnPolicy):
             "explained_variance": float(1 - correction.var() / (targets.var() + 1e-8)),
             "value_loss": self._fit(name, at_decisions, torch.tensor(targets).float(), torch.tensor(old_value), rng),
         }
-        if self.normalise_advantages:
+        if not any(rewards.any() for _, rewards in scored):  # all that is left is the network's own error
+            advantages = [np.zeros_like(each) for each in advantages]
+        elif self.normalise_advantages:
             joined = np.concatenate(advantages)
             advantages = [(each - joined.mean()) / (joined.std() + 1e-8) for each in advantages]
         return _Estimate(advantages, metrics)

@@ -202,3 +202,19 @@ def test_a_cost_that_never_occurs_adds_no_noise_to_the_advantages(iterate, new_p
     for algorithm in (limited, free):
         iterate(algorithm, new_policy("gaussian"), 1)
     assert limited.seen == pytest.approx(free.seen / 1.001, abs=1e-6)  # the multiplier starts at 0.001
+
+
+def test_an_episode_from_earlier_weights_counts_by_its_importance(new_policy, observe, make_episode):
+    def gradient_norm(lag):
+        """`lag` is how much likelier the draw is now than it was, as a log-ratio for the chunk."""
+        policy = new_policy("gaussian")
+        sample = policy.sample(observe(1, np.random.default_rng(0)), False)
+        episode = make_episode(True, trace=sample.trace, log_prob=sample.log_prob - lag / sample.log_prob.size)
+        algorithm = GRPO(epochs=1)
+        algorithm.setup(policy, RunInfo(lagging=True))
+        metrics = algorithm.update([episode], [np.ones(1)], np.random.default_rng(0))
+        assert metrics["clipped"] == 0
+        return metrics["grad_norm"]
+
+    fresh = gradient_norm(0)
+    assert [gradient_norm(lag) / fresh for lag in (-1, 0.5, 3)] == pytest.approx([0.367879, 1.648721, 2], rel=1e-4)

@@ -25,6 +25,7 @@ from vla_rl.algorithms._trial import try_update
 from vla_rl.protocols import EpisodeSource, Policy
 from vla_rl.types import Episode, RunInfo
 
+_MAX_IMPORTANCE = 2.0  # an old episode's weight is truncated, which trades a little bias for far less variance
 _MAX_LOG_RATIO = 20  # so that a ratio stays finite
 
 
@@ -242,6 +243,8 @@ class OnPolicy(OnPolicySettings, abc.ABC):
         log_prob = self._log_probs(batch)
         log_ratio = pool_log_ratios(log_prob - batch.old_log_prob, batch.executed, self.ratio).log_ratio
         batch.old_log_prob = log_prob
+        if self._run.lagging:  # these actions were drawn more or less often than the present weights would draw them
+            batch.weights = batch.weights * log_ratio.exp().clamp(max=_MAX_IMPORTANCE)
         gap = float(log_ratio.clamp(max=_MAX_LOG_RATIO).expm1().abs().max())
         return max(collective.gather(gap))
 

@@ -78,10 +78,12 @@ def test_pair_rewards_never_read_the_simulators_success(make_episode, success):
     assert first == pytest.approx([0.2, 0.875 + 1]) and second == pytest.approx([0.2, 0.5, -0.25, 0.4])
 
 
-def test_an_episode_with_a_missing_score_is_left_out(make_episode):
-    episode = make_episode(False, [0, 0, 0])
-    whole, holed = MilestoneReward(model=Brightness()).judge([filmed(episode, g) for g in ([0, 10, 30], [0, 255, 30])])
-    assert whole.progress == pytest.approx([0, 0.1, 0.3]) and holed is None
+def test_a_missing_score_costs_one_frame_and_an_episode_of_mostly_such_is_left_out(make_episode):
+    episodes = [filmed(make_episode(False, [0, 0, 0]), g) for g in ([0, 10, 30], [0, 255, 30], [0, 255, 255])]
+    whole, holed, blind = MilestoneReward(model=Brightness()).judge(episodes)
+    assert whole.progress == pytest.approx([0, 0.1, 0.3])
+    assert holed.progress == pytest.approx([0, 0.15, 0.3])
+    assert blind is None
 
 
 def test_srpo_has_the_worked_values(make_episode):

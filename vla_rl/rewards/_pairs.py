@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from vla_rl._settings.rewards import PairRewardSettings
-from vla_rl._support.errors import Unusable
 from vla_rl.progress import evenly as even_frames  # TRANSITIONAL
 from vla_rl.progress import pair_score
 from vla_rl.rewards._outcome import at_the_end
@@ -60,6 +59,4 @@ class PairReward(PairRewardSettings, ProgressReward):
             return False
         frames = even_frames(len(progress), self._judge.max_frames)
         done = self._judge.success(clip.take(frames), instruction, progress[frames])
-        if np.isnan(done):
-            raise Unusable("The done signal has no value.")
-        return done >= self.done_threshold
+        return done >= self.done_threshold  # false for NaN: no answer is not a yes

@@ -47,7 +47,8 @@ class ProgressReward(ProgressRewardSettings):
     def judge(self, episodes: Sequence[Episode]) -> list[Episode | None]:
         """Return each episode with the model's progress, or None if the model could not score it.
 
-        Such an episode must be left out, and not be given a reward of 0.
+        A frame with no value takes one from its neighbours. An episode in which half have none is left out, and not
+        given a reward of 0.
         """
         if self._judge is None:
             return list(episodes)
@@ -65,9 +66,10 @@ class ProgressReward(ProgressRewardSettings):
         clip = self._clip(episode.images, episode.instruction, episode.spec.seed)
         frames = even_frames(len(clip), self._judge.max_frames)
         curve = self._judge.progress(clip.take(frames), episode.instruction)
-        if np.isnan(curve).any():
-            raise Unusable("A frame has no value.")
-        return replace(episode, progress=np.interp(np.arange(len(clip)), frames, curve))
+        known = ~np.isnan(curve)
+        if known.sum() <= len(curve) / 2:
+            raise Unusable("Half of the frames or more have no value.")
+        return replace(episode, progress=np.interp(np.arange(len(clip)), frames[known], curve[known]))
 
     def _clip(self, images: dict[str, np.ndarray], instruction: str, seed: int) -> Clip:
         assert self._judge

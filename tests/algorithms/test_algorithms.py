@@ -218,3 +218,18 @@ def test_an_episode_from_earlier_weights_counts_by_its_importance(new_policy, ob
 
     fresh = gradient_norm(0)
     assert [gradient_norm(lag) / fresh for lag in (-1, 0.5, 3)] == pytest.approx([0.367879, 1.648721, 2], rel=1e-4)
+
+
+def test_the_value_network_sees_what_only_the_features_show_and_needs_no_truth(new_policy, make_episode):
+    """Episodes are alike but for their features, which decide the outcome. The true progress is NaN."""
+
+    def explained_variance(**settings):
+        episodes = [make_episode(won, [np.nan] * 2, features=np.full((2, 3), float(won))) for won in (True, False) * 8]
+        groups = [[ScoredEpisode(*pair)] for pair in zip(episodes, SuccessReward()(episodes), strict=True)]
+        algorithm = PPO(critic_warmup=99, gamma=0, value_privileged=False, **settings)
+        algorithm.setup(new_policy("gaussian"), RunInfo(privileged_size=8, feature_size=3))
+        source = SimpleNamespace(draw=lambda starts: groups, iteration=1, rng=np.random.default_rng(0))
+        return [algorithm.iterate(source) for _ in range(5)][-1]["explained_variance"]
+
+    assert explained_variance() > 0.9
+    assert explained_variance(value_features=False) == pytest.approx(0, abs=1e-3)

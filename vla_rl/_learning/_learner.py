@@ -23,7 +23,7 @@ from vla_rl._support import ranks
 from vla_rl._support.errors import UserError
 from vla_rl._support.files import exclusive
 from vla_rl.protocols import Algorithm, Policy, Reward
-from vla_rl.types import Observation, RunInfo
+from vla_rl.types import Needs, Observation, RunInfo
 
 if TYPE_CHECKING:
     from vla_rl._learning._source import Source
@@ -51,7 +51,6 @@ class Learner:
         self.policy = policy
         self.algorithm = algorithm
         self.reward = RewardAdapter(reward)
-        self.needs = algorithm_traits(algorithm).needs
         self.out = out
         self.seed = seed
         self.feature_size = 0
@@ -62,6 +61,7 @@ class Learner:
         self._latest = out / "latest" / checkpoint.FILE
         self.resumes = resume and self._latest.exists()
 
+        algorithm_traits(algorithm)
         checkpoint.check_savable(policy)
         self.reward.bind(algorithm)
         if resume and not self.resumes and (out / "checkpoint").exists():
@@ -77,6 +77,11 @@ class Learner:
 
     def __exit__(self, *error: object) -> None:
         self._stack.close()
+
+    @property
+    def needs(self) -> Needs:
+        """What the algorithm asks of the run."""
+        return algorithm_traits(self.algorithm).needs
 
     @property
     def needs_features(self) -> bool:

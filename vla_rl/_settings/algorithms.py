@@ -74,6 +74,8 @@ class PPOSettings(OnPolicySettings):
     normalise_advantages: bool = setting(True, "standardise advantages over the iteration")
     critic_learning_rate: float = setting(1e-3, "Adam's, for the value network")
     critic_warmup: int = setting(2, "first iterations in which only the value network learns", high=1_000_000)
+    value_features: bool = setting(True, "the value network reads the policy's features of images and instruction")
+    value_privileged: bool = setting(True, "it also reads the simulator's true state and progress, as no arm can")
     value_clip: float | None = setting(None, "how far a value may move in one iteration", low=1e-6)
     value_bins: int | None = setting(None, "bins of an HL-Gauss value head; 101 is usual", low=2, high=10_000)
 

@@ -1,6 +1,6 @@
 """PPO, with one value, reward and discount for each chunk."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from vla_rl.algorithms._on_policy import OnPolicy
 from vla_rl.algorithms._optimizers import clipped_step
 from vla_rl.algorithms._value import ValueNetwork
 from vla_rl.protocols import EpisodeSource, Policy
-from vla_rl.types import Episode, RunInfo, ScoredEpisode
+from vla_rl.types import Episode, Needs, RunInfo, ScoredEpisode
 
 # The value network is tiny, so it can afford a closer fit than the policy.
 _VALUE_EPOCHS = 10
@@ -37,6 +37,11 @@ class PPO(PPOSettings, OnPolicy):
     """
 
     @property
+    def needs(self) -> Needs:
+        """The policy's features, if the value network reads them."""
+        return Needs(features=self.value_features)
+
+    @property
     def episodes_per_draw(self) -> int:
         """The most episodes that it asks for at once."""
         return self.episodes
@@ -46,6 +51,14 @@ class PPO(PPOSettings, OnPolicy):
         super().setup(policy, run)
         self._value_networks: dict[str, ValueNetwork] = {}
         self._add_value_networks(self.value_size(run))
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Go on from what `state_dict` returned. A run whose value network never read features goes on without."""
+        stored_size = state[f"{_REWARD}.scaling"].shape[1]
+        if self.value_features and stored_size == self.value_size(self._run) - self._run.feature_size:
+            self.value_features = False
+            self._add_value_networks(stored_size)
+        super().load_state_dict(state)
 
     def iterate(self, source: EpisodeSource) -> dict[str, float]:
         """Draw `episodes` episodes, fit the value network, update the policy, and return metrics."""
@@ -76,13 +89,20 @@ class PPO(PPOSettings, OnPolicy):
 
     def value_size(self, run: RunInfo) -> int:
         """Return S, the number of columns in `value_inputs`."""
-        return run.state_size + run.privileged_size + 1
+        privileged_size = run.privileged_size if self.value_privileged else 0
+        return run.state_size + privileged_size + 1 + (run.feature_size if self.value_features else 0)
 
     def value_inputs(self, scored: ScoredEpisode) -> np.ndarray:
         """Return what the value network reads at each moment, [T + 1, S]."""
         episode = scored.episode
-        best_progress = np.maximum.accumulate(episode.progress)  # says which milestones are paid already
-        return np.column_stack([episode.state, episode.privileged, best_progress])
+        # The best progress so far says which milestones are paid already. So does the reward earned so far.
+        if self.value_privileged:
+            columns = [episode.state, episode.privileged, np.maximum.accumulate(episode.progress)]
+        else:
+            columns = [episode.state, np.append(0, scored.rewards.cumsum())]
+        if self.value_features and episode.features is not None:
+            columns.append(episode.features)
+        return np.column_stack(columns)
 
     def advantages(self, episode: Episode, rewards: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Return one episode's advantages [T], from its rewards [T] and values [T + 1]."""

@@ -33,8 +33,10 @@ class Microbatch:
         while True:
             try:
                 return work()
-            except torch.OutOfMemoryError:
-                pass  # handled below: until this block ends, the traceback keeps the pass's tensors alive
+            except (RuntimeError, MemoryError) as error:
+                if not out_of_memory(error):
+                    raise
+            # Only now is the traceback gone, which kept the pass's tensors alive.
             tried = min(self.size or rows, rows)
             if tried <= 1:
                 raise UserError(f"The device runs out of memory on a single row. {_REMEDY}")
@@ -44,6 +46,11 @@ class Microbatch:
             console.print(f"The device ran out of memory on {tried} rows. Going on with {self._key}={self.size}.")
             gc.collect()
             torch.cuda.empty_cache()
+
+
+def out_of_memory(error: Exception) -> bool:
+    """Return whether an allocation failed. On the CPU, torch says so with a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
 def microbatches(rows: np.ndarray, size: int | None, in_step: bool = False) -> Iterator[np.ndarray]:

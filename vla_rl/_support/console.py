@@ -21,6 +21,8 @@ def say(message: str) -> None:
 
 def duration(seconds: float) -> str:
     """Return a time in the unit that suits it, such as "40 s", "12 min" or "3.5 h"."""
+    if seconds < 10:
+        return f"{seconds:.1f} s"
     if seconds < 120:
         return f"{seconds:.0f} s"
     if seconds < 7200:

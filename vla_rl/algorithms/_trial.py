@@ -32,7 +32,7 @@ def try_update(policy: Policy, trial: Sample, microbatch: Microbatch, most_rows:
         started = time.perf_counter()
         run_pass(rows)
         if device.type == "cuda":
-            torch.cuda.synchronize(device)
+            torch.cuda.current_stream(device).synchronize()
         return (time.perf_counter() - started) / rows
 
     can_retry = not sharding.is_sharded(policy)

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from vla_rl._settings.rewards import PairRewardSettings
-from vla_rl.progress import evenly as even_frames  # TRANSITIONAL
-from vla_rl.progress import pair_score
+from vla_rl.progress import even_frames, pair_score
 from vla_rl.rewards._outcome import at_the_end
 from vla_rl.rewards._progress import ProgressReward
 from vla_rl.types import Clip, Episode

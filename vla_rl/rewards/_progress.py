@@ -8,9 +8,7 @@ import numpy as np
 
 from vla_rl._settings.rewards import ProgressRewardSettings
 from vla_rl._support.errors import Unusable, UserError
-from vla_rl.progress import Episodes as ClipReader  # TRANSITIONAL
-from vla_rl.progress import Judge, Truth
-from vla_rl.progress import evenly as even_frames
+from vla_rl.progress import ClipReader, Judge, Truth, even_frames
 from vla_rl.types import Clip, Episode, Example
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from vla_rl._nn.devices import resolve_device
 from vla_rl._nn.noise import seeded
-from vla_rl._nn.storage import resolve_device
 from vla_rl._settings.fields import checked, rules
 from vla_rl._settings.policies import MiniSettings
 from vla_rl._settings.train import TrainSettings

@@ -13,7 +13,7 @@ def constant(x, t):
 
 def test_the_worked_values_of_both_methods():
     x, sde = torch.full((4, 1, 1), 0.3), Flow("sde", 4, 0.5, 1, 1)
-    normal = sde._step(constant, x, torch.tensor([1, 0.75, 0.5, 0.25]), 1.0)[1]
+    normal = sde.step_distribution(x, constant(x, None), torch.tensor([1, 0.75, 0.5, 0.25]), 1.0)
     assert normal.scale.flatten().tolist() == pytest.approx([0.5, 0.433013, 0.25, 0.144338], abs=1e-5)
     assert float(normal.loc[2]) == pytest.approx(0.50625)
     choice = torch.tensor([0.3, 0.6, 0.5]).view(1, 3, 1, 1)
@@ -35,7 +35,8 @@ def test_the_sde_keeps_the_models_distribution():
 
     torch.manual_seed(0)
     x = 1 + deviation(0.5) * torch.randn(100_000, 1, 1)
-    normal = Flow("sde", 100, 2.0, 1, 1)._step(velocity, x, torch.full((len(x),), 0.5), 1.0)[1]
+    time = torch.full((len(x),), 0.5)
+    normal = Flow("sde", 100, 2.0, 1, 1).step_distribution(x, velocity(x, time), time, 1.0)
     following = normal.sample()  # its noise alone would widen it by 6%
     assert float(following.mean()) == pytest.approx(1.02, abs=0.005)
     assert float(following.std()) == pytest.approx(deviation(0.49), rel=0.01)

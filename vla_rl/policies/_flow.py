@@ -1,36 +1,58 @@
-"""Log-probabilities for a flow-matching model, as in piRL (arXiv 2510.25889). Time runs from 1, noise, to 0."""
+"""Log-probabilities for a flow-matching model, as in piRL (arXiv 2510.25889). Time runs from 1, noise, to 0.
+
+Shapes: B rows, each with `count` draws side by side, so n = B * count; L actions in a chunk, of D numbers each.
+"""
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributions import Normal
 
 from vla_rl._nn.noise import Keys, noise, stream
-from vla_rl._support.errors import check_choice, check_count, check_number
 from vla_rl.types import Score
 
-Velocity = Callable[[Tensor, Tensor], Tensor]  # of x [n, L, D] and t [n]: noise minus action, [n, L, D]
-METHODS = ("sde", "noise")
-_DEVIATIONS = (0.08, 0.16)  # the range that flow-noise may choose from
+Velocity = Callable[[Tensor, Tensor], Tensor]  # of x [n, L, D] and time [n]: noise minus action, [n, L, D]
+
+_MIN_DEVIATION = 0.08  # the range that flow-noise may choose from
+_MAX_DEVIATION = 0.16
+_RANDOM_STEP_STREAM = 2  # which of a key's streams each use draws from
+_FIRST_STEP_STREAM = 3
+
+
+class FlowNoise(NamedTuple):
+    """All the random numbers that a draw uses."""
+
+    start: Tensor  # [n, L, D]
+    random_step: Tensor  # [n]: the one step that `sde` makes random
+    step_noise: Tensor  # [n, steps, horizon, size]: unit normal, wherever a step is random
+
+
+class FlowDraw(NamedTuple):
+    """Where a flow ended, and what `Flow.score` needs to find its density again."""
+
+    end: Tensor  # [..., L, D]
+    choice: Tensor  # `noise`: the path, [..., steps + 1, L, D]. `sde`: x before and after its random step, and the time
+    log_prob: Tensor  # [n, horizon, size]
 
 
 class Flow(nn.Module):
     """Euler steps, made random so that a path has a density.
 
-    `sde` makes one step random, and corrects its mean so that the model's distribution is kept. `noise` makes every
-    step random, by a learned amount. Only the first `horizon` actions and `size` numbers are disturbed and scored:
-    the rest of x never runs.
+    The method `sde` makes one step random, and corrects its mean so that the model's distribution is kept. `noise`
+    makes every step random, by a learned amount. Only the first `horizon` actions and `size` numbers are disturbed and
+    scored: the rest of x never reaches the robot.
     """
 
     def __init__(self, method: str, steps: int, noise_level: float, horizon: int, size: int) -> None:
         super().__init__()
-        check_choice("flow method", method, METHODS)
-        check_count("flow_steps", steps, 1, 100)
-        check_number("noise_level", noise_level, 1e-6)
-        self._method, self._steps, self._level = method, steps, noise_level
-        self._real = (slice(None), slice(horizon), slice(size))
+        self._method = method
+        self._steps = steps
+        self._noise_level = noise_level
+        self._played = (slice(None), slice(horizon), slice(size))
         if method == "noise":
             output = nn.Linear(64, size)
             nn.init.zeros_(output.weight)
@@ -39,51 +61,97 @@ class Flow(nn.Module):
 
     def draw(
         self, velocity: Velocity, like: Tensor, keys: Keys, temperature: float, count: int, greedy: bool
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The end [B, count, L, D], the choice for `score`, and log-probabilities [B * count, horizon, size].
+    ) -> FlowDraw:
+        """Return `count` draws for each row of `like`, float32 [B, L, D]. The end and choice begin with [B, count].
 
-        `like` is float32 [B, L, D]. `velocity` is given each row's `count` draws side by side. A greedy draw is the
-        model's own sampler: it is random only in where it starts.
+        A greedy draw is the model's own sampler: it is random only in where it starts.
         """
-        x = noise(keys, "normal", like, count).flatten(0, 1)
-        path, log_prob = [x], torch.zeros_like(x[self._real])
-        random_step = (noise(stream(keys, 2), "random", like[:, 0, 0], count).flatten() * self._steps).long()
-        random_step = random_step.clamp(max=self._steps - 1)
+        drawn = self.integrate(velocity, self.draw_noise(like, keys, count, greedy), temperature, greedy)
+        return FlowDraw(drawn.end.unflatten(0, (-1, count)), drawn.choice.unflatten(0, (-1, count)), drawn.log_prob)
+
+    def draw_noise(self, like: Tensor, keys: Keys, count: int, greedy: bool) -> FlowNoise:
+        """Return the random numbers for `count` draws of each row of `like`, on its device."""
+        blank = torch.zeros(like.shape, dtype=like.dtype)  # on the host, so that each result is sent only once
+        start = noise(keys, "normal", blank, count)
+        fraction = noise(stream(keys, _RANDOM_STEP_STREAM), "random", blank[:, 0, 0], count)
+        random_step = (fraction * self._steps).long().clamp(max=self._steps - 1)
+
+        played = blank[self._played]
+        step_noise = played.new_zeros(*random_step.shape, self._steps, *played.shape[1:])
+        if not greedy:
+            for step in range(self._steps):
+                step_keys = stream(keys, _FIRST_STEP_STREAM + step)
+                if self._method == "sde" and isinstance(step_keys, np.ndarray):
+                    # Seeding a generator is slow, so a row draws only for the step that uses the numbers.
+                    rows = np.flatnonzero((random_step.numpy() == step).any(1))
+                    if len(rows):
+                        step_noise[rows, :, step] = noise(step_keys[rows], "normal", played[rows], count)
+                else:
+                    step_noise[:, :, step] = noise(step_keys, "normal", played, count)
+        return FlowNoise(*(part.flatten(0, 1).to(like.device) for part in (start, random_step, step_noise)))
+
+    def integrate(self, velocity: Velocity, drawn: FlowNoise, temperature: float, greedy: bool) -> FlowDraw:
+        """Return n draws. Nothing here waits for the device or depends on a tensor's value, so it can be graphed."""
+        x = drawn.start
+        path = [x]
+        log_prob = torch.zeros_like(x[self._played])
         for step in range(self._steps):
-            t = torch.full((len(x),), 1 - step / self._steps, device=x.device)
-            following, normal = self._step(velocity, x, t, temperature)
+            time = self._time(step, x)
+            u = velocity(x, time).float()
+            following = x - (1 / self._steps) * u
             if not greedy:
-                jolt = noise(stream(keys, 3 + step), "normal", like[self._real], count).flatten(0, 1)
-                drawn = normal.loc + normal.scale * jolt
-                random = ((random_step == step) | (self._method == "noise"))[:, None, None]
-                following[self._real] = drawn.where(random, following[self._real])
-                log_prob += normal.log_prob(drawn).where(random, 0.0)
-            path.append(x := following)
-        choice = torch.stack(path, 1)
-        if self._method == "sde":  # the one random step: before, after, and its time
-            rows, time = torch.arange(len(x), device=x.device), (1 - random_step / self._steps)[:, None, None]
-            choice = torch.stack([choice[rows, random_step], choice[rows, random_step + 1], time.expand_as(x)], 1)
-        return x.unflatten(0, (-1, count)), choice.unflatten(0, (-1, count)), log_prob
+                normal = self.step_distribution(x, u, time, temperature)
+                disturbed = normal.loc + normal.scale * drawn.step_noise[:, step]
+                step_log_prob = normal.log_prob(disturbed)
+                if self._method == "sde":
+                    is_random = (drawn.random_step == step)[:, None, None]
+                    disturbed = disturbed.where(is_random, following[self._played])
+                    step_log_prob = step_log_prob.where(is_random, 0.0)
+                following[self._played] = disturbed
+                log_prob += step_log_prob
+            x = following
+            path.append(x)
+        return FlowDraw(x, self._choice(torch.stack(path, 1), drawn.random_step), log_prob)
 
     def score(self, velocity: Velocity, choice: Tensor, temperature: float) -> Score:
-        """The start's density does not depend on the weights, and is left out."""
-        times = [choice[:, 2, 0, 0]]
-        if self._method == "noise":
-            times = [torch.full_like(choice[:, 0, 0, 0], 1 - step / self._steps) for step in range(self._steps)]
-        normals = [self._step(velocity, choice[:, step], t, temperature)[1] for step, t in enumerate(times)]
-        log_probs = [normal.log_prob(choice[:, step + 1][self._real]) for step, normal in enumerate(normals)]
-        return Score(torch.stack(log_probs).sum(0), torch.stack([normal.entropy() for normal in normals]).mean(0))
-
-    def _step(self, velocity: Velocity, x: Tensor, t: Tensor, temperature: float) -> tuple[Tensor, Normal]:
-        """The plain Euler step, and the distribution of a random one."""
-        u, delta = velocity(x, t).float(), 1 / self._steps
-        plain = x - delta * u
-        x, u, t = x[self._real], u[self._real], t[:, None, None]
+        """Return the density of one choice for each row. The start's is left out: no weight affects it."""
         if self._method == "sde":
-            sigma = temperature * self._level * (t / (1 - t).clamp(min=delta)).sqrt()
+            times = [choice[:, 2, 0, 0]]
+        else:
+            times = [self._time(step, choice) for step in range(self._steps)]
+        normals = []
+        for step, time in enumerate(times):
+            x = choice[:, step]
+            normals.append(self.step_distribution(x, velocity(x, time).float(), time, temperature))
+        log_probs = [normal.log_prob(choice[:, step + 1][self._played]) for step, normal in enumerate(normals)]
+        entropies = [normal.entropy() for normal in normals]
+        return Score(torch.stack(log_probs).sum(0), torch.stack(entropies).mean(0))
+
+    def step_distribution(self, x: Tensor, u: Tensor, time: Tensor, temperature: float) -> Normal:
+        """Return where a random step from `x` with velocity `u` may land, over [n, horizon, size]."""
+        x = x[self._played]
+        u = u[self._played]
+        t = time[:, None, None]
+        delta = 1 / self._steps
+        if self._method == "sde":
+            sigma = temperature * self._noise_level * (t / (1 - t).clamp(min=delta)).sqrt()
             mean = x - delta * u - sigma**2 * delta * (x + (1 - t) * u) / (2 * t)
-            return plain, Normal(mean, (sigma * math.sqrt(delta)).expand_as(x), validate_args=False)
+            return Normal(mean, (sigma * math.sqrt(delta)).expand_as(x), validate_args=False)
+
         with torch.autocast(x.device.type, enabled=False):
-            share = (self.log_variance(torch.cat([x, u.detach(), t.expand(*x.shape[:2], 1)], -1)).tanh() + 1) / 2
-        low, high = _DEVIATIONS
-        return plain, Normal(x - delta * u, temperature * low * (high / low) ** share, validate_args=False)
+            inputs = torch.cat([x, u.detach(), t.expand(*x.shape[:2], 1)], -1)
+            share = (self.log_variance(inputs).tanh() + 1) / 2
+        deviation = temperature * _MIN_DEVIATION * (_MAX_DEVIATION / _MIN_DEVIATION) ** share
+        return Normal(x - delta * u, deviation, validate_args=False)
+
+    def _time(self, step: int, rows: Tensor) -> Tensor:
+        return torch.full((len(rows),), 1 - step / self._steps, device=rows.device)
+
+    def _choice(self, path: Tensor, random_step: Tensor) -> Tensor:
+        if self._method == "noise":
+            return path
+        rows = torch.arange(len(path), device=path.device)
+        before = path[rows, random_step]
+        after = path[rows, random_step + 1]
+        time = 1 - random_step / self._steps
+        return torch.stack([before, after, time[:, None, None].expand_as(before)], 1)

@@ -1,4 +1,4 @@
-"""How a checkpoint fits LIBERO. lerobot records no robot, so that is read from names and statistics."""
+"""How a checkpoint fits LIBERO. lerobot and openpi record no robot, so that is read from names and statistics."""
 
 import re
 from collections.abc import Mapping
@@ -9,63 +9,73 @@ from vla_rl._support.errors import UserError, check_choice
 from vla_rl.policies._source import Source
 from vla_rl.types import LIBERO_ACTIONS, ActionSpec
 
-STATE, ACTION = "observation.state", "action"
-STATE_SIZE = 8
+STATE = "observation.state"
+ACTION = "action"
+STATE_SIZE = 8  # the hand's position and rotation vector, then the two fingers
 Statistics = Mapping[str, Mapping[str, Tensor]]  # feature: {"mean": [size], ...}
 
-_CAMERAS = dict.fromkeys(("image", "agentview", "agentview_image", "base_0_rgb"), "agentview")
-_CAMERAS |= dict.fromkeys(("image2", "wrist", "wrist_image", "robot0_eye_in_hand_image", "left_wrist_0_rgb"), "wrist")
+_CAMERAS = {
+    "image": "agentview",
+    "agentview": "agentview",
+    "agentview_image": "agentview",
+    "base_0_rgb": "agentview",
+    "image2": "wrist",
+    "wrist": "wrist",
+    "wrist_image": "wrist",
+    "robot0_eye_in_hand_image": "wrist",
+    "left_wrist_0_rgb": "wrist",
+}
 _SUITES = ("libero_spatial", "libero_object", "libero_goal", "libero_10", "libero_90")
 _OVERRIDE = "set policy.trust_statistics=true"
 
 
 def map_cameras(features: list[str], renamed: Mapping[str, str], asked: object) -> dict[str, str]:
-    """The camera behind each image feature that is fed, in the checkpoint's order. `renamed` is its rename map."""
+    """Return the camera behind each image feature that is fed, in the checkpoint's order.
+
+    `renamed` is the checkpoint's rename map, and `asked` the user's `policy.cameras`.
+    """
     features = [feature for feature in features if not _short(feature).startswith("empty_camera")]
     if asked is not None:
-        if not (asked and isinstance(asked, Mapping) and all(isinstance(name, str) for name in asked.values())):
-            raise UserError(f"policy.cameras must be a mapping, as in {_example(features)}, not {asked!r}.")
-        for name in asked:
-            check_choice("camera of the checkpoint", name, map(_short, features))
-        return {feature: asked[_short(feature)] for feature in features if _short(feature) in asked}
-    recorded = {feature: name for name, feature in renamed.items() if feature in features}
-    views = {}
+        return _asked_cameras(features, asked)
+
+    name_in_data = {feature: name for name, feature in renamed.items() if feature in features}
+    cameras = {}
     for feature in features:
-        name = _short(recorded.get(feature, feature))
+        name = _short(name_in_data.get(feature, feature))
+        left_empty = (
+            bool(name_in_data) and feature not in name_in_data
+        )  # a base model's slot that the data never filled
         if name in _CAMERAS:
-            views[feature] = _CAMERAS[name]
-        elif feature in recorded or not recorded:  # or else it is a base model's slot, which the data left empty
+            cameras[feature] = _CAMERAS[name]
+        elif not left_empty:
             raise UserError(
                 f"The checkpoint reads the camera {name}, which the environment lacks. Say which of "
                 f"{', '.join(map(_short, features))} get which frames, as in policy.cameras={_example(features)}."
             )
-    if not views:
+    if not cameras:
         raise UserError("The checkpoint reads no camera. Give one that was fine-tuned on LIBERO.")
-    return views
+    return cameras
 
 
 def check_robot(name: str, action_size: int, statistics: Statistics, trusted: bool) -> ActionSpec:
-    """The state's size is taken from its statistics: a fine-tune's config may still have the base model's."""
-    state, action = statistics.get(STATE, {}), statistics.get(ACTION, {})
-    sizes = [("actions", LIBERO_ACTIONS.size, action_size)]
-    sizes += [("actions", LIBERO_ACTIONS.size, values.numel()) for values in action.values()]
-    sizes += [("states", STATE_SIZE, values.numel()) for values in state.values()]
-    for kind, wanted, size in sizes:
-        if size != wanted:
-            raise UserError(
-                f"{name} is for another robot: its {kind} have {size} numbers, and LIBERO's have {wanted}. Give a "
-                "checkpoint that was fine-tuned on LIBERO."
-            )
+    """Return LIBERO's action spec, or refuse a checkpoint whose sizes or statistics are another robot's."""
+    state = statistics.get(STATE, {})
+    action = statistics.get(ACTION, {})
+    _check_size(name, "actions", action_size, LIBERO_ACTIONS.size)
+    for values in action.values():
+        _check_size(name, "actions", values.numel(), LIBERO_ACTIONS.size)
+    for values in state.values():  # not the config's size, which in a fine-tune may still be the base model's
+        _check_size(name, "states", values.numel(), STATE_SIZE)
     if trusted:
         return LIBERO_ACTIONS
-    # The hand points down, about half a turn about x, and the fingers open up to 4 cm in opposite directions.
-    usual = _usual(state)
-    if usual is None or not (2 < usual[3] < 4.3 and 0 < usual[6] < 0.05 and -0.05 < usual[7] < 0):
+
+    if not _shows_libero_arm(state):
         raise UserError(
             f"Nothing in the state statistics of {name} shows LIBERO's arm. Give a checkpoint that was fine-tuned on "
             f"LIBERO or, if this one was, {_OVERRIDE}."
         )
-    if any(action[key].flatten()[-1] > -0.5 for key in ("min", "q01") if key in action):
+    lowest_grippers = [action[key].flatten()[-1] for key in ("min", "q01") if key in action]
+    if any(lowest > -0.5 for lowest in lowest_grippers):
         raise UserError(
             f"The gripper command of {name} never nears -1, which opens LIBERO's gripper. Give a checkpoint that was "
             f"trained on LIBERO's own actions or, if this one was, {_OVERRIDE}."
@@ -74,28 +84,63 @@ def check_robot(name: str, action_size: int, statistics: Statistics, trusted: bo
 
 
 def trained_suites(source: Source) -> list[str]:
-    """Those in the name of the dataset that it was trained on, as in lerobot/libero_goal_image."""
-    dataset = source.json("train_config.json").get("dataset") if "train_config.json" in source.files else None
-    name = str(dataset.get("repo_id") if isinstance(dataset, dict) else "").lower()
-    runs = re.findall(r"libero((?:[_-]?(?:spatial|object|goal|long|10|90)(?![a-z0-9]))+)", name)
-    words = re.findall(r"[a-z0-9]+", " ".join(runs).replace("long", "10"))
+    """Return the suites in the name of the dataset that it was trained on, as in lerobot/libero_goal_image."""
+    if "train_config.json" not in source.files:
+        return []
+    dataset = source.json("train_config.json").get("dataset")
+    if not isinstance(dataset, dict):
+        return []
+    name = str(dataset.get("repo_id")).lower()
+    suffixes = re.findall(r"libero((?:[_-]?(?:spatial|object|goal|long|10|90)(?![a-z0-9]))+)", name)
+    words = re.findall(r"[a-z0-9]+", " ".join(suffixes).replace("long", "10"))
     return [suite for suite in _SUITES if suite.removeprefix("libero_") in words]
 
 
 def check_suites(suites: list[str], tasks: list[str]) -> None:
-    for suite in (task.partition("/")[0] for task in tasks):
-        if suites and suite in _SUITES and suite not in suites:
+    """Refuse tasks of LIBERO's other suites, if the checkpoint's `suites` are known."""
+    if not suites:
+        return
+    for task in tasks:
+        suite = task.partition("/")[0]
+        if suite in _SUITES and suite not in suites:
             raise UserError(
                 f"The checkpoint's statistics are for {' and '.join(suites)}, not {suite}. Choose other env.tasks, or "
                 f"{_OVERRIDE}."
             )
 
 
-def _usual(statistics: Mapping[str, Tensor]) -> Tensor | None:
+def typical_value(statistics: Mapping[str, Tensor]) -> Tensor | None:
+    """Return a feature's mean, or else the middle of its narrowest recorded range."""
     for low, high in (("mean", "mean"), ("q10", "q90"), ("q01", "q99"), ("min", "max")):
         if low in statistics and high in statistics:
             return (statistics[low] + statistics[high]).flatten() / 2
     return None
+
+
+def _asked_cameras(features: list[str], asked: object) -> dict[str, str]:
+    if not asked or not isinstance(asked, Mapping) or not all(isinstance(name, str) for name in asked.values()):
+        raise UserError(f"policy.cameras must be a mapping, as in {_example(features)}, not {asked!r}.")
+    for name in asked:
+        check_choice("camera of the checkpoint", name, map(_short, features))
+    return {feature: asked[_short(feature)] for feature in features if _short(feature) in asked}
+
+
+def _check_size(name: str, kind: str, size: int, wanted: int) -> None:
+    if size != wanted:
+        raise UserError(
+            f"{name} is for another robot: its {kind} have {size} numbers, and LIBERO's have {wanted}. Give a "
+            "checkpoint that was fine-tuned on LIBERO."
+        )
+
+
+def _shows_libero_arm(state: Mapping[str, Tensor]) -> bool:
+    """The hand points down, about half a turn about x, and the fingers open up to 4 cm in opposite directions."""
+    typical = typical_value(state)
+    if typical is None:
+        return False
+    turn_about_x = float(typical[3])
+    left_finger, right_finger = typical[6:].tolist()
+    return 2 < turn_about_x < 4.3 and 0 < left_finger < 0.05 and -0.05 < right_finger < 0
 
 
 def _short(feature: str) -> str:

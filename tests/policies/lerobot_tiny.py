@@ -1,5 +1,16 @@
-"""What lerobot's own pipeline does with a checkpoint."""
+"""What lerobot's own pipeline does with a checkpoint. A test module that imports this is skipped without lerobot."""
 
+# ruff: noqa: E402
+import gc
+import importlib.util
+import os
+
+import pytest
+
+if os.environ.get("VLA_RL_TEST_LEROBOT") != "required" and not importlib.util.find_spec("lerobot"):
+    pytest.skip("lerobot is not installed: run scripts/setup-lerobot, and use its pytest", allow_module_level=True)
+
+gc.disable()  # lerobot imports every one of its models, and each collection would walk them all again
 import numpy as np
 import torch
 from lerobot.configs import PreTrainedConfig
@@ -10,18 +21,21 @@ from lerobot.processor.env_processor import LiberoProcessorStep
 from scipy.spatial.transform import Rotation
 from transformers import SmolVLMConfig, SmolVLMForConditionalGeneration
 
-from vla_rl._gpu_check.lerobot_models import SMALL_SIDE, write_backbone
+from vla_rl._gpu_check import lerobot_models as models
 from vla_rl.types import Observation
+
+gc.freeze()
+gc.enable()
 
 
 def save_backbone(folder):
     """A SmolVLM with weights, which lerobot's loader reads before it replaces them."""
-    write_backbone(folder)
+    models.write_backbone(folder)
     SmolVLMForConditionalGeneration(SmolVLMConfig.from_pretrained(folder)).save_pretrained(folder)
     return folder
 
 
-def scene(texts, side=SMALL_SIDE):
+def scene(texts, side=models.SMALL_SIDE):
     """One moment, as lerobot's LIBERO environment reports it and as ours does."""
     rng, rows = np.random.default_rng(0), len(texts)
     official = rng.integers(256, size=(2, rows, side, side, 3), dtype=np.uint8)  # upside down

@@ -1,28 +1,17 @@
-import gc
-import importlib.util
 import json
 import os
 import shutil
 
+import lerobot_tiny as tiny
 import numpy as np
 import pytest
 import torch
 from contract import TEXTS, Contract, observe, update
+from lerobot_tiny import models
 from safetensors.torch import load_file, save_file
 
 from vla_rl import UserError
 from vla_rl.checkpoint import export_policy, load_policy
-
-if os.environ.get("VLA_RL_TEST_LEROBOT") != "required" and not importlib.util.find_spec("lerobot"):
-    pytest.skip("lerobot is not installed: run scripts/setup-lerobot, and use its pytest", allow_module_level=True)
-
-gc.disable()  # lerobot imports every one of its models, and each collection would walk them all again
-import lerobot_tiny as tiny  # noqa: E402
-
-from vla_rl._gpu_check import lerobot_models as models  # noqa: E402
-
-gc.freeze()
-gc.enable()
 
 KINDS = ["smolvla", "pi0", "pi05"]
 IMAGES = "observation.images."
@@ -38,6 +27,7 @@ VARIANTS = {
         | {"renamed": RENAMED, "empty_cameras": 1, "add_image_special_tokens": True, "prefix_length": 80}
         | {"num_vlm_layers": 4, "num_expert_layers": 2, "self_attn_every_n_layers": -1},
     ),
+    "smolvla with self-attention only": ("smolvla", {"attention_mode": "self_attn"}),
     "smolvla in bfloat16": ("smolvla", {"load_vlm_weights": True}),
     "pi05 in bfloat16": ("pi05", {"dtype": torch.bfloat16}),
 }
@@ -96,7 +86,7 @@ class TestContract(Contract):
     @pytest.fixture(params=["smolvla sde", "smolvla noise", "pi0 sde", "pi05 noise"])
     def make(self, request, saved):
         kind, flow = request.param.split()
-        return lambda: load_policy(saved(kind), flow=flow)
+        return lambda **settings: load_policy(saved(kind), flow=flow, **settings)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -106,6 +96,20 @@ def test_greedy_actions_equal_lerobots(saved, variant):
     np.testing.assert_allclose(greedy(policy), reference.act(*tiny.scene(TEXTS)), atol=tolerance)
     theirs = reference.policy.state_dict()
     assert all(tensor.dtype == theirs[name].dtype for name, tensor in policy.state_dict().items())
+
+
+def test_frames_are_scaled_as_the_checkpoints_normalizer_says(edited):
+    def scale_frames(file):
+        file["steps"][-1]["config"]["norm_map"]["VISUAL"] = "MEAN_STD"
+
+    folder = edited("smolvla", "policy_preprocessor.json", scale_frames)
+    unscaled = greedy(load_policy(folder))
+    (path,) = folder.glob("policy_pre*.safetensors")
+    statistics = {f"{IMAGES}image.mean": torch.full((3, 1, 1), 0.4), f"{IMAGES}image.std": torch.full((3, 1, 1), 2.0)}
+    save_file({name: tensor.clone() for name, tensor in load_file(path).items()} | statistics, path)
+    scaled = greedy(load_policy(folder))
+    assert np.abs(scaled - unscaled).max() > 1e-3
+    np.testing.assert_allclose(scaled, tiny.Reference(folder).act(*tiny.scene(TEXTS)), atol=2e-5)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -138,7 +142,7 @@ def test_lerobot_plays_an_export_as_it_was_trained(saved, tmp_path, kind, settin
     assert np.abs(greedy(policy) - before).max() > 1e-2
     np.testing.assert_allclose(tiny.Reference(out).act(*tiny.scene(TEXTS)), greedy(policy), atol=1e-4)
     np.testing.assert_allclose(greedy(load_policy(out)), greedy(policy), atol=1e-4)
-    assert sorted(os.listdir(out)) == sorted(os.listdir(saved(kind)))
+    assert set(os.listdir(out)) == {*os.listdir(saved(kind)), "README.md"}
 
 
 @pytest.mark.parametrize("variant", [*KINDS, "smolvla with every option"])
@@ -172,7 +176,7 @@ def test_by_default_the_prefix_is_frozen_and_read_once(saved, kind):
 @pytest.mark.parametrize(("kind", "lora"), [("smolvla", None), ("pi0", 2)])
 def test_it_learns_in_bfloat16(saved, kind, lora):
     policy = load_policy(saved(kind), dtype="bfloat16", lora=lora, freeze_backbone=False)
-    assert policy.prepare_inputs(observe(policy, [0]))["features"].itemsize == 2
+    assert policy.prepare_inputs(observe(policy, [0]))["image_tokens"].itemsize == 2
     metrics, changes = update(policy, [1.0], learning_rate=2e-4)
     assert metrics["ratio_gap"] < 0.05 and changes[0] > 0
 
@@ -200,7 +204,7 @@ def test_pi05_at_full_size_has_the_published_number_of_parameters(tmp_path):
     policy = load_policy(tmp_path, "meta")
     assert policy.checkpoint_parameters - 257_152 * 2048 == 3_616_757_520  # its release stores the embeddings once
     assert sum(part.numel() for part in policy.rl_parameters()) == 430_098_464
-    assert "lacks policy_preprocessor.json" in policy._conventions()["open"]
+    assert "lacks policy_preprocessor.json" in policy.conventions()["open"]
 
 
 def test_a_whole_chunk_is_not_played_open_loop_unasked(edited):
@@ -213,7 +217,7 @@ def test_unknown_cameras_need_a_mapping(saved, edited):
     folder = edited(variant, "policy_preprocessor.json", lambda file: file["steps"].pop(0))
     with pytest.raises(UserError, match=r"camera camera1, which the environment lacks.*policy\.cameras="):
         load_policy(folder)
-    assert "camera1" in load_policy(folder, "meta")._conventions()["open"]
+    assert "camera1" in load_policy(folder, "meta").conventions()["open"]
     mapped = load_policy(folder, cameras={"camera2": "agentview", "camera1": "wrist"})
     np.testing.assert_array_equal(greedy(mapped), greedy(load_policy(saved(variant))))
 
@@ -288,7 +292,14 @@ def test_a_bad_checkpoint_is_refused_with_its_cause(edited, pattern, change, mes
 
 @pytest.mark.parametrize(
     "setting",
-    [{"horizon": 7}, {"flow": "ode"}, {"flow_steps": 0}, {"cameras": ["wrist"]}, {"backbone": "a/b"}],
+    [
+        {"horizon": 7},
+        {"flow": "ode"},
+        {"flow_steps": 0},
+        {"cameras": ["wrist"]},
+        {"backbone": "a/b"},
+        {"chunk_size": 5},
+    ],
     ids=str,
 )
 def test_a_bad_setting_is_named(saved, setting):

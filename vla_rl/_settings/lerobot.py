@@ -24,3 +24,10 @@ class LeRobotSettings(Settings):
     trust_statistics: bool = setting(False, "accept statistics of another suite, or that are unlike LIBERO's")
     tokenizer: str | None = setting(None, "the tokenizer's folder or hub id")
     backbone: str | None = setting(None, "SmolVLA only: the folder or hub id that has the SmolVLM's config.json")
+    cuda_graphs: bool = setting(True, "on a GPU, replay the denoising loop as one CUDA graph")
+    prefix_cache_gb: float | None = setting(
+        None, "device memory for the frozen language model's results; by default a quarter of a GPU's", high=10_000
+    )
+    chunk_size: int | None = setting(None, "openpi only: the action_horizon of its training", low=1, high=MAX_CHUNK)
+    norm_stats: str | None = setting(None, "openpi only: the norm_stats.json that it was trained with")
+    state_in_prompt: bool = setting(False, "openpi's pi0.5 only: it was trained with discrete_state_input")

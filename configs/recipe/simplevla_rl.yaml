@@ -12,11 +12,11 @@ algorithm:
   mixed_groups_only: true
   learning_rate: 5.0e-6
   epochs: 1
-  minibatch_size: 128
+  minibatch_episodes: 128  # 4 optimiser steps an iteration
   clip_low: 0.2
   clip_high: 0.28
   ratio: token
   temperature: 1.6
-  length_normalised: false
+  length_normalised: true  # the released code averages within each episode
   dual_clip: null
   max_kl: null

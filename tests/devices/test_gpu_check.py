@@ -1,0 +1,87 @@
+"""scripts/gpu-check as a user without a GPU runs it. on_second_device/planted_faults.py makes each check fail."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from vla_rl._gpu_check import plan
+from vla_rl._gpu_check.__main__ import main
+
+SCRIPT = Path(__file__).parents[2] / "scripts" / "gpu-check"
+# A Python that has torch, transformers and peft, and neither vla-rl nor its other dependencies.
+BARE_PYTHON = """
+import importlib.metadata, sys
+
+for name in "av gymnasium h5py hydra imageio matplotlib msgpack mujoco numba omegaconf pandas pyarrow scipy".split():
+    sys.modules[name] = None
+find = importlib.metadata.Distribution.from_name
+importlib.metadata.Distribution.from_name = lambda name: find("not-installed" if name == "vla-rl" else name)
+"""
+# Stands in for a worker. It passes each check, but dies in the one that is named, or before the first.
+DYING_WORKER = """#!{python}
+import json, os, pathlib, sys
+
+scratch, device, *names = sys.argv[4:]
+if {victim!r} is None:
+    sys.exit("ModuleNotFoundError: No module named 'torch'")
+folder = pathlib.Path(scratch, "outcomes")
+folder.mkdir()
+for name in names:
+    if name == {victim!r}:
+        print("an illegal memory access", file=sys.stderr, flush=True)
+        os.kill(os.getpid(), 9)
+    (folder / f"{{name}}.json").write_text(json.dumps(dict(passed=True, detail="", seconds=0, error=float("nan"))))
+"""
+
+
+def test_it_passes_with_only_torch_transformers_and_peft(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(BARE_PYTHON)
+    only = "mini,oft,openvla.save_and_load,vlm.save_and_load,ranks,warp"
+    done = subprocess.run(
+        [SCRIPT, "out=a report", "device=second", f"only={only}"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    report = (tmp_path / "a report" / "report.md").read_text()
+    assert done.returncode == 0, report
+    checks = json.loads((tmp_path / "a report" / "result.json").read_text())["checks"]
+    not_run = {name for name, check in checks.items() if check["passed"] is None}
+    assert not_run == {"mini.speed", "oft.speed", "ranks", "warp"}
+    assert "msgpack" in checks["ranks"]["detail"]
+    assert "13 passed, 0 failed, 4 not run" in report
+
+
+@pytest.mark.parametrize(("victim", "failed"), [("oft.updates", {"oft.updates"}), (None, None)])
+def test_a_crash_fails_its_own_check_and_the_others_go_on(tmp_path, monkeypatch, victim, failed):
+    worker = tmp_path / "python"
+    worker.write_text(DYING_WORKER.format(python=sys.executable, victim=victim))
+    worker.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(worker))
+    assert main([f"out={tmp_path / 'out'}", "only=oft"]) == 1
+    checks = json.loads((tmp_path / "out" / "result.json").read_text())["checks"]
+    assert list(checks) == plan.select(["device", "oft"])
+    assert {name for name, check in checks.items() if not check["passed"]} == (failed or set(checks))
+    cause = "an illegal memory access" if victim else "No module named 'torch'"
+    assert cause in (tmp_path / "out" / "report.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("only=oftt", "Did you mean oft"),
+        ("device=tpu", "Choose from: auto, cuda, second"),
+        ("outt=x", "Did you mean out"),
+        ("out=", "needs a value"),
+        (f"out={Path(__file__).parent}", "nothing is ever overwritten"),
+        (f"out={__file__}/below", "Check the path"),
+    ],
+)
+def test_bad_words_are_refused_before_any_check(capsys, word, message):
+    assert main([word]) == 2
+    assert message in capsys.readouterr().err

@@ -1,9 +1,12 @@
-"""report.html: one file with a run's scores, curves and videos."""
+"""report.html: one file with a run's scores, curves and videos.
+
+The libraries for plots and films are imported when they are first needed.
+"""
 
 import base64
 import io
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 from importlib.resources import files
 from itertools import cycle
@@ -14,121 +17,152 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vla_rl._output.video import VideoWriter
 from vla_rl._support.files import write_text
 from vla_rl._support.ranks import leads
 
-_CLIP_HEIGHT = 160
-_MOVE_CURSOR = "this.nextSibling.lastChild.style.translate = 240 * this.currentTime / this.duration + 'px'"
 _COLOURS = ("#0969da", "#cf222e", "#1a7f37", "#8250df", "#bc4c00", "#1b7c83")
+# A clip and the plot beside it, in pixels.
+_CLIP_HEIGHT = 160
+_PLOT_WIDTH = 240
+_PLOT_MARGIN = 10
+_MAX_CLIP_ASPECT = 3
+_CLIP_SECONDS = 6
+_MOVE_CURSOR = f"this.nextSibling.lastChild.style.translate = {_PLOT_WIDTH} * this.currentTime / this.duration + 'px'"
 
 
 class Report:
-    """Every method escapes the text that it is given."""
+    """A page, built from top to bottom. Every method escapes the text that it is given."""
 
     def __init__(self, title: str) -> None:
-        self._title = title
-        self._parts: list[str] = []
+        self.title = title
+        self.parts: list[str] = []  # of HTML
 
     def heading(self, text: str) -> None:
-        self._parts.append(f"<h2>{escape(text)}</h2>")
+        """Begin a section."""
+        self.parts.append(f"<h2>{escape(text)}</h2>")
 
     def paragraph(self, text: str) -> None:
-        self._parts.append(f"<p>{escape(text)}</p>")
+        """Add a paragraph."""
+        self.parts.append(f"<p>{escape(text)}</p>")
 
     def table(self, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-        def line(tag: str, cells: Sequence[object]) -> str:
-            return f"<tr>{''.join(f'<{tag}>{escape(str(cell))}</{tag}>' for cell in cells)}</tr>"
+        """Add a table."""
+        body = "".join(_table_row("td", row) for row in rows)
+        self.parts.append(f"<table>{_table_row('th', header)}{body}</table>")
 
-        self._parts.append(f"<table>{line('th', header)}{''.join(line('td', row) for row in rows)}</table>")
-
-    def curves(self, rows: Sequence[dict[str, float]], panels: dict[str, Sequence[str]], x: str) -> None:
-        """One plot for each panel that has data: its title, and the metrics that it shows against metric `x`."""
+    def curves(self, rows: Sequence[dict[str, float]], panels: Mapping[str, Sequence[str]], x: str) -> None:
+        """Add a plot for each panel that has data. `panels` maps its title to the metrics that it shows against `x`."""
         from matplotlib.figure import Figure
 
         for title, names in panels.items():
-            series = {name: [(row[x], row[name]) for row in rows if name in row] for name in names}
-            if not any(series.values()):
+            logged = [name for name in names if any(name in row for row in rows)]
+            if not logged:
                 continue
             figure = Figure(figsize=(5, 2.8), layout="constrained")
             axes = figure.subplots()
-            for name, points in series.items():
-                if points:
-                    axes.plot(*zip(*points, strict=True), marker=".", label=name.replace("_", " "))
+            for name in logged:
+                own = [row for row in rows if name in row]
+                axes.plot([row[x] for row in own], [row[name] for row in own], marker=".", label=name.replace("_", " "))
             axes.set(title=title, xlabel=x)
             axes.grid(alpha=0.3)
             axes.legend(frameon=False)
-            figure.savefig(buffer := io.BytesIO(), format="svg")
-            self._parts.append(f'<figure><img alt="{escape(title)}" src="{_inline("image/svg+xml", buffer)}"></figure>')
+            svg = io.BytesIO()
+            figure.savefig(svg, format="svg")
+            source = _data_url("image/svg+xml", svg.getvalue())
+            self.parts.append(f'<figure><img alt="{escape(title)}" src="{source}"></figure>')
 
     def image(self, path: Path, caption: str) -> None:
-        source = _inline("image/png", io.BytesIO(path.read_bytes()))
-        self._parts.append(f'<img alt="{escape(caption)}" src="{source}" style="max-width:100%">')
+        """Add a PNG file, as wide as the page allows."""
+        source = _data_url("image/png", path.read_bytes())
+        self.parts.append(f'<img alt="{escape(caption)}" src="{source}" style="max-width:100%">')
         self.paragraph(caption)
 
+    def still(self, frame: np.ndarray, caption: str) -> None:
+        """Add one frame, uint8 [h, w, 3]."""
+        from vla_rl._output.media import encode_still
+
+        image = f'<img alt="{escape(caption)}" src="{_data_url("image/png", encode_still(frame))}">'
+        self.parts.append(f"<figure>{image}<figcaption>{escape(caption)}</figcaption></figure>")
+
     def video(self, frames: np.ndarray, fps: int, caption: str) -> None:
-        self._parts.append(f"<figure>{_video(frames, fps)}<figcaption>{escape(caption)}</figcaption></figure>")
+        """Add a film of uint8 [T, h, w, 3]."""
+        from vla_rl._output.media import encode_film
+
+        video = _video_tag(encode_film(frames, fps))
+        self.parts.append(f"<figure>{video}<figcaption>{escape(caption)}</figcaption></figure>")
 
     def clip(self, frames: np.ndarray, curves: dict[str, np.ndarray], caption: str) -> None:
-        """A small video beside curves that have a value, or NaN, for each of its frames."""
-        height, width = frames.shape[1:3]
-        size = (max(round(_CLIP_HEIGHT * min(width / height, 3) / 2), 1) * 2, _CLIP_HEIGHT)
-        small = np.array([np.asarray(Image.fromarray(frame).resize(size)) for frame in frames])
-        video = _video(small, int(np.clip(len(frames) / 6, 2, 30)), _MOVE_CURSOR)
-        keys = "".join(
-            f'<span style="color:{colour}">{escape(name)}</span> ' for name, colour in zip(curves, cycle(_COLOURS))
-        )
-        figcaption = f"<figcaption>{escape(caption)}<br>{keys if len(curves) > 1 else ''}</figcaption>"
-        self._parts.append(f'<figure class="clip">{video}{_plot(list(curves.values()))}{figcaption}</figure>')
+        """Add a small video beside curves that have a value, or NaN, for each of its frames."""
+        from vla_rl._output.media import encode_clip
+
+        aspect = min(frames.shape[2] / frames.shape[1], _MAX_CLIP_ASPECT)
+        width = 2 * max(round(_CLIP_HEIGHT * aspect / 2), 1)
+        small = np.array([np.asarray(Image.fromarray(frame).resize((width, _CLIP_HEIGHT))) for frame in frames])
+        fps = int(np.clip(len(frames) / _CLIP_SECONDS, 2, 30))
+        video = _video_tag(encode_clip(small, fps), f' ontimeupdate="{_MOVE_CURSOR}"')
+        legend = _legend(list(curves)) if len(curves) > 1 else ""
+        figcaption = f"<figcaption>{escape(caption)}<br>{legend}</figcaption>"
+        self.parts.append(f'<figure class="clip">{video}{_plot(list(curves.values()))}{figcaption}</figure>')
 
     def details(self, title: str, value: Any) -> None:
+        """Add plain data as JSON, folded away under `title`."""
         text = escape(json.dumps(value, indent=2, ensure_ascii=False))
-        self._parts.append(f"<details><summary>{escape(title)}</summary><pre>{text}</pre></details>")
+        self.parts.append(f"<details><summary>{escape(title)}</summary><pre>{text}</pre></details>")
 
     def append(self, heading: str, other: "Report") -> None:
-        """Another's parts under this heading, or nothing if it has none."""
-        if other._parts:
+        """Add another report's parts under this heading, or nothing if it has none."""
+        if other.parts:
             self.heading(heading)
-            self._parts += other._parts
+            self.parts += other.parts
 
     def write(self, out: Path) -> None:
+        """Write `out`/report.html, on the first rank."""
         if not leads():
             return
         template = Template(files("vla_rl.assets").joinpath("report.html").read_text())
-        write_text(out / "report.html", template.substitute(title=escape(self._title), body="\n".join(self._parts)))
+        write_text(out / "report.html", template.substitute(title=escape(self.title), body="\n".join(self.parts)))
 
 
-def _video(frames: np.ndarray, fps: int, on_time: str = "") -> str:
-    writer = VideoWriter(buffer := io.BytesIO(), fps, frames.shape[1], frames.shape[2], exact=False)
-    writer.write(frames)
-    writer.close()
-    follow = f' ontimeupdate="{on_time}"' * bool(on_time)
-    return f'<video controls autoplay loop muted playsinline{follow} src="{_inline("video/mp4", buffer)}"></video>'
+def _table_row(tag: str, cells: Sequence[object]) -> str:
+    html = "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in cells)
+    return f"<tr>{html}</tr>"
+
+
+def _video_tag(mp4: bytes, attributes: str = "") -> str:
+    return f'<video controls autoplay loop muted playsinline{attributes} src="{_data_url("video/mp4", mp4)}"></video>'
+
+
+def _legend(names: list[str]) -> str:
+    return "".join(
+        f'<span style="color:{colour}">{escape(name)}</span> ' for name, colour in zip(names, cycle(_COLOURS))
+    )
 
 
 def _plot(curves: list[np.ndarray]) -> str:
-    """Drawn by hand, so that the page can move the cursor with the video. A NaN leaves a gap."""
-    low, high = np.nanmin([0, *np.concatenate(curves)]), np.nanmax([1, *np.concatenate(curves)])
+    """Return an SVG that is drawn by hand, so that the page can move its cursor with the video. NaN leaves a gap."""
+    values = np.concatenate(curves)
+    low = np.nanmin([0, *values])
+    high = np.nanmax([1, *values])
 
     def y(value: float) -> str:
-        return f"{150 - 140 * (value - low) / (high - low):.1f}"
+        share = (value - low) / (high - low)
+        return f"{_CLIP_HEIGHT - _PLOT_MARGIN - (_CLIP_HEIGHT - 2 * _PLOT_MARGIN) * share:.1f}"
 
-    parts = [
-        f'<path d="M0 {y(at)}H240" stroke="#d8dee4"/><text x="-14" y="{y(at)}" dy="4">{at}</text>' for at in (0, 1)
-    ]
+    shapes = []
+    for level in (0, 1):
+        shapes.append(f'<path d="M0 {y(level)}H{_PLOT_WIDTH}" stroke="#d8dee4"/>')
+        shapes.append(f'<text x="-14" y="{y(level)}" dy="4">{level}</text>')
     for curve, colour in zip(curves, cycle(_COLOURS)):
-        joined = np.r_[False, np.isfinite(curve[:-1])]
-        points = [
-            f"{'L' if joined[index] else 'M'}{240 * (index + 0.5) / len(curve):.1f} {y(value)}h0"
-            for index, value in enumerate(curve)
-            if np.isfinite(value)
-        ]
-        parts.append(
-            f'<path d="{"".join(points)}" stroke="{colour}" stroke-width="2" stroke-linecap="round" fill="none"/>'
-        )
-    cursor = '<path d="M0 0V160" stroke="#57606a"/>'
-    return f'<svg viewBox="-20 0 264 160" role="img" aria-label="Progress">{"".join(parts)}{cursor}</svg>'
+        path = ""
+        for index in np.flatnonzero(np.isfinite(curve)):
+            command = "L" if index > 0 and np.isfinite(curve[index - 1]) else "M"
+            x = _PLOT_WIDTH * (index + 0.5) / len(curve)
+            path += f"{command}{x:.1f} {y(curve[index])}h0"  # h0 makes a lone point visible
+        shapes.append(f'<path d="{path}" stroke="{colour}" stroke-width="2" stroke-linecap="round" fill="none"/>')
+    shapes.append(f'<path d="M0 0V{_CLIP_HEIGHT}" stroke="#57606a"/>')  # the cursor, which must come last
+    view = f"-20 0 {_PLOT_WIDTH + 24} {_CLIP_HEIGHT}"
+    return f'<svg viewBox="{view}" role="img" aria-label="Progress">{"".join(shapes)}</svg>'
 
 
-def _inline(kind: str, buffer: io.BytesIO) -> str:
-    return f"data:{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+def _data_url(kind: str, data: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(data).decode()}"

@@ -30,6 +30,7 @@ _PACKAGES = (
 
 
 def check_unused(out: Path, *allowed: str) -> None:
+    """Refuse `out` unless it is new, or holds only hidden files and those that are named in `allowed`."""
     if not leads():  # by now the first rank may have written here
         return
     if out.is_file():
@@ -40,6 +41,7 @@ def check_unused(out: Path, *allowed: str) -> None:
 
 
 def versions() -> dict[str, str]:
+    """Return the versions of Python, and of those packages that results depend on and that are installed."""
     found = {"python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(PackageNotFoundError):
@@ -48,19 +50,18 @@ def versions() -> dict[str, str]:
 
 
 def hardware() -> str:
-    names = [platform.processor() or platform.machine()]
+    """Return the processor, its cores and the system, in a line."""
+    processor = platform.processor() or platform.machine()
     with suppress(OSError):
-        names += [
-            line.partition(":")[2].strip()
-            for line in Path("/proc/cpuinfo").read_text().splitlines()
-            if "model name" in line
-        ]
-    return f"{names[-1]}, {os.cpu_count()} cores, {platform.system()}"
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if "model name" in line:
+                processor = line.partition(":")[2].strip()
+    return f"{processor}, {os.cpu_count()} cores, {platform.system()}"
 
 
 def write_result(out: Path, command: str, result: dict[str, Any]) -> dict[str, Any]:
-    """result.json is written last, so it marks a finished run."""
-    result = {"format": RESULT_FORMAT, "command": command} | result | {"versions": versions(), "hardware": hardware()}
+    """Write `out`/result.json, and return what it holds. Call this last: the file marks a finished run."""
+    result = {"format": RESULT_FORMAT, "command": command, **result, "versions": versions(), "hardware": hardware()}
     if leads():
         write_json(out / "result.json", result)
     return result

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from vla_rl._settings.fields import MAX_SEED, PathLike, Settings, setting
+from vla_rl._settings.train import TRACKERS
 
-TRACKERS = ("tensorboard", "wandb")
 ORIENTATIONS = ("upright", "mirrored", "upside_down", "rotated")
 
 

@@ -11,6 +11,5 @@ from vla_rl.data._lerobot.writer import LeRobotWriter as LeRobotWriter
 from vla_rl.data._recording import Recording
 from vla_rl.data._sources import read_episodes
 
-FORMAT = CURATION_FORMAT  # TRANSITIONAL
 
 __all__ = ["Recording", "read_episodes"]

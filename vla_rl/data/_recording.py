@@ -51,10 +51,6 @@ class Recording:
     conventions: Conventions | None = None
     """What its actions mean and which scene it shows, if the source records that."""
 
-    @property
-    def _conventions(self) -> Conventions | None:  # TRANSITIONAL
-        return self.conventions
-
     @cached_property
     def length(self) -> int:
         """The number of frames."""

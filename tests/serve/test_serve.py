@@ -25,7 +25,8 @@ from vla_rl.checkpoint import load_policy
 from vla_rl.evaluate import evaluation_specs
 from vla_rl.remote import RemotePolicy
 from vla_rl.rollout import collect
-from vla_rl.serve import _Batcher, serve
+from vla_rl.serve import serve
+from vla_rl.serve._batching import Batcher
 from vla_rl.sim.expert import ScriptedExpert
 from vla_rl.steering import Steered
 from vla_rl.types import LIBERO_ACTIONS, Observation, Sample
@@ -59,9 +60,9 @@ class Served:
 
     def __init__(self, stack, monkeypatch, policy, **settings):
         self._stack, self.said, batchers = stack, [], queue.SimpleQueue()
-        run = _Batcher.run
-        monkeypatch.setattr("vla_rl.serve.say", self.said.append)
-        monkeypatch.setattr(_Batcher, "run", lambda batcher: batchers.put(batcher) or run(batcher))
+        run = Batcher.run
+        monkeypatch.setattr("vla_rl.serve._serve.say", self.said.append)
+        monkeypatch.setattr(Batcher, "run", lambda batcher: batchers.put(batcher) or run(batcher))
         self._thread = threading.Thread(target=serve, args=(policy,), kwargs={"port": 0} | settings, daemon=True)
         self._thread.start()
         self.inbox = batchers.get(timeout=20).inbox
@@ -229,7 +230,9 @@ def test_the_wire_format_is_the_stock_clients_byte_for_byte(openpi, expression):
 @pytest.mark.parametrize("shape", [(256, 256, 3), (120, 160, 3), (301, 200, 3)])
 def test_our_client_prepares_frames_as_the_stock_client_does(served, openpi, monkeypatch, shape):
     spy = Spy(image_size=None)
-    monkeypatch.setattr("vla_rl.serve.pack", lambda value: pack({} if "vla_rl" in value else value))  # as openpi's
+    monkeypatch.setattr(
+        "vla_rl.serve._server.pack", lambda value: pack({} if "vla_rl" in value else value)
+    )  # as openpi's
     server = served(spy)
     frames = np.random.default_rng(0).integers(256, size=(1, *shape), dtype=np.uint8)
     obs = Observation(dict.fromkeys(CAMERAS, frames), np.zeros((1, 8)), ["go"], np.zeros((1, 2), int))

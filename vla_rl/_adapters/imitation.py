@@ -62,9 +62,9 @@ class Imitator:
         return loss.float()
 
     def try_once(self, obs: Observation, actions: np.ndarray) -> None:
-        """Refuse a faulty `imitation_loss` now. The weights and torch's generators are left as they were."""
+        """Refuse a faulty `imitation_loss` now. No gradient is taken, and torch's generators are put back."""
         devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-        with torch.no_grad(), torch.random.fork_rng(devices):
+        with torch.random.fork_rng(devices):
             self.loss(self.prepare(obs), actions, during_rl=True)
 
 

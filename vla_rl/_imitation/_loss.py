@@ -9,8 +9,8 @@ from torch import Tensor
 
 from vla_rl._adapters.imitation import Imitator
 from vla_rl._distributed import sharding
+from vla_rl._nn.microbatch import microbatches
 from vla_rl._support import ranks
-from vla_rl.algorithms._batch import microbatches
 from vla_rl.data import Frames
 from vla_rl.types import Observation
 

@@ -17,8 +17,8 @@ from vla_rl._adapters.policy import features_of, policy_traits, try_policy
 from vla_rl._adapters.reward import RewardAdapter
 from vla_rl._distributed import sharding
 from vla_rl._imitation import demonstrations
-from vla_rl._learning._resources import Resources
 from vla_rl._learning._state import pack_states, unpack_states
+from vla_rl._nn.resources import Resources
 from vla_rl._support import ranks
 from vla_rl._support.errors import UserError
 from vla_rl._support.files import exclusive

@@ -8,11 +8,12 @@ import pytest
 import torch
 
 from vla_rl import UserError
+from vla_rl._imitation._loss import chunk_targets
 from vla_rl.checkpoint import load_policy
 from vla_rl.cli import main
 from vla_rl.data import LeRobotWriter, _frames, read_episodes
 from vla_rl.data._layout import find_layout
-from vla_rl.policies import _mini
+from vla_rl.policies import Mini, _mini
 from vla_rl.sft import sft
 from vla_rl.types import LIBERO_ACTIONS, Observation
 
@@ -173,3 +174,75 @@ def test_memory_does_not_follow_the_number_of_images(tmp_path):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]
+
+
+def test_a_cloned_chunk_ends_with_its_episode_or_at_a_push():
+    targets = chunk_targets(np.array([0, 0, 0, 0, 1, 1]), np.array([0, 1, 0, 0, 0, 0], bool), horizon=3)
+    assert targets.counted.sum(1).tolist() == [2, 1, 2, 1, 2, 1]
+
+
+@pytest.mark.parametrize(
+    "keys", [{"cameras": 3}, {"cameras": [3]}, {"cameras": []}, {"learning_rate": False}, {"trackers": True}]
+)
+def test_a_value_of_the_wrong_type_is_named(tmp_path, keys):
+    with pytest.raises(UserError, match=f"^{next(iter(keys))} must"):
+        sft(record(tmp_path / "data"), tmp_path / "out", **keys)
+
+
+@pytest.mark.parametrize("steps", [1, 20])  # one step ends before any loss can show it
+def test_a_diverged_run_saves_no_policy(tmp_path, steps):
+    with pytest.raises(UserError, match=r"diverged.*ower learning_rate"):
+        sft(record(tmp_path / "data"), tmp_path / "out", steps=steps, learning_rate=1e30, **SMALL)
+    assert not (tmp_path / "out/checkpoint").exists()
+
+
+def limit_passes(monkeypatch, most, error=torch.OutOfMemoryError):
+    """Make passes of more than `most` frames fail, after their forward half. Return the sizes of all passes."""
+    sizes, loss_on_inputs = [], Mini.loss_on_inputs
+
+    def limited(policy, inputs, actions, during_rl):
+        sizes.append(len(actions))
+        loss = loss_on_inputs(policy, inputs, actions, during_rl)
+        if len(actions) > most(len(sizes)):
+            raise error
+        return loss
+
+    monkeypatch.setattr(Mini, "loss_on_inputs", limited)
+    return sizes
+
+
+def test_ctrl_c_keeps_what_was_learned(tmp_path, monkeypatch):
+    limit_passes(monkeypatch, lambda passes: 16 if passes < 3 else 0, KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        sft(record(tmp_path / "data"), tmp_path / "out", **SMALL)
+    assert np.isfinite(command_of(tmp_path / "out"))
+
+
+def test_running_out_of_memory_lowers_the_microbatch_and_changes_nothing_else(tmp_path, monkeypatch):
+    data = record(tmp_path / "data")
+    whole = sft(data, tmp_path / "whole", steps=4, **SMALL)
+    sizes = limit_passes(monkeypatch, lambda passes: 16 if passes < 2 else 8 if passes < 4 else 4)
+    assert sft(data, tmp_path / "parts", steps=4, **SMALL)["loss"] == pytest.approx(whole["loss"], rel=1e-5)
+    assert sizes == [16, 16, 8, 8] + [4] * 12  # the second 8 fails with the first one's gradients in place
+    assert command_of(tmp_path / "parts") == pytest.approx(command_of(tmp_path / "whole"), abs=1e-5)
+    resources = json.loads((tmp_path / "parts/resources.json").read_text())
+    assert (resources["device"], resources["precision"], resources["microbatch_size"]) == ("cpu", "float32", 4)
+    assert {"decoding", "preparing frames", "updating", "saving"} <= resources["seconds"].keys()
+
+
+def test_a_frame_that_cannot_fit_is_named(tmp_path, monkeypatch):
+    limit_passes(monkeypatch, lambda passes: 0)
+    with pytest.raises(UserError, match="out of memory on a single row"):
+        sft(record(tmp_path / "data"), tmp_path / "out", **SMALL)
+
+
+def test_the_largest_batch_takes_no_more_memory_than_a_moderate_one(tmp_path, monkeypatch):
+    data, peaks = record(tmp_path / "data"), []
+    limit_passes(monkeypatch, lambda passes: 0, KeyboardInterrupt)  # its first pass shows all that it allocates
+    for batch_size in (1024, 65_536):
+        tracemalloc.start()
+        with pytest.raises(KeyboardInterrupt):
+            sft(data, tmp_path / str(batch_size), **SMALL | {"batch_size": batch_size})
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 2 * peaks[0]

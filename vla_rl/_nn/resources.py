@@ -7,12 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from vla_rl._nn.devices import describe_placement, placement_in_words
 from vla_rl._support import ranks
 from vla_rl._support.console import duration, say
 from vla_rl._support.files import write_json
-from vla_rl.protocols import Policy
 
 _FORMAT = 1
 
@@ -26,14 +24,17 @@ class Resources:
         self._open_phases: list[str] = []
         self.expected_seconds: float | None = None
 
-    def begin(self, policy: Policy, microbatch_size: Callable[[], int | None]) -> None:
-        """Say what the policy runs on, once its update has been tried."""
-        self._policy = policy
+    def begin(self, model: object, microbatch_size: Callable[[], int | None], rows: str = "decisions") -> None:
+        """Say what `model` runs on, once its update has been tried. `rows` is what a pass counts."""
+        self._model = model
         self._microbatch_size = microbatch_size
-        found = self._describe()
-        passes = f", {found['microbatch_size']} decisions a pass" if found["microbatch_size"] else ""
-        memory = f", {found['peak_gigabytes']:.1f} GB at the peak" if found["peak_gigabytes"] else ""
-        say(f"Training on {found['device']} in {found['precision']}{passes}{memory}.")
+        placement = self._placement()
+        line = f"Training on {placement_in_words(placement)}"
+        if microbatch_size():
+            line += f"; {microbatch_size()} {rows} a pass"
+        if placement["peak_gigabytes"]:
+            line += f"; {placement['peak_gigabytes']:.1f} GB at the peak"
+        say(f"{line}.")
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -59,13 +60,19 @@ class Resources:
 
     def write(self) -> None:
         """Write the file anew."""
-        if ranks.leads():
-            times = {"expected_seconds": self.expected_seconds, "seconds": self._seconds}
-            write_json(self._path, {"format": _FORMAT} | self._describe() | times)
+        if not ranks.leads():
+            return
+        record = {
+            "format": _FORMAT,
+            **self._placement(),
+            "ranks": ranks.size(),
+            "microbatch_size": self._microbatch_size(),
+            "expected_seconds": self.expected_seconds,
+            "seconds": self._seconds,
+        }
+        write_json(self._path, record)
 
-    def _describe(self) -> dict[str, Any]:
-        assert isinstance(self._policy, torch.nn.Module)
-        weight = next(self._policy.parameters())
-        peak = torch.cuda.max_memory_allocated(weight.device) / 1e9 if weight.is_cuda else None
-        found = {"device": str(weight.device), "precision": str(weight.dtype), "peak_gigabytes": peak}
-        return found | {"microbatch_size": self._microbatch_size()}
+    def _placement(self) -> dict[str, Any]:
+        placement = describe_placement(self._model)
+        assert placement is not None  # a model that is trained has weights
+        return placement

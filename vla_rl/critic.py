@@ -10,24 +10,25 @@ from typing import Any
 import numpy as np
 import torch
 
+from vla_rl._nn.resources import Resources
 from vla_rl._output.report import Report
 from vla_rl._output.runs import CONFIG, check_unused, write_result
 from vla_rl._output.tracking import Tracker
+from vla_rl._settings.critic import CriticSettings
 from vla_rl._support.console import progress, say
-from vla_rl._support.errors import Unusable, UserError, check_choice, check_count, check_number
-from vla_rl.critics import QCritic
-from vla_rl.critics._critic import decode
-from vla_rl.critics._offline import BINS, Learner
-from vla_rl.critics._transitions import Transitions, transitions
+from vla_rl._support.errors import Unusable, UserError
+from vla_rl.critics import LEARNERS, QCritic, Transitions, read_transitions
 from vla_rl.data import Recording, find_layout, read_episodes
 from vla_rl.policies import Mini
-from vla_rl.progress._metrics import auroc
+from vla_rl.progress import auroc
+from vla_rl.types import on_host
 
 __all__ = ["train_critic"]
 
 _LOG_EVERY = 100
 _HELD_OUT = 10  # one episode in so many
 _MAX_STEPS_OF_DATA = 10_000_000  # about 6 GB of features
+_PANELS = {"Loss": ["loss"], "Mean Q": ["q"], "Q against the outcome": ["held_out_auroc"]}
 
 
 def train_critic(
@@ -35,15 +36,18 @@ def train_critic(
     data: str | os.PathLike | Sequence[str | os.PathLike],
     out: str | os.PathLike,
     *,
-    method: str = "calql",
-    steps: int = 4000,
-    discount: float = 0.95,
-    inner_discount: float = 0.9,
-    expectile: float = 0.7,
-    conservatism: float = 5.0,
-    seed: int = 0,
+    method: str = CriticSettings.method,
+    steps: int = CriticSettings.steps,
+    discount: float = CriticSettings.discount,
+    inner_discount: float = CriticSettings.inner_discount,
+    expectile: float = CriticSettings.expectile,
+    conservatism: float = CriticSettings.conservatism,
+    seed: int = CriticSettings.seed,
 ) -> dict[str, Any]:
-    """Write the critic to `out`/checkpoint. `policy` lends its frozen backbone. `discount` is for each chunk."""
+    """Train a critic on one or more data sets, write it to `out`/checkpoint, and return the result.
+
+    `policy` lends its frozen backbone. `discount` is for each chunk, and `inner_discount` for each step within one.
+    """
     out = Path(out)
     check_unused(out, CONFIG)
     if not isinstance(policy, Mini):
@@ -51,80 +55,95 @@ def train_critic(
             "A critic reads the scene through the backbone of a mini policy, and can then steer any other. "
             "Clone one on the same data and with the same horizon, and give that as policy=."
         )
-    check_choice("method", method, BINS)
-    check_count("steps", steps)
-    check_count("seed", seed, 0, 2**32 - 1)
-    check_number("discount", discount, 0, 0.999)
-    check_number("inner_discount", inner_discount, 0, 1)
-    check_number("expectile", expectile, 0.5, 0.99)
-    check_number("conservatism", conservatism)
-    recordings: list[Recording] = []
-    for source in [data] if isinstance(data, str | os.PathLike) else data:
-        episodes = read_episodes(source)
-        policy.action_spec.check(
-            find_layout(episodes, policy.cameras, policy.image_size).action_spec,
-            theirs="data's",
-            remedy="Give data of the same robot.",
-        )
-        recordings += episodes
+    settings = CriticSettings(
+        data=[data] if isinstance(data, str | os.PathLike) else data,
+        method=method,
+        steps=steps,
+        discount=discount,
+        inner_discount=inner_discount,
+        expectile=expectile,
+        conservatism=conservatism,
+        seed=seed,
+    )
+    recordings = [recording for source in settings.data or () for recording in _open(source, policy)]
 
     rng = np.random.default_rng(seed)
+    resources = Resources(out)
     with torch.random.fork_rng([]), closing(Tracker(out)) as tracker:
         torch.manual_seed(seed)
-        critic = QCritic(copy.deepcopy(policy), BINS[method])
-        parts, problems = _read(recordings, critic, discount, inner_discount)
-        order = rng.permutation(len(parts))
-        held, fitted = ([parts[index] for index in part] for part in np.split(order, [len(parts) // _HELD_OUT]))
-        learner = Learner(critic, method, discount, expectile, conservatism, rng)
-        with progress("Fitting", steps) as advance:
-            for step, metrics in enumerate(learner.train(Transitions.join(fitted), steps), 1):
+        critic = QCritic(copy.deepcopy(policy), LEARNERS[method].bins)
+        resources.begin(critic, lambda: None)
+        with resources.timing("reading"):
+            episodes, problems = _read(recordings, critic, settings)
+        shuffled = [episodes[index] for index in rng.permutation(len(episodes))]
+        held_out = shuffled[: len(episodes) // _HELD_OUT]
+        fitted = shuffled[len(held_out) :]
+        learner = LEARNERS[method](critic, settings, rng)
+        with resources.timing("updating"), progress("Fitting", steps) as advance:
+            for step, metrics in enumerate(learner.train(Transitions.join(fitted)), start=1):
                 advance(f"Q {metrics['q']:.2f}")
                 if step % _LOG_EVERY == 0 or step == steps:
-                    tracker.log(metrics | _held_out(critic, held), step)
-    critic._save(out / "checkpoint", method)
+                    tracker.log(metrics | _held_out_metrics(critic, held_out), step)
+    critic.save(out / "checkpoint", method)
 
-    successes = sum(bool(part.succeeds[0]) for part in parts)
-    result = {"method": method, "episodes": len(parts), "successes": successes, "held_out_episodes": len(held)}
-    result["held_out_auroc"] = tracker.rows[-1].get("held_out_auroc")
+    successes = sum(bool(episode.succeeds[0]) for episode in episodes)
+    summary = {
+        "method": method,
+        "episodes": len(episodes),
+        "successes": successes,
+        "held_out_episodes": len(held_out),
+        "held_out_auroc": tracker.rows[-1].get("held_out_auroc"),
+    }
     report = Report("Critic")
-    report.table([key.replace("_", " ") for key in result], [list(result.values())])
-    report.curves(
-        tracker.rows, {"Loss": ["loss"], "Mean Q": ["q"], "Q against the outcome": ["held_out_auroc"]}, "step"
-    )
+    report.table([key.replace("_", " ") for key in summary], [list(summary.values())])
+    report.curves(tracker.rows, _PANELS, x="step")
     report.write(out)
-    if successes == len(parts):
+    if successes == len(episodes):
         say("Warning: every episode succeeds, so Q has seen no bad action. Add `vla-rl demos rollouts=true`.")
+    resources.write()
+    say(resources.summary())
     say(f"Fitted {method} on {len(fitted)} episodes, into {out / 'checkpoint'}.")
-    return write_result(out, "critic", result | {"problems": problems})
+    return write_result(out, "critic", summary | {"problems": problems})
+
+
+def _open(source: str | os.PathLike, policy: Mini) -> Sequence[Recording]:
+    recordings = read_episodes(source)
+    layout = find_layout(recordings, policy.cameras, policy.image_size)
+    policy.action_spec.check(layout.action_spec, theirs="data's", remedy="Give data of the same robot.")
+    return recordings
 
 
 def _read(
-    recordings: Sequence[Recording], critic: QCritic, discount: float, inner_discount: float
+    recordings: Sequence[Recording], critic: QCritic, settings: CriticSettings
 ) -> tuple[list[Transitions], list[dict[str, str]]]:
-    parts, problems, steps = [], [], 0
+    """Return the transitions of each usable episode, and the name and problem of each other one."""
+    episodes = []
+    problems = []
+    steps = 0
     with progress("Reading", len(recordings)) as advance:
         for recording in recordings:
             try:
-                parts.append(transitions(recording, critic, discount, inner_discount))
+                episodes.append(read_transitions(recording, critic, settings.discount, settings.inner_discount))
                 steps += recording.length
             except Unusable as error:
                 problems.append({"name": recording.name, "problem": str(error)})
             if steps > _MAX_STEPS_OF_DATA:
                 raise UserError(f"A critic takes up to {_MAX_STEPS_OF_DATA:,} steps of data. Give less.")
             advance()
-    if not any(part.succeeds[0] for part in parts):
+    if not any(episode.succeeds[0] for episode in episodes):
         cause = problems[0]["problem"] if problems else "Add demonstrations to data=."
         raise UserError(f"No usable episode succeeds, so there is nothing to steer towards. {cause}")
     if problems:
         say(f"Warning: {len(problems)} episodes were unusable. result.json lists them.")
-    return parts, problems
+    return episodes, problems
 
 
 @torch.no_grad()
-def _held_out(critic: QCritic, episodes: list[Transitions]) -> dict[str, float]:
+def _held_out_metrics(critic: QCritic, episodes: list[Transitions]) -> dict[str, float]:
+    """Return how well Q tells the chunks of successes from those of failures, if there are both."""
     if not episodes:
         return {}
     data = Transitions.join(episodes)
-    values = decode(critic.twins(data.features, data.chunks[:, None])).amin(0)[:, 0]
-    score = auroc(values.cpu().numpy(), data.succeeds.cpu().numpy())
+    values = critic.twins.lower(data.features, data.chunks[:, None])[:, 0]
+    score = auroc(on_host(values), on_host(data.succeeds))
     return {} if score is None else {"held_out_auroc": score}

@@ -1,0 +1,162 @@
+"""The command: play episodes, and write those that are kept."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vla_rl._adapters.env import EnvAdapter, adapt_env
+from vla_rl._output.report import Report
+from vla_rl._output.runs import CONFIG, check_unused, write_result
+from vla_rl._output.tracking import Tracker
+from vla_rl._settings.demos import DemosSettings
+from vla_rl._support.console import progress, say
+from vla_rl._support.errors import UserError
+from vla_rl._support.files import atomic
+from vla_rl.data import LeRobotWriter
+from vla_rl.demos._actors import Disturbed, Unrolled
+from vla_rl.evaluate import MakeEnv, add_video
+from vla_rl.protocols import Actor
+from vla_rl.rollout import check_fit, collect
+from vla_rl.sim.expert import MISTAKES, MistakenExpert, ScriptedExpert
+from vla_rl.types import RESERVED_PLACEMENTS, Episode, EpisodeSpec
+
+# A task is given up once it has had this many attempts for each success, beyond a first allowance.
+_ATTEMPTS_PER_SUCCESS = 5
+_FIRST_ATTEMPTS = 20
+
+
+def record_demos(
+    expert: Actor,
+    make_env: MakeEnv,
+    out: str | os.PathLike,
+    *,
+    episodes: int = DemosSettings.episodes,
+    mistakes: int = DemosSettings.mistakes,
+    rollouts: bool = DemosSettings.rollouts,
+    disturbance: float = DemosSettings.disturbance,
+    seed: int = DemosSettings.seed,
+) -> dict[str, Any]:
+    """Write `episodes` successes of each task, from fresh placements, to `out`/dataset, and return the result.
+
+    `disturbance` is the share of the time during which the arm is pushed. A policy cloned from clean
+    demonstrations has never seen a mistake, and so cannot correct one. `mistakes` more episodes of each task go
+    wrong on purpose, and are kept with their outcome. With `rollouts`, the actor samples its own chunks, is not
+    pushed, and every episode is kept.
+    """
+    out = Path(out)
+    check_unused(out, CONFIG)
+    settings = DemosSettings(
+        episodes=episodes, mistakes=mistakes, rollouts=rollouts, disturbance=disturbance, seed=seed
+    )
+    film = Report("")
+    with closing(adapt_env(make_env())) as env, atomic(out / "dataset") as scratch:
+        if not env.cameras:
+            raise UserError("Demonstrations need a camera. Set env.cameras=[agentview,wrist].")
+        check_fit(env, expert)
+        if mistakes:
+            check_fit(env, ScriptedExpert())
+        writer = LeRobotWriter(scratch, env.action_spec, env.scene)
+        recorder = _Recorder(env, expert, writer, settings)
+        with progress("Recording", (episodes + mistakes) * len(env.tasks)) as advance:
+            for task in range(len(env.tasks)):
+                for _ in recorder.record(task):
+                    advance()
+        writer.close()
+        label = "With pushes" if disturbance and not rollouts else "Undisturbed"
+        add_video(film, env, recorder.last_spec, recorder.last_actions, label)
+
+    with closing(Tracker(out)) as tracker:
+        for attempt, metrics in enumerate(recorder.attempts):
+            tracker.log(metrics, attempt)
+    report = Report("Demonstrations")
+    rows = [[name, counts["episodes"], counts["attempts"]] for name, counts in recorder.tasks.items()]
+    report.table(["Task", "Kept", "Attempts"], rows)
+    report.append("An episode", film)
+    report.write(out)
+    totals = {"episodes": writer.episodes, "failures": recorder.failures, "frames": writer.frames}
+    in_words = ", ".join(f"{count} {name}" for name, count in totals.items() if count)
+    say(f"Recorded {in_words}, in {out / 'dataset'}")
+    return write_result(out, "demos", {**totals, "tasks": recorder.tasks, "scene": env.scene})
+
+
+class _Recorder:
+    """Plays each task's episodes, writes those that are kept, and counts."""
+
+    last_spec: EpisodeSpec
+    last_actions: np.ndarray  # [steps, A]: with `last_spec`, the expert's last kept episode, for the film
+
+    def __init__(self, env: EnvAdapter, expert: Actor, writer: LeRobotWriter, settings: DemosSettings) -> None:
+        self._env = env
+        self._writer = writer
+        self._settings = settings
+        self._actor = Unrolled(expert) if settings.rollouts else Disturbed(expert, settings.disturbance)
+        self._batch_size = env.num_envs
+        self.tasks: dict[str, dict[str, int]] = {}  # the episodes kept and the attempts, for each
+        self.attempts: list[dict[str, float]] = []  # the metrics of each
+        self.failures = 0  # among the episodes that were written
+
+    def record(self, task: int) -> Iterator[None]:
+        """Record one task, and yield after each episode that is written."""
+        yield from self._record_expert(task)
+        yield from self._record_mistakes(task)
+
+    def _record_expert(self, task: int) -> Iterator[None]:
+        name = self._env.task_names[task]
+        kept = 0
+        tried = 0
+        while kept < self._settings.episodes:
+            if tried >= _FIRST_ATTEMPTS + _ATTEMPTS_PER_SUCCESS * kept:
+                cause = f"The expert solved {name} in {kept} of {tried} tries."
+                raise UserError(f"{cause} Lower disturbance, or leave the task out.")
+            count = min(self._settings.episodes - kept, self._batch_size)
+            placements = [self._placement(task, attempt) for attempt in range(tried, tried + count)]
+            for episode in self._play(self._actor, task, placements):
+                tried += 1
+                self.attempts.append({"success": int(episode.success), "steps": int(episode.steps.sum())})
+                if episode.success or self._settings.rollouts:
+                    kept += 1
+                    self._write(episode)
+                    self.last_spec = episode.spec
+                    self.last_actions = episode.executed
+                    yield
+            self.tasks[name] = {"episodes": kept, "attempts": tried}
+
+    def _record_mistakes(self, task: int) -> Iterator[None]:
+        """The placements are dealt out among the kinds of mistake in turn."""
+        rng = np.random.default_rng([self._settings.seed, task, 0, 1])
+        placements = rng.integers(RESERVED_PLACEMENTS, size=self._settings.mistakes).tolist()
+        for index, mistake in enumerate(MISTAKES):
+            own = placements[index :: len(MISTAKES)]
+            for first in range(0, len(own), self._batch_size):
+                actor = Disturbed(MistakenExpert(mistake), self._settings.disturbance)
+                for episode in self._play(actor, task, own[first : first + self._batch_size]):
+                    self._write(episode)
+                    yield
+
+    def _placement(self, task: int, attempt: int) -> int:
+        return int(np.random.default_rng([self._settings.seed, task, attempt]).integers(RESERVED_PLACEMENTS))
+
+    def _play(self, actor: Actor, task: int, placements: list[int]) -> list[Episode]:
+        specs = [EpisodeSpec(task, seed=placement, placement=placement) for placement in placements]
+        return collect(self._env, actor, specs, keep_images=True)
+
+    def _write(self, episode: Episode) -> None:
+        """The last moment is left out, since no action follows it."""
+        is_last = np.arange(len(episode.steps)) == len(episode.steps) - 1
+        columns = {
+            "observation.state": episode.state[:-1],
+            "action": episode.trace["wanted"],
+            "executed_action": episode.executed,
+            "disturbed": episode.trace["disturbed"],
+            "next.done": is_last,
+            "next.reward": (is_last & episode.success).astype(np.float32),
+            "progress": episode.progress[:-1].astype(np.float32),
+        }
+        images = {camera: frames[:-1] for camera, frames in sorted(episode.images.items())}
+        self._writer.add(episode.instruction, columns, images)
+        if not episode.success:
+            self.failures += 1

@@ -44,6 +44,11 @@ class Model:
             return {"horizon": 10} if self.full_size else {}
         return _ONE_GPU
 
+    @property
+    def plain(self) -> dict[str, Any]:
+        """The settings under which it acts eagerly, with no adapter."""
+        return {**self.tuning, "cuda_graphs": False} if self.name in LEROBOT_MODELS else {}
+
     def open(self, device: torch.device, dtype: str = "bfloat16", **settings: Any) -> BasePolicy:
         """Return the untrained policy. `mini` has no precision but float32."""
         if self.name == "mini":

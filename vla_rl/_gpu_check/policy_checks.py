@@ -41,7 +41,7 @@ class PolicyChecks:
         needed = 5 * sum(parameter.numel() for parameter in policy.parameters())  # float32, and room to compute
         if needed > psutil.virtual_memory().available:
             raise Unavailable(f"The CPU's copy needs {needed / hardware.GIB:.0f} GiB of free host memory.")
-        reference = self.model.open(torch.device("cpu"), "float32")
+        reference = self.model.open(torch.device("cpu"), "float32", **self.model.plain)
         scene = observe(policy, [0])
         other_scene = dataclasses.replace(observe(policy, [1]), keys=scene.keys)
         drawn = reference.sample(scene, greedy=False)
@@ -157,7 +157,7 @@ class PolicyChecks:
         return algorithm.update(episodes, advantages_of(episodes), np.random.default_rng(0))
 
     def _time_acting(self) -> dict[str, hardware.Speed]:
-        """The plain loop runs the checkpoint as it was published: no adapter, and no float32 copies to train."""
+        """The plain loop runs the checkpoint as it was published: no adapter, no CUDA graph, no float32 copies."""
         obs = observe(self._policy, range(self._rows))
 
         def time(policy: BasePolicy) -> hardware.Speed:
@@ -165,7 +165,7 @@ class PolicyChecks:
 
         acting = time(self._policy)
         held = torch.cuda.memory_allocated() / hardware.GIB  # by the trained policy, which stays on the device
-        plain = time(self.model.open(self._device))
+        plain = time(self.model.open(self._device, **self.model.plain))
         hardware.release_memory()
         return {"acting": acting, "plain_acting": plain._replace(peak_gib=plain.peak_gib - held)}
 

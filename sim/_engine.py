@@ -1,31 +1,28 @@
 """What the environment and its engines say to each other."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
-from vla_rl._support.errors import UserError
-from vla_rl.sim._bundle import Bundle
-from vla_rl.sim._placement import Layout
-from vla_rl.sim._render.view import Look, View
-from vla_rl.types import on_host
+from vla_rl.sim._render.view import View
+from vla_rl.sim._scenes.bundle import Bundle
+from vla_rl.sim._scenes.starts import Start
 
-IDLE = np.array([0, 0, 0, 0, 0, 0, -1.0])
-SETTLE_STEPS = 10
+IDLE = np.array([0, 0, 0, 0, 0, 0, -1.0])  # the action that holds the arm still, with the gripper open
+SETTLE_STEPS = 10  # of that action, before an episode begins
 
 
 @dataclass(frozen=True)
-class Start:
-    """An episode's scene before it has settled."""
+class Batch:
+    """What every engine is told when it is made."""
 
-    layout: Layout
-    look: Look
-    instruction: str
-    noise_seed: int
-    official: tuple[int, int] | None = None  # the seed and draw from which LIBERO takes the fixtures' poses
+    rows: int
+    cameras: tuple[str, ...]
+    image_size: int
+    noisy: bool  # frames get the noise perturbation
+    map_rows: Callable[..., Iterable]  # `map`, or a thread pool's
 
 
 @dataclass(frozen=True)
@@ -34,10 +31,10 @@ class Reading:
 
     state: np.ndarray  # [8]
     frames: np.ndarray  # uint8 [cameras, size, size, 3]
-    sim_state: np.ndarray
+    sim_state: np.ndarray  # [1 + nq + nv]: time, qpos, qvel
     fixtures: np.ndarray  # [F, 7]
-    report: np.ndarray  # see _goals
-    steps: int = 0
+    report: np.ndarray  # see `_goals`
+    steps: int = 0  # actions that ran in this call
     success: bool = False
     diverged: bool = False
     disputed: int = 0  # the official engine's steps in which our goal check gave another verdict
@@ -46,51 +43,37 @@ class Reading:
 class Engine(Protocol):
     """A whole batch. Each call takes some of the rows, and answers for those."""
 
-    def reset(self, episodes: dict[int, tuple[Bundle, Start]]) -> dict[int, Reading]: ...
+    def reset(self, starts: dict[int, Start]) -> dict[int, Reading]:
+        """Put each of these rows at its start, settled."""
 
     def step(self, chunks: np.ndarray, allowed: dict[int, int]) -> dict[int, Reading]:
-        """Run so many of each row's actions in `chunks` [B, H, 7], stopping at success or divergence."""
+        """Run the first `allowed[row]` of each row's actions in `chunks` [B, H, 7]. Success or divergence stops it."""
 
-    def observe(self) -> dict[str, Any]: ...
+    def observe(self) -> dict[str, Any]:
+        """Return the observation of all rows."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release what it holds."""
 
 
 class Row(Protocol):
-    def reset(self, bundle: Bundle, start: Start) -> Reading: ...
+    """One scene of a `RowEngine`."""
+
+    def reset(self, start: Start) -> Reading:
+        """Go to `start`, and let the scene settle."""
 
     def step(self, actions: np.ndarray) -> Reading:
-        """Run actions [H, 7], stopping at success or divergence."""
+        """Run actions [H, 7]. Success or divergence stops it."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release what it holds."""
 
 
 class Renderer(Protocol):
-    def draw(self, bundle: Bundle, view: View) -> np.ndarray: ...
+    """Draws for all rows, from any thread."""
 
-    def close(self) -> None: ...
+    def draw(self, bundle: Bundle, view: View) -> np.ndarray:
+        """Return uint8 [cameras, size, size, 3], upright."""
 
-
-def arm_state(position: np.ndarray, quat: np.ndarray, fingers: np.ndarray) -> np.ndarray:
-    """Position, axis-angle of a wxyz quaternion, and fingers. The angle lies near pi, so it must not be wrapped."""
-    w = min(max(quat[0], -1.0), 1.0)
-    scale = 2 * math.acos(w) / math.sqrt(1 - w * w) if abs(w) < 1 else 0.0
-    return np.concatenate([position, quat[1:] * scale, fingers], dtype=np.float32)
-
-
-def names(value: str | Sequence[str] | None) -> tuple[str, ...]:
-    return (value,) if isinstance(value, str) else tuple(dict.fromkeys(value or ()))
-
-
-def checked_chunks(actions: Any, rows: int, size: int) -> np.ndarray:
-    """float64 [rows, H, size]."""
-    try:
-        chunks = np.array(on_host(actions.double()) if hasattr(actions, "detach") else actions, np.float64, order="C")
-    except (TypeError, ValueError):
-        raise UserError(f"Actions must be an array of numbers, [B, {size}] or [B, H, {size}].") from None
-    if chunks.ndim not in (2, 3) or (len(chunks), chunks.shape[-1]) != (rows, size) or not chunks.size:
-        raise UserError(f"Actions must have shape [{rows}, {size}] or [{rows}, H, {size}], not {list(chunks.shape)}.")
-    if not np.isfinite(chunks).all():
-        row = np.argwhere(~np.isfinite(chunks))[0, 0]
-        raise UserError(f"The action of row {row} holds NaN or infinity, so no row moved. Check the policy's output.")
-    return chunks.reshape(rows, -1, size)
+    def close(self) -> None:
+        """Release what it holds."""

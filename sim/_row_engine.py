@@ -5,45 +5,51 @@ from dataclasses import replace
 
 import numpy as np
 
-from vla_rl.sim._bundle import Bundle
-from vla_rl.sim._cpu_engine import CpuRow
-from vla_rl.sim._engine import Reading, Renderer, Row, Start
-from vla_rl.sim._starts import add_noise
+from vla_rl.sim._cpu.row import CpuRow
+from vla_rl.sim._engine import Batch, Reading, Renderer, Row
+from vla_rl.sim._scenes.starts import Start, add_noise
 
 
 class RowEngine:
-    def __init__(
-        self,
-        rows: int,
-        cameras: tuple[str, ...],
-        size: int,
-        noisy: bool,
-        spread: Callable,
-        official: bool,
-        renderer: str,
-    ) -> None:
-        """`spread` is `map`, or a thread pool's."""
-        self._cameras, self._noisy, self._spread = cameras, noisy, spread
-        self._renderer = _make_renderer(renderer, cameras, size) if cameras and not official else None
-        self.rows = [_official_row(cameras, size) if official else CpuRow(self._renderer) for _ in range(rows)]
-        self._episodes: dict[int, tuple[Bundle, Start]] = {}
-        self._elapsed: dict[int, int] = {}
+    """A batch of the fast engine's rows, or of LIBERO's own if `official`."""
+
+    def __init__(self, batch: Batch, official: bool, renderer: str) -> None:
+        self._batch = batch
+        self._renderer: Renderer | None = None
+        self.rows: list[Row]
+        if official:
+            from vla_rl.sim._official.row import OfficialRow
+
+            self.rows = [OfficialRow(batch.cameras, batch.image_size) for _ in range(batch.rows)]
+        else:
+            if batch.cameras:
+                self._renderer = _make_renderer(renderer, batch.cameras, batch.image_size)
+            self.rows = [CpuRow(self._renderer) for _ in range(batch.rows)]
+        self._starts: dict[int, Start] = {}
+        self._elapsed: dict[int, int] = {}  # steps, which seed the frames' noise
         self._readings: dict[int, Reading] = {}
 
-    def reset(self, episodes: dict[int, tuple[Bundle, Start]]) -> dict[int, Reading]:
-        self._episodes |= episodes
-        self._elapsed |= dict.fromkeys(episodes, 0)
-        return self._run(lambda row: self.rows[row].reset(*episodes[row]), list(episodes))
+    def reset(self, starts: dict[int, Start]) -> dict[int, Reading]:
+        """Put each of these rows at its start, settled."""
+        self._starts.update(starts)
+        self._elapsed.update(dict.fromkeys(starts, 0))
+        return self._run(lambda row: self.rows[row].reset(starts[row]), list(starts))
 
     def step(self, chunks: np.ndarray, allowed: dict[int, int]) -> dict[int, Reading]:
+        """Run the first `allowed[row]` of each row's actions."""
         return self._run(lambda row: self.rows[row].step(chunks[row, : allowed[row]]), list(allowed))
 
     def observe(self) -> dict[str, np.ndarray]:
-        readings = [self._readings[row] for row in range(len(self.rows))]
-        images = {name: np.stack([row.frames[index] for row in readings]) for index, name in enumerate(self._cameras)}
-        return images | {"state": np.array([row.state for row in readings])}
+        """Return the observation of all rows, as NumPy arrays."""
+        readings = [self._readings[row] for row in range(self._batch.rows)]
+        observation = {}
+        for index, camera in enumerate(self._batch.cameras):
+            observation[camera] = np.stack([reading.frames[index] for reading in readings])
+        observation["state"] = np.array([reading.state for reading in readings])
+        return observation
 
     def close(self) -> None:
+        """End the rows' processes, and free the renderer."""
         for row in self.rows:
             row.close()
         if self._renderer:
@@ -53,13 +59,15 @@ class RowEngine:
         def run(row: int) -> None:
             reading = work(row)
             self._elapsed[row] += reading.steps
-            if self._noisy:
-                noisy = add_noise(reading.frames, self._episodes[row][1].noise_seed, self._elapsed[row])
+            if self._batch.noisy:
+                noisy = add_noise(reading.frames, self._starts[row].noise_seed, self._elapsed[row])
                 reading = replace(reading, frames=noisy)
             self._readings[row] = reading
 
-        rows = sorted(rows, key=lambda row: self._episodes[row][0].task.name)  # its model and textures stay in cache
-        list((self._spread if len(rows) > 1 else map)(run, rows))
+        # One task after another, so that its model and textures stay in the processor's cache.
+        rows = sorted(rows, key=lambda row: self._starts[row].task.name)
+        map_rows = self._batch.map_rows if len(rows) > 1 else map
+        list(map_rows(run, rows))
         return {row: self._readings[row] for row in rows}
 
 
@@ -71,9 +79,3 @@ def _make_renderer(name: str, cameras: tuple[str, ...], size: int) -> Renderer:
     from vla_rl.sim._render.cpu import CpuRenderer
 
     return CpuRenderer(cameras, size)
-
-
-def _official_row(cameras: tuple[str, ...], size: int) -> Row:
-    from vla_rl.sim._official_engine import OfficialRow
-
-    return OfficialRow(cameras, size)

@@ -17,26 +17,28 @@ from vla_rl.sim._tier import exact_python
 
 
 class WorkerDied(UserError):
-    pass
+    """The child process ended in the middle of a call."""
 
 
 class Worker:
-    """Builds `target(*args)`, given as "module:Class", in a new interpreter, and forwards calls to it."""
+    """Builds `target(*args)`, given as "module:Class", in a new interpreter, and forwards calls to it.
+
+    The interpreter is of the exact tier if `exact`, and otherwise this process's own.
+    """
 
     def __init__(self, target: str, *args: Any, exact: bool = True) -> None:
-        """It is of the exact tier, or else of this process's."""
         python = exact_python() if exact else sys.executable
-        self._pipe, theirs = Pipe()  # an unnamed socket pair: only parent and child can write to it
+        self._pipe, child_end = Pipe()  # an unnamed socket pair: only parent and child can write to it
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the child
         self._process = subprocess.Popen(
-            [python, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
-            pass_fds=[theirs.fileno()],
+            [python, "-P", "-c", f"from {__name__} import serve; serve({child_end.fileno()})"],
+            pass_fds=[child_end.fileno()],
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,
             env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
         )
-        theirs.close()
+        child_end.close()
         try:
             self.call(target, *args)
         except BaseException:
@@ -45,22 +47,25 @@ class Worker:
 
     @property
     def pid(self) -> int:
+        """The child's process id."""
         return self._process.pid
 
     def call(self, method: str, *args: Any) -> Any:
+        """Return what the object's method returns, or raise what it raises."""
         try:
             self._pipe.send((method, args))
-            ok, value = self._pipe.recv()
+            succeeded, value = self._pipe.recv()
         except (EOFError, OSError):
             code = self._process.wait()
             self._log.seek(0)
-            last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
-            raise WorkerDied(f"The LIBERO process ended with code {code} ({last}). Run `vla-rl doctor`.") from None
-        if not ok:
+            last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise WorkerDied(f"The LIBERO process ended with code {code} ({last_line}). Run `vla-rl doctor`.") from None
+        if not succeeded:
             raise value
         return value
 
     def close(self) -> None:
+        """End the child."""
         self._process.kill()
         self._process.wait()
         self._pipe.close()
@@ -68,6 +73,7 @@ class Worker:
 
 
 def serve(descriptor: int) -> None:
+    """Answer calls in the child until the pipe closes. The first call names the class, and builds the object."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     pipe = Connection(descriptor)
     served = None
@@ -79,7 +85,8 @@ def serve(descriptor: int) -> None:
         try:
             if served is None:
                 module, _, name = method.partition(":")
-                served, value = getattr(importlib.import_module(module), name)(*args), None
+                served = getattr(importlib.import_module(module), name)(*args)
+                value = None
             else:
                 value = getattr(served, method)(*args)
             pipe.send((True, value))

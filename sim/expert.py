@@ -9,12 +9,12 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from vla_rl._support.errors import UserError
-from vla_rl.sim._bundle import Bundle, load_bundles
 from vla_rl.sim._expert import plan
 from vla_rl.sim._expert.mistakes import MISTAKES as MISTAKES
 from vla_rl.sim._expert.mistakes import Mistake
 from vla_rl.sim._expert.scene import scene_of
-from vla_rl.sim._physics import Simulator, simulator
+from vla_rl.sim._scenes.bundle import Bundle, load_bundles
+from vla_rl.sim._scenes.physics import Simulator, simulator
 from vla_rl.sim.tasks import OTHER_SIMULATORS, resolve_tasks
 from vla_rl.types import LIBERO_ACTIONS, Observation, Sample
 

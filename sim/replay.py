@@ -7,15 +7,14 @@ import functools
 import threading
 import xml.etree.ElementTree as ET
 
-import mujoco
 import numpy as np
 
 from vla_rl._support.errors import UserError
-from vla_rl.sim._bundle import Bundle, load_bundles
-from vla_rl.sim._engine import arm_state
-from vla_rl.sim._physics import fixture_bodies, simulator
+from vla_rl.sim._arrays import arm_state
 from vla_rl.sim._render.cpu import CpuRenderer
-from vla_rl.sim._render.view import Look, View
+from vla_rl.sim._render.view import Appearance, View, lit_lamps
+from vla_rl.sim._scenes.bundle import Bundle, load_bundles
+from vla_rl.sim._scenes.physics import fixture_bodies, simulator
 from vla_rl.sim.tasks import Task
 
 _building = threading.Lock()  # a scene is built once, with a progress bar
@@ -39,8 +38,7 @@ class RecordedScene:
     def draw(self, state: np.ndarray, camera: str, size: int) -> np.ndarray:
         """Return what `camera` sees in one state: uint8 [size, size, 3], upright."""
         qpos = self._qpos(state)
-        lamps = [qpos[lamp["qpos"]] >= lamp["threshold"] for lamp in self._bundle.meta["visuals"]["lamps"]]
-        view = View(qpos, self._fixtures, np.array(lamps, bool), Look())
+        view = View(qpos, self._fixtures, lit_lamps(self._bundle.meta, qpos), Appearance())
         return _renderer(camera, size).draw(self._bundle, view)[0]
 
     def arm(self, state: np.ndarray) -> np.ndarray:
@@ -57,7 +55,7 @@ class RecordedScene:
 
 def _recorded_fixtures(bundle: Bundle, model_file: str) -> np.ndarray:
     """Return the fixtures' poses [F, 7] in a recording's XML, after checking that it shows this task's scene."""
-    model: mujoco.MjModel = bundle.model
+    model = bundle.model
     try:
         root = ET.fromstring(model_file)
         bodies = {body.get("name"): body for body in root.iter("body")}

@@ -8,17 +8,19 @@ from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 
+from vla_rl._settings.envs import OTHER_SIMULATORS as OTHER_SIMULATORS
 from vla_rl._support.errors import UserError, check_choice, unknown
-from vla_rl.sim import _bddl
+from vla_rl.sim._scenes import bddl
 
 __all__ = ["PROTOCOLS", "Protocol", "Task", "resolve_tasks"]
 
-OFFICIAL_STARTS = 50
-OTHER_SIMULATORS = ("gymnasium", "robosuite", "maniskill", "isaac_lab", "isaac_gym")  # their tasks begin with these
+OFFICIAL_STARTS = 50  # for each of LIBERO's tasks
 
 
 @dataclass(frozen=True)
 class Task:
+    """One goal in one scene: LIBERO's, a user's file, or another simulator's."""
+
     name: str  # "libero_spatial/0", or the absolute path of a user's file
     instruction: str
     suite: str | None = None  # None for a user's file
@@ -30,13 +32,14 @@ class Task:
 class Protocol:
     """How a published harness runs official start k. All of them settle the scene with ten idle steps."""
 
-    step_limits: dict[str, int]
+    step_limits: dict[str, int]  # for each suite
     episodes: int  # for each task
     first_seed: int
     seed_advances: bool  # the seed is first_seed + k
     draw_advances: bool  # the draw is k, not 0: one environment is reset again and again
 
     def step_limit(self, task: Task) -> int:
+        """Return how many actions an episode may take. A user's task gets the longest suite's limit."""
         return self.step_limits[task.suite] if task.suite else max(self.step_limits.values())
 
 
@@ -49,24 +52,31 @@ PROTOCOLS = {
 
 
 def get_protocol(name: str) -> Protocol:
+    """Return the protocol of this name, or raise `UserError`."""
     check_choice("protocol", name, PROTOCOLS)
     return PROTOCOLS[name]
 
 
 def resolve_tasks(names: str | os.PathLike | Sequence[str | os.PathLike]) -> list[Task]:
-    """Tasks from suites ("libero_goal"), single tasks ("libero_goal/3", or LIBERO's file name) and .bddl paths."""
+    """Return the tasks that `names` stand for, in order and without repeats.
+
+    A name is a suite ("libero_goal"), one task ("libero_goal/3", or the suite and LIBERO's file name) or a .bddl path.
+    """
     if isinstance(names, str | os.PathLike):
         names = [names]
     if not isinstance(names, Sequence) or not names:
         raise UserError(f"tasks must name at least one task, such as libero_object/0, not {names!r}.")
-    return list(dict.fromkeys(task for name in names for task in _resolve(str(name).strip())))
+    tasks = []
+    for name in names:
+        tasks += _resolve(str(name).strip())
+    return list(dict.fromkeys(tasks))
 
 
 def _resolve(name: str) -> list[Task]:
     if name.lower().endswith(".bddl"):
         path = Path(name).expanduser().resolve()
-        text, instruction = _bddl.read(path, _table()["objects"])
-        return [Task(str(path), instruction, bddl=text)]
+        problem = bddl.read(path, _table()["objects"])
+        return [Task(str(path), problem.instruction, bddl=problem.text)]
     known = _known()
     if name.lower() in known:
         return known[name.lower()]
@@ -85,10 +95,14 @@ def _table() -> dict:
 
 @functools.cache
 def _known() -> dict[str, list[Task]]:
-    known = {
-        suite: [Task(f"{suite}/{index}", text, suite, stem) for index, (stem, text) in enumerate(rows)]
+    """Return the tasks that each lower-case name stands for. The suites come first, so that a message lists them."""
+    suites = {
+        suite: [Task(f"{suite}/{index}", instruction, suite, stem) for index, (stem, instruction) in enumerate(rows)]
         for suite, rows in _table()["suites"].items()
     }
-    for task in [task for tasks in known.values() for task in tasks]:
-        known[task.name] = known[f"{task.suite}/{task.stem}".lower()] = [task]
+    known = dict(suites)
+    for suite, tasks in suites.items():
+        for task in tasks:
+            known[task.name] = [task]
+            known[f"{suite}/{task.stem}".lower()] = [task]
     return known

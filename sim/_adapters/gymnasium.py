@@ -10,6 +10,7 @@ from vla_rl._support.errors import UserError
 
 
 def make(task: str, rows: int, views: list[str], size: int, settings: dict[str, Any]) -> VectorEnv:
+    """Return the vector environment for `task`. `settings` go to `gymnasium.make_vec`."""
     module, _, name = task.rpartition(":")
     try:
         if module:

@@ -12,14 +12,15 @@ _app: Any = None  # a process can start only one, and closing it ends the proces
 
 
 def make(task: str, rows: int, views: list[str], size: int, settings: dict[str, Any]) -> VectorEnv:
-    """`settings` change the task's config, by dotted names."""
+    """Return the vector environment for `task`. `settings` change the task's config, by dotted names."""
     global _app
     try:
         from isaaclab.app import AppLauncher
     except ImportError:
         raise UserError("Isaac Lab is not installed here. Install vla-rl into Isaac Lab's own Python.") from None
     device = f"cuda:{local_rank()}"
-    _app = _app or AppLauncher(headless=True, enable_cameras=bool(views), device=device).app
+    if _app is None:
+        _app = AppLauncher(headless=True, enable_cameras=bool(views), device=device).app
     from isaaclab_tasks.utils import parse_env_cfg  # it registers the tasks, and needs the app
 
     module, _, name = task.rpartition(":")
@@ -41,15 +42,24 @@ def make(task: str, rows: int, views: list[str], size: int, settings: dict[str, 
 
 
 class _Batch(VectorEnv):
+    """An Isaac Lab environment, with the metadata and the success flag that `GymEnv` reads."""
+
     def __init__(self, env: Any) -> None:
-        self._env, self.num_envs, self.single_action_space = env, env.num_envs, env.single_action_space
-        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_fps": 1 / env.step_dt}
-        self.metadata["max_steps"] = int(env.max_episode_length)
+        self._env = env
+        self.num_envs = env.num_envs
+        self.single_action_space = env.single_action_space
+        self.metadata = {
+            "autoreset_mode": AutoresetMode.SAME_STEP,
+            "render_fps": 1 / env.step_dt,
+            "max_steps": int(env.max_episode_length),
+        }
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        """Reset all rows from one seed."""
         return self._env.reset(seed=seed)
 
     def step(self, actions: Any) -> tuple:
+        """Run actions [B, A], and return gymnasium's five results."""
         obs, reward, terminated, truncated, extras = self._env.step(actions)
         terms = getattr(self._env, "termination_manager", None)
         if terms and "success" in terms.active_terms:  # some releases keep a term's value until the next episode ends
@@ -57,4 +67,5 @@ class _Batch(VectorEnv):
         return obs, reward, terminated, truncated, extras
 
     def close_extras(self, **kwargs: Any) -> None:
+        """Close the environment. The app lives on."""
         self._env.close()

@@ -10,6 +10,7 @@ from vla_rl._support.errors import UserError, check_choice, require
 
 
 def make(task: str, rows: int, views: list[str], size: int, settings: dict[str, Any]) -> VectorEnv:
+    """Return the vector environment for `task`. `settings` go to `gymnasium.make`."""
     require("mani_skill", "maniskill")
     import mani_skill.envs  # noqa: F401 - registers the tasks
     from mani_skill.utils.registration import REGISTERED_ENVS
@@ -17,9 +18,14 @@ def make(task: str, rows: int, views: list[str], size: int, settings: dict[str, 
     from mani_skill.vector.wrappers.gymnasium import ManiSkillVectorEnv
 
     check_choice("ManiSkill task", task, REGISTERED_ENVS)
-    arguments: dict[str, Any] = {"sim_backend": "physx_cpu", "control_mode": "pd_ee_delta_pose"}
-    arguments |= {"obs_mode": "state_dict+rgb" if views else "state_dict", "reward_mode": "normalized_dense"}
-    arguments |= {"sensor_configs": {"width": size, "height": size}} | settings
+    arguments: dict[str, Any] = {
+        "sim_backend": "physx_cpu",
+        "control_mode": "pd_ee_delta_pose",
+        "obs_mode": "state_dict+rgb" if views else "state_dict",
+        "reward_mode": "normalized_dense",
+        "sensor_configs": {"width": size, "height": size},
+        **settings,
+    }
     on_cpu = "cpu" in arguments["sim_backend"]
     if not shutil.which("nvidia-smi"):  # ManiSkill would fall back to this too, with a warning for each row
         arguments.setdefault("render_backend", "cpu")

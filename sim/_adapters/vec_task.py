@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class VecTask(Protocol):
+    """What is used of IsaacGymEnvs' class of this name."""
+
     gym: Gym
     sim: Sim
     dt: float
@@ -26,20 +28,25 @@ class VecTask(Protocol):
     reset_buf: Tensor
     progress_buf: Tensor
 
-    def zero_actions(self) -> Tensor: ...
+    def zero_actions(self) -> Tensor:
+        """Return zeros [B, A] on the task's device."""
 
-    def reset_idx(self, env_idx: Tensor) -> None: ...
+    def reset_idx(self, env_idx: Tensor) -> None:
+        """Reset these rows."""
 
-    def step(self, actions: Tensor) -> tuple[dict[str, Tensor], Tensor, Tensor, dict[str, Any]]: ...
+    def step(self, actions: Tensor) -> tuple[dict[str, Tensor], Tensor, Tensor, dict[str, Any]]:
+        """Return the observation, the reward, which rows ended, and extras."""
 
 
 def send(pipe: Any, arrays: dict[str, Any]) -> None:
+    """Send arrays or tensors, as an .npz file."""
     file = io.BytesIO()
     np.savez(file, **{name: values.cpu() if hasattr(values, "cpu") else values for name, values in arrays.items()})
     pipe.send_bytes(file.getvalue())
 
 
 def receive(pipe: Any) -> dict[str, np.ndarray]:
+    """Return the arrays that the other end sent."""
     return dict(np.load(io.BytesIO(pipe.recv_bytes()), allow_pickle=False))
 
 
@@ -54,10 +61,10 @@ def _reset(task: VecTask, seed: int) -> dict[str, Any]:
     """`VecTask.reset` resets nothing. Tasks do that within a step, for the rows that are flagged."""
     sys.modules["torch"].manual_seed(seed)
     task.reset_buf[:] = 1
-    everyone = task.reset_buf.nonzero().flatten()
+    all_rows = task.reset_buf.nonzero().flatten()
     answer = _step(task, task.zero_actions())
     if task.progress_buf.max() > 1:  # this task set its flags anew before it read them
-        task.reset_idx(everyone)
+        task.reset_idx(all_rows)
         answer = _step(task, task.zero_actions())
     return answer
 

@@ -12,7 +12,8 @@ from vla_rl.sim._expert.scene import UP, Box, Scene, Term
 _PULLING_LEAN = math.radians(75)  # any steeper, and the palm meets the handle above
 _PUSHING_LEAN = math.radians(40)
 _LOWEST_PINCH = 0.09  # above the table: any lower, and the palm would have to go through it
-_HOOK_HEIGHT, _HOOK_DEPTH = 0.018, 0.004  # of the grip site, above and behind the middle of the bar
+_HOOK_HEIGHT = 0.018  # of the grip site, above the middle of the bar
+_HOOK_DEPTH = 0.004  # and behind it
 _DOOR_LEAN = 0.25
 _GRIP_DEPTH = 0.02  # below the top of a door or a knob, which the palm then clears
 _FINGERTIP = 0.011  # from the grip site to what a finger pushes
@@ -22,34 +23,40 @@ _TURN_LEAD = 0.25  # how far the hand turns ahead of a hinged part
 
 
 def operate(scene: Scene, term: Term) -> np.ndarray:
-    joint = _next_joint(scene, term)[0]
+    """Return the next action toward a term about a drawer, a door or a knob."""
+    joint, _ = _next_joint(scene, term)
     if term["kind"] in ("turnon", "turnoff"):
-        return _turn_knob(scene, term, joint)
-    if slides(scene, joint):
-        return (_pull_drawer if term["kind"] == "open" else _push_drawer)(scene, term, joint)
-    return (_pull_door if term["kind"] == "open" else _push_door)(scene, term, joint)
+        skill = _turn_knob
+    elif slides(scene, joint):
+        skill = _pull_drawer if term["kind"] == "open" else _push_drawer
+    else:
+        skill = _pull_door if term["kind"] == "open" else _push_door
+    return skill(scene, term, joint)
 
 
 def travel_left(scene: Scene, term: Term) -> float:
-    """In the joint's own unit; negative once the term holds."""
-    return _next_joint(scene, term)[1]
+    """Return how far the joint has to go, in its own unit. It is negative once the term holds."""
+    _, gap = _next_joint(scene, term)
+    return gap
 
 
 def slides(scene: Scene, joint: int) -> bool:
+    """Return whether the joint is a drawer's, not a hinge."""
     return scene.model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_SLIDE
 
 
 def doorway(scene: Scene, joint: int, opening_sign: float) -> tuple[np.ndarray, np.ndarray]:
-    """The middle of the shut door's inner face, and the direction that leads in."""
+    """Return the middle of the shut door's inner face, and the direction that leads in."""
     body = scene.model.jnt_bodyid[joint]
-    (hinge, frame), axis = scene.pose(body), scene.data.xaxis[joint]
+    hinge, frame = scene.pose(body)
+    axis = scene.data.xaxis[joint]
     shut = motion.rotation(axis, -scene.data.qpos[scene.model.jnt_qposadr[joint]]) @ frame
     to_middle = shut[:, 0] * _panel(scene, body).centre[0]
     return hinge + to_middle, motion.unit(-opening_sign * cross(axis, to_middle))
 
 
 def _next_joint(scene: Scene, term: Term) -> tuple[int, float]:
-    """The joint to work on, and its gap. Opening asks for any one joint, and closing for all."""
+    """Return the joint to work on, and its gap. Opening asks for any one joint, and closing for all."""
     gaps = term["sign"] * (term["threshold"] - scene.data.qpos[scene.model.jnt_qposadr[term["joints"]]])
     index = gaps.argmin() if term["kind"] in ("open", "turnon") else gaps.argmax()
     return term["joints"][index], gaps[index]
@@ -58,7 +65,7 @@ def _next_joint(scene: Scene, term: Term) -> tuple[int, float]:
 def _pull_drawer(scene: Scene, term: Term, joint: int) -> np.ndarray:
     out = term["sign"] * scene.data.xaxis[joint]
     handle = _handle(scene, joint, out)
-    if handle[2] - scene.pose(scene.body(term["target"]))[0][2] < _LOWEST_PINCH:
+    if handle[2] - scene.pose(scene.body(term["target"])).position[2] < _LOWEST_PINCH:
         return _hook(scene, term, handle, out)
     frame = hand_frame(scene, UP, leaning(-out, _PULLING_LEAN))
     return _pinch(scene, term, Goal(handle, frame, entry=-out), LEAD * out, frame, NARROW)
@@ -81,7 +88,8 @@ def _push_drawer(scene: Scene, term: Term, joint: int) -> np.ndarray:
 
 
 def _pull_door(scene: Scene, term: Term, joint: int) -> np.ndarray:
-    body, axis = scene.model.jnt_bodyid[joint], term["sign"] * scene.data.xaxis[joint]
+    body = scene.model.jnt_bodyid[joint]
+    axis = term["sign"] * scene.data.xaxis[joint]
     hinge, frame = scene.pose(body)
     out = cross(axis, frame[:, 0])
     handle = _handle(scene, joint, out)
@@ -94,7 +102,8 @@ def _pull_door(scene: Scene, term: Term, joint: int) -> np.ndarray:
 
 def _push_door(scene: Scene, term: Term, joint: int) -> np.ndarray:
     body = scene.model.jnt_bodyid[joint]
-    (hinge, frame), panel = scene.pose(body), _panel(scene, body)
+    hinge, frame = scene.pose(body)
+    panel = _panel(scene, body)
     inward = cross(term["sign"] * scene.data.xaxis[joint], frame[:, 0])
     # Short of the handle, which is on the same face.
     point = hinge + frame @ np.array([0.6 * panel.high[0], panel.centre[1], panel.high[2] - _GRIP_DEPTH])
@@ -104,7 +113,8 @@ def _push_door(scene: Scene, term: Term, joint: int) -> np.ndarray:
 
 def _turn_knob(scene: Scene, term: Term, joint: int) -> np.ndarray:
     body = scene.model.jnt_bodyid[joint]
-    (position, frame), ridge = scene.pose(body), scene.shape(body).crown
+    position, frame = scene.pose(body)
+    ridge = scene.shape(body).crown
     point = position + (ridge.high[2] - _GRIP_DEPTH) * UP
     goal = Goal(point, hand_frame(scene, frame[:, ridge.half[:2].argmin()]), slack=0.3)
     turned = motion.rotation(term["sign"] * scene.data.xaxis[joint], 2 * _TURN_LEAD) @ goal.frame
@@ -117,19 +127,21 @@ def _pinch(scene: Scene, term: Term, goal: Goal, ahead: np.ndarray, turned: np.n
     pinching = scene.holds(term["target"]) or _EMPTY < scene.opening < 0.6 * opening
     if pinching and math.dist(goal.position, scene.hand) < 1.5 * _PINCHED_WITHIN:
         if turned[:, 0] @ scene.hand_frame[:, 0] < 0:  # too late to turn the hand around
-            turned = turned * [-1, -1, 1]
+            turned = motion.half_turned(turned)
         return motion.command(scene, goal.position + ahead - scene.hand, turned, SHUT)
     closing = motion.arrived(scene, goal, _PINCHED_WITHIN) and scene.opening > _EMPTY
     return motion.command(scene, motion.approach(scene, goal), goal.frame, SHUT if closing else opening)
 
 
 def _handle(scene: Scene, joint: int, out: np.ndarray) -> np.ndarray:
-    """The middle of the part that lies farthest along `out`."""
+    """Return the middle of the part that lies farthest along `out`."""
     body = scene.model.jnt_bodyid[joint]
     position, frame = scene.pose(body)
-    return position + frame @ max((part.centre for part in scene.shape(body).parts), key=(out @ frame).dot)
+    local_out = out @ frame
+    centres = [part.centre for part in scene.shape(body).parts]
+    return position + frame @ max(centres, key=local_out.dot)
 
 
 def _panel(scene: Scene, door: int) -> Box:
-    """In the door's frame, where x leads away from the hinge."""
+    """Return the door's largest part, in the door's frame, where x leads away from the hinge."""
     return max(scene.shape(door).parts, key=lambda part: part.half.prod())

@@ -8,7 +8,7 @@ import numpy as np
 
 from vla_rl.sim._expert import plan
 from vla_rl.sim._expert.scene import scene_of
-from vla_rl.sim._physics import Simulator
+from vla_rl.sim._scenes.physics import Simulator
 
 MISTAKES = ("stall", "drop", "retry", "wrong_object")
 _ONSET_PROGRESS = {"stall": (0.1, 0.75), "drop": (0.4, 0.6), "retry": (0.4, 0.6)}  # drawn from this range

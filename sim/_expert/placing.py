@@ -14,20 +14,27 @@ _GRASPED_WITHIN = 0.015
 _PLACED_WITHIN = 0.015
 _SINK = 0.01  # aiming this far below a surface makes sure of touching it
 _PUSHING_LEAN = math.radians(25)
-_DROP_DEPTH, _DROP_RADIUS = 0.005, 0.02  # below a basket's rim, and around its middle
-_UPRIGHT_REACH, _LEAN_A_METRE, _MAX_LEAN = 0.76, 5.0, 0.6  # farther from the base, the hand must lean outward
+_DROP_DEPTH = 0.005  # the hand lets go this far below a basket's rim
+_DROP_RADIUS = 0.02  # and this near to its middle
+_UPRIGHT_REACH = 0.76  # farther from the base, the hand must lean outward
+_LEAN_A_METRE = 5.0
+_MAX_LEAN = 0.6
 _SPREAD = 0.1  # between objects that share a surface
 _DOORWAY_HEIGHT = 0.02  # above the bottom of a region behind a door, to clear the sill
 _RING = np.array([[math.cos(angle), math.sin(angle), 0] for angle in np.arange(12) * math.pi / 6])
 
 
 class _Spot(NamedTuple):
+    """Where an object belongs."""
+
     position: np.ndarray  # of the middle of the object's underside
     entry: np.ndarray | None = None  # see Goal
 
 
 def place(scene: Scene, term: Term) -> np.ndarray:
-    name, spot = term["object"], _spot(scene, term)
+    """Return the next action toward a term that puts an object on or in something."""
+    name = term["object"]
+    spot = _spot(scene, term)
     if "plate" in name:  # too flat to get a finger under
         return _push(scene, name, spot.position)
     if not scene.holds(name):
@@ -42,8 +49,9 @@ def place(scene: Scene, term: Term) -> np.ndarray:
 
 
 def delivered(scene: Scene, term: Term) -> bool:
-    """Whether the hand may let go. LIBERO's predicate alone can hold in mid-air, or half way through a door."""
-    name, spot = term["object"], _spot(scene, term)
+    """Return whether the hand may let go. LIBERO's predicate alone can hold in mid-air, or half way in a door."""
+    name = term["object"]
+    spot = _spot(scene, term)
     if not scene.met(term):
         return False
     if spot.entry is not None:
@@ -54,7 +62,8 @@ def delivered(scene: Scene, term: Term) -> bool:
 def _pick(scene: Scene, name: str, spot: _Spot) -> np.ndarray:
     if spot.entry is None:
         grasp = grasps.from_above(scene, name, spot.position)
-        if (action := motion.withdraw(scene, grasp.goal)) is not None:
+        action = motion.withdraw(scene, grasp.goal)
+        if action is not None:
             return action
     else:
         grasp = grasps.from_the_side(scene, name, spot.entry)
@@ -65,7 +74,8 @@ def _pick(scene: Scene, name: str, spot: _Spot) -> np.ndarray:
 
 def _carry(scene: Scene, term: Term, spot: _Spot) -> np.ndarray:
     name = term["object"]
-    box, underside = scene.box(name), _underside(scene, name)
+    box = scene.box(name)
+    underside = _underside(scene, name)
     frame = _carrying_frame(scene, term, spot) if spot.entry is None else grasps.side_frame(scene, spot.entry)
     held_at = frame @ scene.hand_frame.T @ (scene.hand - underside)  # once the hand has turned
     goal = Goal(spot.position + held_at, frame)
@@ -76,10 +86,11 @@ def _carry(scene: Scene, term: Term, spot: _Spot) -> np.ndarray:
 
 
 def _carrying_frame(scene: Scene, term: Term, spot: _Spot) -> np.ndarray:
-    """Straight down where that reaches, and turned only to fit a narrow region, or to keep the palm off a neighbour."""
+    """Return a frame that points down where that reaches, turned only to fit a narrow region or miss a neighbour."""
     if term["kind"] == "in_site":
         half = _region_half(scene, term)[:2]
-        if half.min() < scene.shape(scene.body(term["object"])).whole.half[:2].max() < half.max() + 0.02:
+        half_length = scene.shape(scene.body(term["object"])).whole.half[:2].max()
+        if half.min() < half_length < half.max() + 0.02:  # it fits only lengthwise
             return motion.hand_frame(scene, np.eye(3)[half.argmin()])
     lean = np.clip(_LEAN_A_METRE * (math.dist(spot.position[:2], scene.base[:2]) - _UPRIGHT_REACH), 0, _MAX_LEAN)
     pointing = motion.leaning(motion.horizontal(spot.position - scene.base), lean)
@@ -92,7 +103,7 @@ def _carrying_frame(scene: Scene, term: Term, spot: _Spot) -> np.ndarray:
 
 
 def _roomiest(scene: Scene, goals: list[Goal], name: str) -> Goal:
-    """The first of those at which the palm meets the fewest tall things."""
+    """Return the first of the goals at which the palm meets the fewest tall things."""
     palms = np.array([goal.position + motion.PALM @ goal.frame.T for goal in goals])
     blocked = sum(scene.heights(palms, margin, name) > palms[..., 2] + 0.04 for margin in (0.005, 0.02))
     return goals[np.sum(blocked, axis=1).argmin()]
@@ -100,7 +111,8 @@ def _roomiest(scene: Scene, goals: list[Goal], name: str) -> Goal:
 
 def _lower_can(scene: Scene, term: Term) -> np.ndarray:
     """A basket leaves a can so much room that one smooth arc will do."""
-    box, rim = scene.box(term["object"]), scene.box(term["target"]).high[2]
+    box = scene.box(term["object"])
+    rim = scene.box(term["target"]).high[2]
     move = scene.data.site_xpos[term["site"]] - box.centre
     away = max(math.hypot(*move[:2]), 1e-9)
     move[2] = rim + 0.04 - 3 * np.clip(0.06 - away, 0, 0.04) - box.low[2]  # 4 cm over the rim, then 8 cm below it
@@ -115,7 +127,8 @@ def _push(scene: Scene, name: str, destination: np.ndarray) -> np.ndarray:
     behind = math.sqrt(max(box.half[0] ** 2 - WIDE**2, 0)) + 0.006
     goals = []
     # Where furniture stands close behind, the palm needs the least room square to it.
-    for facing in (heading, np.sign(heading) * np.eye(3)[np.abs(heading).argmax()]):
+    square = np.sign(heading) * np.eye(3)[np.abs(heading).argmax()]
+    for facing in (heading, square):
         frame = motion.hand_frame(scene, motion.cross(UP, facing), motion.leaning(-facing, _PUSHING_LEAN))
         goals.append(Goal(box.centre - behind * facing + 0.003 * UP, frame, entry=heading, standoff=0.028))
     return motion.press(scene, _roomiest(scene, goals, name), WIDE, name)
@@ -123,8 +136,9 @@ def _push(scene: Scene, name: str, destination: np.ndarray) -> np.ndarray:
 
 def _spot(scene: Scene, term: Term) -> _Spot:
     if term["kind"] == "on_object":
-        return _Spot(scene.pose(scene.body(term["target"]))[0] - _SINK * UP)
-    centre, half = scene.data.site_xpos[term["site"]], _region_half(scene, term)
+        return _Spot(scene.pose(scene.body(term["target"])).position - _SINK * UP)
+    centre = scene.data.site_xpos[term["site"]]
+    half = _region_half(scene, term)
     if term["kind"] == "on_site":
         return _Spot(centre + _offset_on_surface(scene, term, half) - _SINK * UP)
     floor = centre - half[2] * UP
@@ -141,6 +155,7 @@ def _spot(scene: Scene, term: Term) -> _Spot:
 
 
 def _offset_on_surface(scene: Scene, term: Term, half: np.ndarray) -> np.ndarray:
+    """Return where to put the object, from the region's middle."""
     sharing = [other for other in scene.meta["goal"] if other.get("site") == term["site"]]
     if len(sharing) > 1:
         return np.array([_SPREAD * (sharing.index(term) - (len(sharing) - 1) / 2), 0, 0])
@@ -150,13 +165,15 @@ def _offset_on_surface(scene: Scene, term: Term, half: np.ndarray) -> np.ndarray
 
 
 def _region_half(scene: Scene, term: Term) -> np.ndarray:
+    """Return the half sizes of the term's region, along the axes of the world."""
     return np.abs(scene.data.site_xmat[term["site"]].reshape(3, 3)) @ term["size"]
 
 
 def _underside(scene: Scene, name: str) -> np.ndarray:
+    """Return the middle of the object's underside."""
     box = scene.box(name)
     # LIBERO judges by the body's origin, which a long handle leaves far from the middle.
-    middle = scene.pose(scene.body(name))[0] if "frypan" in name or "moka" in name else box.centre
+    middle = scene.pose(scene.body(name)).position if "frypan" in name or "moka" in name else box.centre
     return np.array([*middle[:2], box.low[2]])
 
 

@@ -1,11 +1,22 @@
 """Which part of the goal to work on now."""
 
+import enum
 from typing import NamedTuple
 
 import numpy as np
 
 from vla_rl.sim._expert import joints, motion, placing
 from vla_rl.sim._expert.scene import Scene, Term
+
+
+class _Rank(enum.IntEnum):
+    """The order of work: joints while the hand is free, objects from the bottom of a stack up, the lids over them."""
+
+    CLOSE = 0
+    OPEN_OR_TURN = 1
+    PLACE_SUPPORT = 2
+    PLACE = 3
+    CLOSE_FILLED = 4
 
 
 class _Slack(NamedTuple):
@@ -16,11 +27,12 @@ class _Slack(NamedTuple):
     load: float
 
 
-_DRAWER_SLACK = _Slack(0.03, 0.04, 0.06)  # all the way out, it would hang over the things in front of it
-_DOOR_SLACK = _Slack(-0.35, -0.12, 0.3)  # the palm needs it wider open than LIBERO does
+_DRAWER_SLACK = _Slack(lid=0.03, nothing=0.04, load=0.06)  # all the way out, it would hang over the things in front
+_DOOR_SLACK = _Slack(lid=-0.35, nothing=-0.12, load=0.3)  # the palm needs it wider open than LIBERO does
 
 
 def act(scene: Scene) -> np.ndarray:
+    """Return the next action [7]."""
     term = _next_term(scene)
     subject = _subject(term)
     if any(_clings_to(scene, name, subject) for name in _handled(scene) - {subject}):
@@ -29,6 +41,7 @@ def act(scene: Scene) -> np.ndarray:
 
 
 def _next_term(scene: Scene) -> Term:
+    """Return the term whose object is in the hand, or else the first unmet one, or the lid that is in its way."""
     goal = sorted(scene.meta["goal"], key=lambda term: _rank(scene, term))
     unmet = [term for term in goal if not scene.met(term)]
     for term in goal:
@@ -40,22 +53,28 @@ def _next_term(scene: Scene) -> Term:
     return term["lid"] if _lid_in_the_way(scene, term) else term
 
 
-def _rank(scene: Scene, term: Term) -> int:
-    """Joints while the hand is free, then objects from the bottom of a stack up, then the lids over them."""
+def _rank(scene: Scene, term: Term) -> _Rank:
     goal = scene.meta["goal"]
     if "object" in term:
-        return 2 if any(other["target"] == term["object"] for other in goal) else 3
+        is_support = any(other["target"] == term["object"] for other in goal)
+        return _Rank.PLACE_SUPPORT if is_support else _Rank.PLACE
     if term["kind"] != "close":
-        return 1
+        return _Rank.OPEN_OR_TURN
     lids = [other["lid"] for other in goal if other["kind"] == "in_site" and other["lid"]]
-    return 4 if any(set(lid["joints"]) & set(term["joints"]) for lid in lids) else 0
+    is_filled_first = any(set(lid["joints"]) & set(term["joints"]) for lid in lids)
+    return _Rank.CLOSE_FILLED if is_filled_first else _Rank.CLOSE
 
 
 def _lid_in_the_way(scene: Scene, term: Term) -> bool:
     if term["kind"] != "in_site" or not term["lid"] or scene.met(term):
         return False
     slack = _DRAWER_SLACK if joints.slides(scene, term["lid"]["joints"][0]) else _DOOR_SLACK
-    allowed = slack.lid if scene.holds(term["target"]) else slack.load if scene.holds(term["object"]) else slack.nothing
+    if scene.holds(term["target"]):
+        allowed = slack.lid
+    elif scene.holds(term["object"]):
+        allowed = slack.load
+    else:
+        allowed = slack.nothing
     return joints.travel_left(scene, term["lid"]) > allowed
 
 
@@ -64,13 +83,13 @@ def _subject(term: Term) -> str:
 
 
 def _handled(scene: Scene) -> set[str]:
-    """All that the hand may have been holding for this goal."""
+    """Return all that the hand may have been holding for this goal."""
     goal = scene.meta["goal"]
     return {_subject(term) for term in goal} | {term["target"] for term in goal if term.get("lid")}
 
 
 def _clings_to(scene: Scene, name: str, subject: str) -> bool:
-    """Whether leaving now would drag `name` along, or flick it over."""
+    """Return whether leaving now would drag `name` along, or flick it over."""
     if scene.holds(name):
         return True
     if scene.opening > motion.RELEASED or scene.fingers_on(subject):

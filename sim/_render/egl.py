@@ -14,14 +14,17 @@ _EGL_CUDA_DEVICE_NV = 0x323A
 
 
 def choose(cuda_indices: Sequence[int | None], wanted: int) -> int:
-    """`cuda_indices` has each EGL device's index among the visible CUDA devices, or None."""
+    """Return the EGL device of CUDA device `wanted`, or else the first GPU's, or else 0.
+
+    `cuda_indices` has each EGL device's index among the visible CUDA devices, or None.
+    """
     if wanted in cuda_indices:
         return cuda_indices.index(wanted)
     return next((device for device, index in enumerate(cuda_indices) if index is not None), 0)
 
 
 def select_device() -> int:
-    """MUJOCO_EGL_DEVICE_ID if it is set, else the device of the visible GPU numbered LOCAL_RANK."""
+    """Return MUJOCO_EGL_DEVICE_ID if it is set, or else the EGL device of the visible GPU numbered LOCAL_RANK."""
     os.environ.setdefault("PYOPENGL_PLATFORM", "egl")
     try:
         from mujoco.egl import egl_ext
@@ -31,7 +34,8 @@ def select_device() -> int:
         raise UserError(f"OpenGL through EGL is not available ({error}). {REMEDY}") from None
     if not devices:
         raise UserError(f"EGL finds no device. {REMEDY}")
-    if named := os.environ.get("MUJOCO_EGL_DEVICE_ID"):
+    named = os.environ.get("MUJOCO_EGL_DEVICE_ID")
+    if named:
         if not named.isdigit() or int(named) >= len(devices):
             raise UserError(f"MUJOCO_EGL_DEVICE_ID={named}, but EGL has devices 0 to {len(devices) - 1}. Unset it.")
         return int(named)
@@ -40,7 +44,8 @@ def select_device() -> int:
 
     def cuda_index(device: ctypes.c_void_p) -> int | None:
         index = ctypes.c_ssize_t(-1)
-        return index.value if query(device, _EGL_CUDA_DEVICE_NV, ctypes.byref(index)) and index.value >= 0 else None
+        answered = query(device, _EGL_CUDA_DEVICE_NV, ctypes.byref(index))
+        return index.value if answered and index.value >= 0 else None
 
     indices = [cuda_index(device) for device in devices]
     egl_ext.eglGetError()  # clears the error that a device without CUDA leaves

@@ -8,65 +8,91 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from vla_rl.sim._bundle import scene_dir, write_arrays
 from vla_rl.sim._render import meshes, textures
+from vla_rl.sim._scenes.bundle import scene_dir, write_arrays
 
-_GEOM, _TEXTURE = mujoco.mjtGeom, mujoco.mjtTexture
+_GEOM = mujoco.mjtGeom
+_TEXTURE = mujoco.mjtTexture
 _MESH_TEXTURE_SIZE = 1024  # objects' finer levels take 200 MB a scene, and frames up to 512 px hardly sample them
+_ANY_TEXTURE_SIZE = 1 << 14
 _SKY_METRES = 100.0
 
 
 def store_path(key: str) -> Path:
+    """Return where the mesh or texture with this key is cached."""
     return scene_dir() / "store" / f"{key}.npz"
 
 
 def export_visuals(env: Any) -> dict[str, Any]:
-    model, data = env.sim.model._model, env.sim.data._data
-    lamps = {}  # a stove's burner site shows while its knob is on
-    for name in env.visualization_sites_list:
-        stove = env.get_object(name)
-        for site, _ in stove.object_properties["vis_site_names"].values():
-            threshold = min(stove.object_properties["articulation"]["default_turnon_ranges"])
-            lamps[model.site(site).id] = [int(model.joint(stove.joints[0]).qposadr[0]), threshold]
+    """Return a bundle's `visuals`: the `shapes`, the stoves' `lamps`, each site's alpha, and the `near` plane in m."""
+    model = env.sim.model._model
+    lamps = _lamps(env)
+    lamp_sites = list(lamps)
     site_alpha = model.site_rgba[:, 3].copy()
-    model.site_rgba[list(lamps), 3] = 1
-    options, scene = mujoco.MjvOption(), mujoco.MjvScene(model, 2000)
-    options.geomgroup[0] = 0
-    mujoco.mjv_updateScene(model, data, options, None, mujoco.MjvCamera(), mujoco.mjtCatBit.mjCAT_ALL, scene)
+    model.site_rgba[lamp_sites, 3] = 1  # so that MuJoCo lists them
+    options = mujoco.MjvOption()
+    options.geomgroup[0] = 0  # hides the collision geoms
+    scene = mujoco.MjvScene(model, maxgeom=2000)
+    mujoco.mjv_updateScene(
+        model, env.sim.data._data, options, None, mujoco.MjvCamera(), mujoco.mjtCatBit.mjCAT_ALL, scene
+    )
 
-    actors = {
-        model.body_rootid[body] for body in (*env.obj_body_id.values(), model.site_bodyid[env.robots[0].eef_site_id])
-    }
-    shapes, mirrored = [], False
+    hand = model.site_bodyid[env.robots[0].eef_site_id]
+    foreground = {model.body_rootid[body] for body in (*env.obj_body_id.values(), hand)}
+    shapes = []
+    has_mirror = False
     for geom in scene.geoms[: scene.ngeom]:
         if geom.rgba[3] <= 0:
             continue
         shape = _shape(model, geom)
-        is_site = geom.objtype == mujoco.mjtObj.mjOBJ_SITE
-        shape["lamp"] = list(lamps).index(geom.objid) if is_site and geom.objid in lamps else -1
-        shape["backdrop"] = shape["texture_id"] >= 0 and model.body_rootid[shape["body"]] not in actors
-        if geom.reflectance > 0 and geom.type in (_GEOM.mjGEOM_BOX, _GEOM.mjGEOM_PLANE) and geom.rgba[3] >= 0.995:
-            shape["reflectance"], mirrored = geom.reflectance * (not mirrored), True  # MuJoCo allows one mirror
+        if geom.objtype == mujoco.mjtObj.mjOBJ_SITE and geom.objid in lamps:
+            shape["lamp"] = lamp_sites.index(geom.objid)
+        shape["backdrop"] = shape["texture_id"] >= 0 and model.body_rootid[shape["body"]] not in foreground
+        is_flat = geom.type in (_GEOM.mjGEOM_BOX, _GEOM.mjGEOM_PLANE)
+        if geom.reflectance > 0 and is_flat and geom.rgba[3] >= 0.995 and not has_mirror:  # MuJoCo allows one mirror
+            shape["reflectance"] = geom.reflectance
+            has_mirror = True
         shapes.append(shape)
-    shapes += [_sky(model, texture) for texture in np.flatnonzero(model.tex_type == _TEXTURE.mjTEXTURE_SKYBOX)[:1]]
+    skies = np.flatnonzero(model.tex_type == _TEXTURE.mjTEXTURE_SKYBOX)
+    if len(skies):
+        shapes.append(_sky(model, skies[0]))
     return {
         "shapes": shapes,
-        "lamps": [{"site": site, "qpos": qpos, "threshold": threshold} for site, (qpos, threshold) in lamps.items()],
+        "lamps": list(lamps.values()),
         "site_alpha": site_alpha,
         "near": model.vis.map.znear * model.stat.extent,
     }
 
 
+def _lamps(env: Any) -> dict[int, dict[str, Any]]:
+    """Return the stoves' burners, by site. One shows while its knob, at `qpos`, has reached `threshold`."""
+    model = env.sim.model._model
+    lamps = {}
+    for name in env.visualization_sites_list:
+        stove = env.get_object(name)
+        for site_name, _ in stove.object_properties["vis_site_names"].values():
+            site = model.site(site_name).id
+            lamps[site] = {
+                "site": site,
+                "qpos": int(model.joint(stove.joints[0]).qposadr[0]),
+                "threshold": min(stove.object_properties["articulation"]["default_turnon_ranges"]),
+            }
+    return lamps
+
+
 def _shape(model: mujoco.MjModel, geom: mujoco.MjvGeom) -> dict[str, Any]:
     prefix = "site" if geom.objtype == mujoco.mjtObj.mjOBJ_SITE else "geom"
     body, position, quat = (getattr(model, f"{prefix}_{field}")[geom.objid] for field in ("bodyid", "pos", "quat"))
-    is_mesh, size, scale = geom.type == _GEOM.mjGEOM_MESH, geom.size.astype(float), np.ones(3)
+    is_mesh = geom.type == _GEOM.mjGEOM_MESH
+    size = geom.size.astype(float)
+    scale = np.ones(3)
     if is_mesh:
         soup = meshes.mesh_soup(model, geom.dataid // 2)
     elif geom.type == _GEOM.mjGEOM_PLANE:
         soup = meshes.plane_soup(size)
     else:
-        soup, scale = meshes.unit_soup(geom.type, size), size
+        soup = meshes.unit_soup(geom.type, size)
+        scale = size
     texture = int(model.mat_texid[geom.matid, mujoco.mjtTextureRole.mjTEXROLE_RGB]) if geom.matid >= 0 else -1
     if texture >= 0 and not geom.texcoord:
         uniform = size if model.mat_texuniform[geom.matid] else np.ones(3)
@@ -81,7 +107,7 @@ def _shape(model: mujoco.MjModel, geom: mujoco.MjvGeom) -> dict[str, Any]:
 
 
 def _sky(model: mujoco.MjModel, texture: int) -> dict[str, Any]:
-    """A huge box seen from inside, lit by itself, and tipped so that the sky map's +y is up."""
+    """Return a huge box seen from inside, lit by itself, and tipped so that the sky map's +y is up."""
     soup = meshes.unit_soup(_GEOM.mjGEOM_BOX, np.ones(3))[:, ::-1].copy()
     meshes.project_cube(soup, np.ones(3), 6)
     shape = _stored_shape(model, meshes.stretch(soup, np.full(3, _SKY_METRES)), False, texture, [1, 1, 1, 1, 0, 0, 1])
@@ -103,11 +129,13 @@ def _stored_shape(
         "sky": False,
     }
     if texture >= 0:
-        shape["texture"] = _store(model.tex(texture).data, _MESH_TEXTURE_SIZE if is_mesh else 1 << 14, textures.pyramid)
+        max_size = _MESH_TEXTURE_SIZE if is_mesh else _ANY_TEXTURE_SIZE
+        shape["texture"] = _store(model.tex(texture).data, max_size, textures.pyramid)
     return shape
 
 
 def _store(source: np.ndarray, option: Any, convert: Callable[[np.ndarray, Any], dict[str, np.ndarray]]) -> str:
+    """Put `convert(source, option)` into the store unless it is there, and return its key."""
     digest = hashlib.sha256(f"{source.shape} {option}".encode())
     digest.update(np.ascontiguousarray(source).data)
     key = digest.hexdigest()[:24]

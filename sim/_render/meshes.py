@@ -4,6 +4,8 @@ A "soup" is float32 [F, 3, 8]: position, normal and texture coordinates at each 
 computed at corners, so primitives must be cut into the same facets as MuJoCo's.
 """
 
+from typing import NamedTuple
+
 import mujoco
 import numpy as np
 
@@ -11,7 +13,13 @@ CELLS = 0.00025 * 2 ** (np.arange(16) / 2)  # m; the grid of each level of detai
 _GEOM = mujoco.mjtGeom
 
 
+class _Mesh(NamedTuple):
+    points: np.ndarray  # [V, 3]
+    faces: np.ndarray  # [T, 4], as in `levels_of_detail`
+
+
 def mesh_soup(model: mujoco.MjModel, mesh: int) -> np.ndarray:
+    """Return the triangles of one of the model's meshes."""
     faces = slice(model.mesh_faceadr[mesh], model.mesh_faceadr[mesh] + model.mesh_facenum[mesh])
     positions = model.mesh_vert[model.mesh_vertadr[mesh] + model.mesh_face[faces]]
     normals = model.mesh_normal[model.mesh_normaladr[mesh] + model.mesh_facenormal[faces]]
@@ -19,10 +27,12 @@ def mesh_soup(model: mujoco.MjModel, mesh: int) -> np.ndarray:
         uv = model.mesh_texcoord[model.mesh_texcoordadr[mesh] + model.mesh_facetexcoord[faces]]
         return _soup(positions, normals, uv)
     flat = _unit(np.cross(positions[:, 1] - positions[:, 0], positions[:, 2] - positions[:, 0]))[:, None]
-    return _soup(positions, np.where((normals * flat).sum(-1, keepdims=True) < 0.8, flat, normals))  # keep creases
+    at_crease = (normals * flat).sum(-1, keepdims=True) < 0.8
+    return _soup(positions, np.where(at_crease, flat, normals))
 
 
 def plane_soup(size: np.ndarray) -> np.ndarray:
+    """Return the triangles of a plane, whose `size` is its two half sizes and the spacing of its grid."""
     lines = []
     for half in size[:2]:
         inner = int(half / size[2]) // 2 * 2
@@ -32,30 +42,39 @@ def plane_soup(size: np.ndarray) -> np.ndarray:
 
 
 def unit_soup(kind: int, size: np.ndarray) -> np.ndarray:
-    """A primitive that takes its true shape when it is stretched by `size`."""
+    """Return a primitive that takes its true shape when it is stretched by `size`."""
     if kind == _GEOM.mjGEOM_BOX:
-        a, b = np.meshgrid(*[np.linspace(-1, 1, 5)] * 2, indexing="ij")
-        sides = []
-        for axis in range(3):
-            for sign in (1, -1):
-                points = np.roll(np.stack([np.full_like(a, sign), a, b], -1), axis, -1)
-                sides.append(_grid(points, sign * np.eye(3)[axis])[:, ::sign])
-        return np.concatenate(sides)
+        return _unit_box()
     angle, along = np.meshgrid(np.linspace(0, 2 * np.pi, 29), np.linspace(-1, 1, 17), indexing="ij")
+    along = along[..., None]
     ring = np.stack([np.cos(angle), np.sin(angle), 0 * angle], -1)
-    up, along = np.array([0, 0, 1.0]), along[..., None]
+    up = np.array([0, 0, 1.0])
+    tube = _grid(ring + along * up, ring)
     if kind == _GEOM.mjGEOM_CYLINDER:
         caps = [_grid(ring * (1 - along) / 2 + sign * up, sign * up)[:, ::sign] for sign in (1, -1)]
-        return np.concatenate([_grid(ring + along * up, ring), *caps])
-    points = ring * np.cos(along * np.pi / 2) + up * np.sin(along * np.pi / 2)
+        return np.concatenate([tube, *caps])
+    sphere = ring * np.cos(along * np.pi / 2) + up * np.sin(along * np.pi / 2)
     if kind != _GEOM.mjGEOM_CAPSULE:
-        return _grid(points, points)
-    squash = size[0] / size
-    caps = [_grid(half * squash + sign * up, half / squash) for half, sign in ((points[:, :9], -1), (points[:, 8:], 1))]
-    return np.concatenate([_grid(ring + along * up, ring), *caps])
+        return _grid(sphere, sphere)
+    squash = size[0] / size  # so that the caps are round once stretched
+    bottom = _grid(sphere[:, :9] * squash - up, sphere[:, :9] / squash)
+    top = _grid(sphere[:, 8:] * squash + up, sphere[:, 8:] / squash)
+    return np.concatenate([tube, bottom, top])
+
+
+def _unit_box() -> np.ndarray:
+    lines = np.linspace(-1, 1, 5)
+    a, b = np.meshgrid(lines, lines, indexing="ij")
+    sides = []
+    for axis in range(3):
+        for sign in (1, -1):
+            points = np.roll(np.stack([np.full_like(a, sign), a, b], -1), axis, -1)
+            sides.append(_grid(points, sign * np.eye(3)[axis])[:, ::sign])  # reversed corners face the other way
+    return np.concatenate(sides)
 
 
 def stretch(soup: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """Return the soup, scaled along each axis."""
     return _soup(soup[..., :3] * scale, soup[..., 3:6] / scale, soup[..., 6:])
 
 
@@ -79,7 +98,7 @@ def project_cube(soup: np.ndarray, scale: np.ndarray, faces: int) -> None:
 
 
 def levels_of_detail(soup: np.ndarray, simplify: bool) -> dict[str, np.ndarray]:
-    """The arrays that the rasteriser reads.
+    """Return the arrays that the rasteriser reads.
 
     points  [V, 3]     the positions of all levels, end to end
     faces   [T, 4]     three indices into the level's points, and the soup triangle that lends its corners
@@ -88,24 +107,25 @@ def levels_of_detail(soup: np.ndarray, simplify: bool) -> dict[str, np.ndarray]:
     """
     points, indices = np.unique(soup[..., :3].reshape(-1, 3), axis=0, return_inverse=True)
     faces = np.c_[indices.reshape(-1, 3), np.arange(len(soup))]
-    parts, levels = [(points, faces)], [[0, len(points), 0, len(faces)]]
+    parts = [_Mesh(points, faces)]
+    levels = [[0, len(points), 0, len(faces)]]
     for cell in CELLS:
         coarse = _cluster(points, faces, cell) if simplify else parts[-1]
         first_point, point_count, first_face, face_count = levels[-1]
-        if 12 <= len(coarse[1]) < 0.8 * face_count:
+        if 12 <= len(coarse.faces) < 0.8 * face_count:
             parts.append(coarse)
-            levels.append([first_point + point_count, len(coarse[0]), first_face + face_count, len(coarse[1])])
-        else:
+            levels.append([first_point + point_count, len(coarse.points), first_face + face_count, len(coarse.faces)])
+        else:  # it would save little, or be less than a box
             levels.append(levels[-1])
     return {
-        "points": np.concatenate([part[0] for part in parts]).astype(np.float32),
-        "faces": np.concatenate([part[1] for part in parts]).astype(np.int32),
+        "points": np.concatenate([part.points for part in parts]).astype(np.float32),
+        "faces": np.concatenate([part.faces for part in parts]).astype(np.int32),
         "corners": np.ascontiguousarray(soup[..., 3:]),
         "levels": np.array(levels, np.int64),
     }
 
 
-def _cluster(points: np.ndarray, faces: np.ndarray, cell: float) -> tuple[np.ndarray, np.ndarray]:
+def _cluster(points: np.ndarray, faces: np.ndarray, cell: float) -> _Mesh:
     """Merge the points in each grid cell into the one that best fits the planes around them (a quadric fit)."""
     grid = np.floor((points - points.min(0)) / cell).astype(np.int64)
     group = np.unique(np.ravel_multi_index(tuple(grid.T), tuple(grid.max(0) + 1)), return_inverse=True)[1]
@@ -123,15 +143,18 @@ def _cluster(points: np.ndarray, faces: np.ndarray, cell: float) -> tuple[np.nda
     quadric += (0.02 * np.trace(quadric, axis1=1, axis2=2) + 1e-20)[:, None, None] * np.eye(3)
     best = mean + np.linalg.solve(quadric, total(merged.ravel(), pull)[..., None])[..., 0].clip(-cell / 2, cell / 2)
 
-    keep = (merged != np.roll(merged, 1, axis=1)).all(1)
+    keep = (merged != np.roll(merged, 1, axis=1)).all(1)  # faces whose corners are still three points
     used, renumbered = np.unique(merged[keep], return_inverse=True)
-    return best[used], np.c_[renumbered.reshape(-1, 3), faces[keep, 3]]
+    return _Mesh(best[used], np.c_[renumbered.reshape(-1, 3), faces[keep, 3]])
 
 
 def _grid(points: np.ndarray, normals: np.ndarray) -> np.ndarray:
-    """Two triangles for each cell of a grid [I, J, 3], facing along d/di x d/dj."""
+    """Return two triangles for each cell of a grid [I, J, 3], facing along d/di x d/dj."""
     nodes = np.concatenate([points, np.broadcast_to(normals, points.shape)], -1)
-    a, b, c, d = nodes[:-1, :-1], nodes[1:, :-1], nodes[1:, 1:], nodes[:-1, 1:]
+    a = nodes[:-1, :-1]  # each cell's corners, in turn
+    b = nodes[1:, :-1]
+    c = nodes[1:, 1:]
+    d = nodes[:-1, 1:]
     triangles = np.stack([a, b, d, b, c, d], 2).reshape(-1, 3, 6)
     return _soup(triangles[..., :3], triangles[..., 3:])
 

@@ -8,23 +8,25 @@ import mujoco
 import numpy as np
 
 from vla_rl._support.errors import UserError
-from vla_rl.sim._assets import ensure_assets, package_dir
-from vla_rl.sim._bundle import Bundle
-from vla_rl.sim._physics import fixture_bodies, place_fixtures
 from vla_rl.sim._render import egl, textures
-from vla_rl.sim._render.view import CAMERAS, View, aim_camera_and_lights
+from vla_rl.sim._render.view import MUJOCO_CAMERAS, View, aim_camera_and_lights
+from vla_rl.sim._scenes.assets import ensure_assets, package_dir
+from vla_rl.sim._scenes.bundle import Bundle
+from vla_rl.sim._scenes.physics import fixture_bodies, place_fixtures
 
 
 class Backdrop:
     """Swaps the textures of a scene's table, floor and walls in an OpenGL context."""
 
     def __init__(self, bundle: Bundle, model: mujoco.MjModel, context: mujoco.MjrContext) -> None:
-        self._model, self._context = model, context
+        self._model = model
+        self._context = context
         self._ids = {shape["texture_id"] for shape in bundle.meta["visuals"]["shapes"] if shape["backdrop"]}
         self._usual: dict[int, np.ndarray] = {}
         self._shown: int | None = None
 
     def show(self, patterns: int | None) -> None:
+        """Show the patterns that `Appearance.patterns` means, or the usual textures for None."""
         if patterns == self._shown:
             return
         self._shown = patterns
@@ -35,9 +37,8 @@ class Backdrop:
             if patterns is None:
                 pixels[:] = self._usual[texture]
             else:
-                pixels[..., :3] = textures.resize(
-                    textures.pattern((patterns + texture) % textures.PATTERNS), *pixels.shape[:2]
-                )
+                pattern = textures.pattern((patterns + texture) % textures.PATTERNS)
+                pixels[..., :3] = textures.resize(pattern, *pixels.shape[:2])
             mujoco.mjr_uploadTexture(self._model, self._context, texture)
 
 
@@ -45,15 +46,18 @@ class OpenGlRenderer:
     """One thread owns the context and draws for all rows. Each task's full model is compiled once."""
 
     def __init__(self, cameras: tuple[str, ...], size: int) -> None:
-        self._cameras, self._size = cameras, size
+        self._cameras = cameras
+        self._size = size
         self._scenes: dict[Bundle, _Scene] = {}
         self._thread = ThreadPoolExecutor(1)
         self._context = self._thread.submit(_make_context, size).result()
 
     def draw(self, bundle: Bundle, view: View) -> np.ndarray:
+        """Return uint8 [cameras, size, size, 3], upright."""
         return self._thread.submit(self._draw, bundle, view).result()
 
     def close(self) -> None:
+        """Free the contexts, and end the thread."""
         self._thread.submit(self._free).result()
         self._thread.shutdown()
 
@@ -63,8 +67,9 @@ class OpenGlRenderer:
         return self._scenes[bundle].draw(view, self._cameras)
 
     def _free(self) -> None:
-        while self._scenes:
-            self._scenes.popitem()[1].context.free()
+        for scene in self._scenes.values():
+            scene.context.free()
+        self._scenes.clear()
         self._context.free()
 
 
@@ -81,21 +86,31 @@ def _make_context(size: int) -> Any:
 
 
 class _Scene:
+    """One task's full model, with its meshes and textures in the OpenGL context."""
+
     def __init__(self, bundle: Bundle, size: int) -> None:
         xml = bundle.xml.replace("@assets@", str(ensure_assets())).replace("@robosuite@", str(package_dir("robosuite")))
-        self._bundle, self._size = bundle, size
-        model = self._model = mujoco.MjModel.from_xml_string(xml)
-        model.vis.global_.offwidth = model.vis.global_.offheight = size
+        model = mujoco.MjModel.from_xml_string(xml)
+        model.vis.global_.offwidth = size
+        model.vis.global_.offheight = size
         model.site_rgba[:, 3] = bundle.meta["visuals"]["site_alpha"]
-        self._data, self._scene, self._options = mujoco.MjData(model), mujoco.MjvScene(model, 2000), mujoco.MjvOption()
-        self._options.geomgroup[0] = 0
+        self._bundle = bundle
+        self._size = size
+        self._model = model
+        self._data = mujoco.MjData(model)
+        self._scene = mujoco.MjvScene(model, maxgeom=2000)
+        self._options = mujoco.MjvOption()
+        self._options.geomgroup[0] = 0  # hides the collision geoms
         self.context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_50)
         self._backdrop = Backdrop(bundle, model, self.context)
 
     def draw(self, view: View, cameras: tuple[str, ...]) -> np.ndarray:
-        model, data, meta = self._model, self._data, self._bundle.meta
-        self._backdrop.show(view.look.patterns)
-        aim_camera_and_lights(model, self._bundle.model, view.look)
+        """Return uint8 [cameras, size, size, 3], upright."""
+        model = self._model
+        data = self._data
+        meta = self._bundle.meta
+        self._backdrop.show(view.appearance.patterns)
+        aim_camera_and_lights(model, self._bundle.model, view.appearance)
         place_fixtures(model, fixture_bodies(meta), view.fixtures)
         model.site_rgba[[lamp["site"] for lamp in meta["visuals"]["lamps"]], 3] = view.lamps
         data.qpos[:] = view.qpos
@@ -103,10 +118,11 @@ class _Scene:
         mujoco.mj_camlight(model, data)
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self.context)
         frames = np.empty((len(cameras), self._size, self._size, 3), np.uint8)
-        camera, viewport = mujoco.MjvCamera(), mujoco.MjrRect(0, 0, self._size, self._size)
+        viewport = mujoco.MjrRect(0, 0, self._size, self._size)
+        camera = mujoco.MjvCamera()
         camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
         for frame, name in zip(frames, cameras, strict=True):
-            camera.fixedcamid = model.camera(CAMERAS[name]).id
+            camera.fixedcamid = model.camera(MUJOCO_CAMERAS[name]).id
             mujoco.mjv_updateScene(model, data, self._options, None, camera, mujoco.mjtCatBit.mjCAT_ALL, self._scene)
             mujoco.mjr_render(viewport, self._scene, self.context)
             mujoco.mjr_readPixels(frame, None, viewport, self.context)

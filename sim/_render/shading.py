@@ -4,34 +4,58 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl.sim._render.lanes import WIDTH, at, fill, load, prefetch, sqrt, store, where
-from vla_rl.sim._render.raster import compiled, f32, inlined, lean, rows, transform
-
-# A light, in view space. A DIRECTIONAL one has no position.
-POSITION, DIRECTION, AMBIENT, DIFFUSE, SPECULAR, COS_CUTOFF, EXPONENT, DIRECTIONAL, LIGHT_SIZE = (
-    0,
-    3,
-    6,
-    9,
-    12,
-    15,
-    16,
-    17,
-    18,
+from vla_rl.sim._render.raster import (
+    CORNERS_BYTES,
+    FACE_BYTES,
+    FIRST_FACE,
+    FIRST_POINT,
+    POINT_BYTES,
+    as_tuples,
+    compiled,
+    f32,
+    inlined,
+    no_alloc,
+    transform,
 )
+from vla_rl.sim._render.simd import WIDTH, fill, load, pointer, prefetch, sqrt, store, where
+
+# A light is one vector. These are the offsets of its parts; the first five have three numbers each.
+POSITION = 0
+DIRECTION = 3
+AMBIENT = 6
+DIFFUSE = 9
+SPECULAR = 12
+COS_CUTOFF = 15
+EXPONENT = 16
+DIRECTIONAL = 17  # if so, it has no position
+LIGHT_SIZE = 18
+
+LEVEL, FIRST_DRAWN, END_DRAWN = range(3)  # the columns of `spans`
+
 # A visible triangle. Planes over the screen give its barycentric weights, b1 = p1 / p0 and b2 = p2 / p0, and each
 # attribute is a plane over those weights.
-_PLANES = [(name, np.float32, 3) for name in ("p0", "p1", "p2", "red", "green", "blue", "u", "v")]
-_RECORD = np.dtype([*_PLANES, ("owner", np.uint16), ("coarse", np.bool_), ("mirror", np.bool_)], align=True)
+_TRIANGLE = np.dtype(
+    [
+        *((name, np.float32, 3) for name in ("p0", "p1", "p2", "red", "green", "blue", "u", "v")),
+        ("shape_index", np.uint16),
+        ("coarse", np.bool_),  # it is of a simplified mesh
+        ("mirror", np.bool_),
+    ],
+    align=True,
+)
 _BATCH = 80  # triangles lit together, small enough to stay in cache
+# The table of a batch's corners has a column for each corner, and three rows from each of these.
+_POINT_ROW = 0
+_NORMAL_ROW = 3
+_COLOUR_ROW = 6
 
 
 @compiled
 def visible_triangles(owner: np.ndarray, window: np.ndarray, count: int) -> np.ndarray:
-    """[count + 1]: 1 for each drawn triangle that still owns a sample. Owner 0 is nothing."""
+    """Return [count]: 1 for each drawn triangle that still owns a sample. Owner 0 is no triangle."""
     visible = np.zeros(count, np.int32)
     for y in range(window[1], window[3]):
-        samples = at(owner[y].ctypes.data, np.int32)
+        samples = pointer(owner[y].ctypes.data, np.int32)
         for sample in range(4 * window[0], 4 * window[2]):
             visible[np.uint32(samples[sample])] = 1
     visible[0] = 0
@@ -50,17 +74,18 @@ def prepare(
     focal: float,
     size: int,
 ) -> np.ndarray:
-    """The records of the visible triangles. Turns `slots` from flags into indices of those records.
+    """Return a `_TRIANGLE` for each visible triangle, and turn `slots` from flags into indices of those.
 
-    `spans` [S, 3] has each shape's level and its range in `drawn`. `gain` dims colours, as a mirror does.
+    `spans` [S, 3] has each shape's level of detail and its range in `drawn`. `gain` dims colours, as a mirror does.
+    Poses and lights are in view space.
     """
-    records = np.empty(slots.sum(), _RECORD)
-    corners = np.zeros((9, 3 * _BATCH), np.float32)  # three rows each: position, normal, colour
-    _fill(shapes, poses, spans, drawn, slots, lights, gain, focal, size, records, corners)
-    return records
+    triangles = np.empty(slots.sum(), _TRIANGLE)
+    corners = np.zeros((_COLOUR_ROW + 3, 3 * _BATCH), np.float32)
+    _fill(shapes, poses, spans, drawn, slots, lights, gain, focal, size, triangles, corners)
+    return triangles
 
 
-@lean
+@no_alloc
 def _fill(
     shapes: np.ndarray,
     poses: np.ndarray,
@@ -71,35 +96,50 @@ def _fill(
     gain: float,
     focal: float,
     size: int,
-    records: np.ndarray,
+    triangles: np.ndarray,
     corners: np.ndarray,
 ) -> None:
     total = 0
     for index in range(len(shapes)):
-        shape, (level, first, end) = shapes[index], spans[index]
-        start, pose = total, rows(poses[index])
-        for name in range(first, end):  # moves the visible faces to the front of `drawn`, without a branch
-            drawn[total], slots[name], total = drawn[name], total, total + slots[name]
+        shape = shapes[index]
+        level, first_drawn, end_drawn = spans[index]
+        pose = as_tuples(poses[index])
+        start = total
+        for candidate in range(first_drawn, end_drawn):  # moves visible faces to the front of `drawn`, with no branch
+            is_visible = slots[candidate]
+            drawn[total] = drawn[candidate]
+            slots[candidate] = total
+            total += is_visible
+
         for batch in range(start, total, _BATCH):
-            count, faces = min(_BATCH, total - batch), at(shape.faces, np.uint32)
+            count = min(_BATCH, total - batch)
+            faces = pointer(shape.faces, np.uint32)
             for face in drawn[batch : batch + count]:  # corners lie scattered over megabytes
-                prefetch(shape.corners + 60 * faces[4 * face + 3])
-                prefetch(shape.corners + 60 * faces[4 * face + 3] + 56)
+                address = shape.corners + CORNERS_BYTES * faces[4 * face + 3]
+                prefetch(address)
+                prefetch(address + CORNERS_BYTES - 4)
             for i in range(count):
-                records[batch + i].owner = index
-                _set_up(shape, level, drawn[batch + i], pose, focal, size, records[batch + i], corners, 3 * i)
+                triangles[batch + i].shape_index = index
+                _set_up(shape, level, drawn[batch + i], pose, focal, size, triangles[batch + i], corners, 3 * i)
             _light(shape, lights, f32(gain), corners, 3 * count)
             for i in range(count):
-                record = records[batch + i]
-                _store(record.red, corners[6, 3 * i], corners[6, 3 * i + 1], corners[6, 3 * i + 2])
-                _store(record.green, corners[7, 3 * i], corners[7, 3 * i + 1], corners[7, 3 * i + 2])
-                _store(record.blue, corners[8, 3 * i], corners[8, 3 * i + 1], corners[8, 3 * i + 2])
+                triangle = triangles[batch + i]
+                _store_channel(triangle.red, corners, _COLOUR_ROW, 3 * i)
+                _store_channel(triangle.green, corners, _COLOUR_ROW + 1, 3 * i)
+                _store_channel(triangle.blue, corners, _COLOUR_ROW + 2, 3 * i)
 
 
 @inlined
-def _store(plane: np.ndarray, a: Any, b: Any, c: Any) -> None:
-    """An attribute with these values at the three corners."""
-    plane[0], plane[1], plane[2] = b - a, c - a, a
+def _store_channel(plane: np.ndarray, corners: np.ndarray, row: int, column: int) -> None:
+    _store_attribute(plane, corners[row, column], corners[row, column + 1], corners[row, column + 2])
+
+
+@inlined
+def _store_attribute(plane: np.ndarray, a: Any, b: Any, c: Any) -> None:
+    """Write the plane over the barycentric weights that has these values at the three corners."""
+    plane[0] = b - a
+    plane[1] = c - a
+    plane[2] = a
 
 
 @inlined
@@ -110,57 +150,72 @@ def _set_up(
     pose: tuple,
     focal: float,
     size: int,
-    record: Any,
+    triangle: Any,
     corners: np.ndarray,
     column: int,
 ) -> None:
-    points, faces = at(shape.points + 12 * shape.levels[level, 0], np.float32), at(shape.faces + 16 * face, np.uint32)
-    source = at(shape.corners + 60 * faces[3], np.float32)
-    origin = _corner(pose, points, 3 * faces[0], source, 0, corners, column)
-    b = _corner(pose, points, 3 * faces[1], source, 5, corners, column + 1)
-    c = _corner(pose, points, 3 * faces[2], source, 10, corners, column + 2)
-    _store(record.u, source[3], source[8], source[13])
-    _store(record.v, source[4], source[9], source[14])
-    record.coarse, record.mirror = shape.levels[level, 2] > 0, shape.reflectance > 0 and source[2] > 0.99
-    one = (b[0] - origin[0], b[1] - origin[1], b[2] - origin[2])
-    two = (c[0] - origin[0], c[1] - origin[1], c[2] - origin[2])
-    _store_plane(record.p0, one, two, focal, size)
-    _store_plane(record.p1, two, origin, focal, size)
-    _store_plane(record.p2, origin, one, focal, size)
+    """Fill all of `triangle` but its colours, and put its corners into three columns of `corners`, to be lit."""
+    points = pointer(shape.points + POINT_BYTES * shape.levels[level, FIRST_POINT], np.float32)
+    indices = pointer(shape.faces + FACE_BYTES * face, np.uint32)
+    attributes = pointer(shape.corners + CORNERS_BYTES * indices[3], np.float32)  # [3, 5]: normal, u and v
+    a = _corner(pose, points, 3 * indices[0], attributes, 0, corners, column)
+    b = _corner(pose, points, 3 * indices[1], attributes, 5, corners, column + 1)
+    c = _corner(pose, points, 3 * indices[2], attributes, 10, corners, column + 2)
+    _store_attribute(triangle.u, attributes[3], attributes[8], attributes[13])
+    _store_attribute(triangle.v, attributes[4], attributes[9], attributes[14])
+    triangle.coarse = shape.levels[level, FIRST_FACE] > 0
+    triangle.mirror = shape.reflectance > 0 and attributes[2] > 0.99  # only the face whose normal is up
+    ab = (b[0] - a[0], b[1] - a[1], b[2] - a[2])
+    ac = (c[0] - a[0], c[1] - a[1], c[2] - a[2])
+    _store_screen_plane(triangle.p0, ab, ac, focal, size)
+    _store_screen_plane(triangle.p1, ac, a, focal, size)
+    _store_screen_plane(triangle.p2, a, ab, focal, size)
 
 
 @inlined
 def _corner(pose: tuple, points: Any, point: int, normals: Any, normal: int, corners: np.ndarray, column: int) -> tuple:
-    """Put a corner's position and normal, in view space, into its column. Returns the position."""
-    x, y, z = points[point], points[point + 1], points[point + 2]
-    nx, ny, nz = normals[normal], normals[normal + 1], normals[normal + 2]
-    position, table = transform(pose, x, y, z), at(corners.ctypes.data, np.float32)
+    """Put a corner's position and normal, in view space, into its column. Return the position."""
+    x, y, z = _vector(points, point)
+    nx, ny, nz = _vector(normals, normal)
+    position = transform(pose, x, y, z)
+    table = pointer(corners.ctypes.data, np.float32)
     for axis in range(3):
-        table[axis * 3 * _BATCH + column] = position[axis]
-        table[(3 + axis) * 3 * _BATCH + column] = pose[axis][0] * nx + pose[axis][1] * ny + pose[axis][2] * nz
+        table[(_POINT_ROW + axis) * 3 * _BATCH + column] = position[axis]
+        table[(_NORMAL_ROW + axis) * 3 * _BATCH + column] = pose[axis][0] * nx + pose[axis][1] * ny + pose[axis][2] * nz
     return position
 
 
 @inlined
-def _store_plane(plane: np.ndarray, a: tuple, b: tuple, focal: float, size: int) -> None:
-    """ray . (a x b), as a plane over pixel indices."""
-    x, y, z = a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]
-    plane[0], plane[1], plane[2] = x, y, z * focal + (x + y) * (0.5 - size / 2)
+def _vector(values: Any, first: int) -> tuple:
+    return values[first], values[first + 1], values[first + 2]
+
+
+@inlined
+def _store_screen_plane(plane: np.ndarray, a: tuple, b: tuple, focal: float, size: int) -> None:
+    """Write ray . (a x b), as a plane over pixel indices."""
+    x = a[1] * b[2] - a[2] * b[1]
+    y = a[2] * b[0] - a[0] * b[2]
+    z = a[0] * b[1] - a[1] * b[0]
+    plane[0] = x
+    plane[1] = y
+    plane[2] = z * focal + (x + y) * (0.5 - size / 2)
 
 
 @inlined
 def _light(shape: Any, lights: np.ndarray, gain: Any, corners: np.ndarray, count: int) -> None:
-    """Blinn-Phong with a local viewer."""
-    table, row = at(corners.ctypes.data, np.float32), corners.shape[1]
+    """Fill the colour rows of the first `count` corners, by Blinn-Phong with a local viewer."""
+    table = pointer(corners.ctypes.data, np.float32)
+    stride = corners.shape[1]
     for i in range(0, count, WIDTH):
-        point = load(table, i), load(table, row + i), load(table, 2 * row + i)
-        normal = load(table, 3 * row + i), load(table, 4 * row + i), load(table, 5 * row + i)
-        away = _unit(point[0], point[1], point[2])
+        point = _load_rows(table, _POINT_ROW * stride + i, stride)
+        normal = _load_rows(table, _NORMAL_ROW * stride + i, stride)
+        away = _unit(point[0], point[1], point[2])  # from the camera
         for channel in range(3):
-            store(table, (6 + channel) * row + i, fill(shape.emission * shape.colour[channel] * gain))
+            store(table, (_COLOUR_ROW + channel) * stride + i, fill(shape.emission * shape.colour[channel] * gain))
         for light in lights:
-            aim = light[DIRECTION], light[DIRECTION + 1], light[DIRECTION + 2]
-            ray, spot = (fill(aim[0]), fill(aim[1]), fill(aim[2])), fill(1.0)  # from the light to the point
+            aim = _vector(light, DIRECTION)
+            ray = (fill(aim[0]), fill(aim[1]), fill(aim[2]))  # from the light to the point
+            spot = fill(1.0)
             if not light[DIRECTIONAL]:
                 ray = _unit(point[0] - light[POSITION], point[1] - light[POSITION + 1], point[2] - light[POSITION + 2])
                 spot = where(_dot(ray, aim) >= light[COS_CUTOFF], _power(_dot(ray, aim), light[EXPONENT]), 0.0)
@@ -169,9 +224,15 @@ def _light(shape: Any, lights: np.ndarray, gain: Any, corners: np.ndarray, count
             diffuse = where(facing > 0.0, facing, 0.0)
             specular = where(facing > 0.0, _power(_dot(normal, halfway) * -1.0, shape.shininess), 0.0) * shape.specular
             for channel in range(3):
+                first = (_COLOUR_ROW + channel) * stride + i
                 matte = (diffuse * light[DIFFUSE + channel] + light[AMBIENT + channel]) * (shape.colour[channel] * gain)
-                colour = load(table, (6 + channel) * row + i) + spot * (matte + specular * light[SPECULAR + channel])
-                store(table, (6 + channel) * row + i, where(colour < 1.0, colour, 1.0))
+                colour = load(table, first) + spot * (matte + specular * light[SPECULAR + channel])
+                store(table, first, where(colour < 1.0, colour, 1.0))
+
+
+@inlined
+def _load_rows(table: Any, first: int, stride: int) -> tuple:
+    return load(table, first), load(table, first + stride), load(table, first + 2 * stride)
 
 
 @inlined
@@ -187,13 +248,14 @@ def _unit(x: Any, y: Any, z: Any) -> tuple:
 
 @inlined
 def _power(base: Any, exponent: Any) -> Any:
-    """base ** exponent for a base up to 1, by series for the logarithm and the exponential."""
+    """Return base ** exponent for a base up to 1, as exp(exponent * log(base) / 64) ** 64, with a series for each."""
     base = where(base > 0.0, base, 0.0)
-    t = (base - 1.0) / (base + 1.0)
-    s = t * t
-    y = t * (((s * 0.5 + 2 / 5) * s + 2 / 3) * s + 2.0) * (exponent / 64)
-    y = where(y > -0.5, y, -0.5)
-    result = ((y * (1 / 6) + 0.5) * y + 1.0) * y + 1.0
+    ratio = (base - 1.0) / (base + 1.0)
+    squared = ratio * ratio
+    log = ratio * (((squared * 0.5 + 2 / 5) * squared + 2 / 3) * squared + 2.0)
+    power = log * (exponent / 64)
+    power = where(power > -0.5, power, -0.5)
+    result = ((power * (1 / 6) + 0.5) * power + 1.0) * power + 1.0
     for _ in range(6):
         result = result * result
     return result

@@ -9,24 +9,29 @@ import warp as wp
 
 from vla_rl.sim._render import shading
 from vla_rl.sim._render.textures import PATTERNS
-from vla_rl.sim._starts import NOISE_LEVELS
+from vla_rl.sim._scenes.starts import NOISE_LEVELS
 from vla_rl.sim._warp.record import vector_at
 
 wp.set_module_options({"enable_backward": False, "max_unroll": 1})
 _FAR = 1e4
-_SAMPLE_X, _SAMPLE_Y = wp.vec4(0.625, 0.125, 0.875, 0.375), wp.vec4(0.125, 0.375, 0.625, 0.875)  # OpenGL's
+_SAMPLE_X = wp.vec4(0.625, 0.125, 0.875, 0.375)  # OpenGL's four sample points
+_SAMPLE_Y = wp.vec4(0.125, 0.375, 0.625, 0.875)
 _BACK_FACES = 6  # a ray passes through so many of one mesh, as OpenGL culls them
 Corner: Any = wp.types.vector(5, float)  # normal, and texture coordinates
 
 
 @wp.struct
 class Texture:
+    """The arrays of `textures.pyramid`."""
+
     texels: wp.array[int]
     mips: wp.array[wp.vec3i]
 
 
 @wp.struct
 class Shape:
+    """A mesh, a texture and a material, fixed to a body."""
+
     mesh: wp.uint64
     corners: wp.array2d[Corner]
     body: int
@@ -48,7 +53,10 @@ class Shape:
 
 @wp.struct
 class Stage:
-    """Arrays by world, but `lights`, `patterns` and `noise`, which are by row. The first textures are the patterns."""
+    """All that a frame shows. The first textures are the patterns.
+
+    `poses` and `spheres` are by world; `lights`, `patterns` and `noise` are by row.
+    """
 
     shapes: wp.array[Shape]
     textures: wp.array[Texture]
@@ -78,23 +86,28 @@ def draw(
     salt: int,
     frames: wp.array4d[wp.uint8],
 ) -> None:
+    """Draw one pixel of one world. `salt` gives each camera other noise."""
     world, y, x = wp.tid()
-    size, turn = frames.shape[1], wp.quat_to_matrix(wp.transform_get_rotation(cameras[world]))
-    eye, half = _Eye(), 0.5 * float(size) / focal
+    size = frames.shape[1]
+    turn = wp.quat_to_matrix(wp.transform_get_rotation(cameras[world]))
+    half = 0.5 * float(size) / focal
+    eye = _Eye()
     eye.origin = wp.transform_get_translation(cameras[world])
     eye.axes = turn * wp.mat33(1.0 / focal, 0.0, -half, 0.0, -1.0 / focal, half, 0.0, 0.0, -1.0)
     eye.headlight = turn * wp.vec3(0.0, 0.0, -1.0)
     eye.world = world
     eye.row = rows[world]
-    centre, total, colour, shaded = wp.vec3(float(x) + 0.5, float(y) + 0.5, 1.0), wp.vec3(), wp.vec3(), wp.vec2i(-1)
+
+    centre = wp.vec3(float(x) + 0.5, float(y) + 0.5, 1.0)
+    total = wp.vec3()
+    colour = wp.vec3()
+    shaded = wp.vec2i(-1)  # the hit that `colour` is of. Samples on one face share it
     for sample in range(4):
         pixel = wp.vec3(float(x) + _SAMPLE_X[sample], float(y) + _SAMPLE_Y[sample], 1.0)
         depth, solid, glass = _trace(stage, eye, pixel, near, -1)
         if solid[0] >= 0 and _is_mirror(stage.shapes[solid[0]], solid[1]):
-            colour = wp.min(
-                _shade(stage, eye, centre, solid, 1.0) + _reflected(stage, eye, pixel, centre, depth, solid[0]),
-                wp.vec3(1.0),
-            )
+            reflection = _reflected(stage, eye, pixel, centre, depth, solid[0])
+            colour = wp.min(_shade(stage, eye, centre, solid, 1.0) + reflection, wp.vec3(1.0))
         elif solid[0] != shaded[0] or solid[1] != shaded[1]:
             colour = _shade(stage, eye, centre, solid, 1.0)
         shaded = solid
@@ -102,6 +115,7 @@ def draw(
             total += wp.lerp(colour, _shade(stage, eye, centre, glass, 1.0), stage.shapes[glass[0]].alpha)
         else:
             total += colour
+
     random = wp.rand_init(stage.noise[eye.row], (salt * size + y) * size + x)
     for channel in range(3):
         level = total[channel] * 255.0 / 4.0 + wp.where(stage.noise[eye.row] < 0, 0.0, NOISE_LEVELS * wp.randn(random))
@@ -110,32 +124,41 @@ def draw(
 
 @wp.func
 def _trace(stage: Stage, eye: _Eye, pixel: wp.vec3, near: float, mirror: int) -> tuple[float, wp.vec2i, wp.vec2i]:
-    """The nearest opaque depth; then the shape and face there, and of the nearest translucent shape before it."""
+    """Return the nearest opaque depth, the hit there, and the nearest translucent hit before it.
+
+    A hit is a shape and a face, or -1 twice. A ray that comes out of shape `mirror` passes through it and the sky.
+    """
     ray = eye.axes * pixel
-    unit, solid, glass, depths = wp.normalize(ray), wp.vec2i(-1), wp.vec2i(-1), wp.vec2(_FAR)
+    unit = wp.normalize(ray)
+    solid = wp.vec2i(-1)
+    glass = wp.vec2i(-1)
+    solid_depth = float(_FAR)
+    glass_depth = float(_FAR)
     for index in range(stage.shapes.shape[0]):
         sphere = stage.spheres[eye.world, index]
         if wp.length_sq(wp.cross(wp.vec3(sphere[0], sphere[1], sphere[2]) - eye.origin, unit)) > sphere[3]:
             continue
         if mirror >= 0 and (index == mirror or stage.shapes[index].sky):
             continue
-        inverse, start = wp.transform_inverse(stage.poses[eye.world, index]), float(near)
-        origin, along = wp.transform_point(inverse, eye.origin), wp.transform_vector(inverse, ray)
+        inverse = wp.transform_inverse(stage.poses[eye.world, index])
+        origin = wp.transform_point(inverse, eye.origin)
+        along = wp.transform_vector(inverse, ray)
+        start = float(near)
         for _ in range(_BACK_FACES):
-            hit = wp.mesh_query_ray(stage.shapes[index].mesh, origin + start * along, along, depths[0] - start)
+            hit = wp.mesh_query_ray(stage.shapes[index].mesh, origin + start * along, along, solid_depth - start)
             if not hit.result:
                 break
             start += hit.t
             if hit.sign > 0.0:
                 if stage.shapes[index].alpha == 1.0:
-                    depths[0] = start
+                    solid_depth = start
                     solid = wp.vec2i(index, hit.face)
-                elif start < depths[1]:
-                    depths[1] = start
+                elif start < glass_depth:
+                    glass_depth = start
                     glass = wp.vec2i(index, hit.face)
                 break
             start += 1e-5
-    return depths[0], solid, wp.where(depths[1] < depths[0], glass, wp.vec2i(-1))
+    return solid_depth, solid, wp.where(glass_depth < solid_depth, glass, wp.vec2i(-1))
 
 
 @wp.func
@@ -145,8 +168,10 @@ def _is_mirror(shape: Shape, face: int) -> bool:
 
 @wp.func
 def _reflected(stage: Stage, eye: _Eye, pixel: wp.vec3, centre: wp.vec3, depth: float, mirror: int) -> wp.vec3:
+    """Return the colour that the mirror adds, from an eye on its other side."""
     normal = wp.transform_vector(stage.poses[eye.world, mirror], wp.vec3(0.0, 0.0, 1.0))
-    flip, point = wp.identity(3, float) - 2.0 * wp.outer(normal, normal), eye.origin + depth * (eye.axes * pixel)
+    flip = wp.identity(3, float) - 2.0 * wp.outer(normal, normal)
+    point = eye.origin + depth * (eye.axes * pixel)
     origin = point + flip * (eye.origin - point)
     behind = _Eye(origin, flip * eye.axes, eye.headlight, eye.world, eye.row)  # type: ignore[call-arg]
     _depth, solid, _glass = _trace(stage, behind, pixel, depth + 1e-4, mirror)
@@ -155,23 +180,28 @@ def _reflected(stage: Stage, eye: _Eye, pixel: wp.vec3, centre: wp.vec3, depth: 
 
 @wp.func
 def _shade(stage: Stage, eye: _Eye, centre: wp.vec3, hit: wp.vec2i, gain: float) -> wp.vec3:
-    """At the pixel's centre, which may lie just outside the triangle."""
+    """Return a hit's colour at the pixel's centre, which may lie just outside the triangle."""
     if hit[0] < 0:
         return wp.vec3()
-    shape, pose = stage.shapes[hit[0]], stage.poses[eye.world, hit[0]]
-    points, colours, u, v = wp.mat33(), wp.mat33(), wp.vec3(), wp.vec3()
+    shape = stage.shapes[hit[0]]
+    pose = stage.poses[eye.world, hit[0]]
+    points = wp.mat33()  # a row for each corner
+    colours = wp.mat33()
+    u = wp.vec3()
+    v = wp.vec3()
     for k in range(3):
-        corner, point = (
-            shape.corners[hit[1], k],
-            wp.transform_point(pose, wp.mesh_get_point(shape.mesh, 3 * hit[1] + k)),
-        )
+        corner = shape.corners[hit[1], k]
+        point = wp.transform_point(pose, wp.mesh_get_point(shape.mesh, 3 * hit[1] + k))
         normal = wp.transform_vector(pose, wp.vec3(corner[0], corner[1], corner[2]))
         points[k] = point - eye.origin
         colours[k] = _light(shape, stage.lights[eye.row], eye, point, normal, gain)
         u[k] = corner[3]
         v[k] = corner[4]
-    first, second = wp.cross(points[2] - points[0], points[0]), wp.cross(points[0], points[1] - points[0])
-    planes = wp.matrix_from_rows(wp.cross(points[1] - points[0], points[2] - points[0]), first, second) * eye.axes
+
+    # The barycentric weights are ratios of planes over the screen, as in `_render/shading.py`.
+    ab = points[1] - points[0]
+    ac = points[2] - points[0]
+    planes = wp.matrix_from_rows(wp.cross(ab, ac), wp.cross(ac, points[0]), wp.cross(points[0], ab)) * eye.axes
     at = planes * centre
     if at[0] == 0.0:
         return colours[0]
@@ -179,35 +209,40 @@ def _shade(stage: Stage, eye: _Eye, centre: wp.vec3, hit: wp.vec2i, gain: float)
     colour = wp.min(wp.max(weights * colours, wp.vec3()), wp.vec3(1.0))
     if shape.texture < 0:
         return colour
+
     index = shape.texture
     if shape.backdrop >= 0 and stage.patterns[eye.row] >= 0:
         index = (stage.patterns[eye.row] + shape.backdrop) % PATTERNS
-    texture, stride = stage.textures[index], wp.vec2()  # the squared step in texels, for a pixel along x and along y
+    texture = stage.textures[index]
+    stride = wp.vec2()  # the squared step in texels, for a pixel along x and along y
     for axis in range(2):
-        d1, d2 = planes[1, axis] - weights[1] * planes[0, axis], planes[2, axis] - weights[2] * planes[0, axis]
+        d1 = planes[1, axis] - weights[1] * planes[0, axis]
+        d2 = planes[2, axis] - weights[2] * planes[0, axis]
         slope = wp.vec3(-d1 - d2, d1, d2) / at[0]
         step = wp.vec2(wp.dot(slope, u) * float(texture.mips[0][1]), wp.dot(slope, v) * float(texture.mips[0][2]))
         stride[axis] = wp.length_sq(step)
     level = wp.clamp(0.5 * wp.log2(wp.max(wp.max(stride), 1.0)), 0.0, float(texture.mips.shape[0] - 1))
     place = wp.vec2(wp.dot(weights, u), wp.dot(weights, v))
-    fine, coarse = _bilinear(texture, int(level), place), _bilinear(texture, int(wp.ceil(level)), place)
+    fine = _bilinear(texture, int(level), place)
+    coarse = _bilinear(texture, int(wp.ceil(level)), place)
     return wp.cw_mul(colour, wp.lerp(fine, coarse, level - wp.floor(level)))
 
 
 @wp.func
 def _light(shape: Shape, lights: wp.array2d[float], eye: _Eye, point: wp.vec3, normal: wp.vec3, gain: float) -> wp.vec3:
     """Blinn-Phong with a local viewer. The first light is the headlight."""
-    away, colour = wp.normalize(point - eye.origin), shape.emission * gain * shape.colour
+    away = wp.normalize(point - eye.origin)
+    colour = shape.emission * gain * shape.colour
     for index in range(lights.shape[0]):
         light = lights[index]
         aim = wp.where(index == 0, eye.headlight, vector_at(light, shading.DIRECTION))
-        ray, spot = aim, 1.0
+        ray = aim
+        spot = 1.0
         if light[shading.DIRECTIONAL] == 0.0:
             ray = wp.normalize(point - vector_at(light, shading.POSITION))
             inside = wp.dot(ray, aim)
-            spot = wp.where(
-                inside >= light[shading.COS_CUTOFF], wp.pow(wp.max(inside, 0.0), light[shading.EXPONENT]), 0.0
-            )
+            falloff = wp.pow(wp.max(inside, 0.0), light[shading.EXPONENT])
+            spot = wp.where(inside >= light[shading.COS_CUTOFF], falloff, 0.0)
         facing = wp.max(-wp.dot(normal, ray), 0.0)
         gloss = wp.pow(wp.max(-wp.dot(normal, wp.normalize(ray + away)), 0.0), shape.shininess) * shape.specular
         matte = facing * vector_at(light, shading.DIFFUSE) + vector_at(light, shading.AMBIENT)
@@ -229,5 +264,9 @@ def _bilinear(texture: Texture, level: int, place: wp.vec2) -> wp.vec3:
 @wp.func
 def _texel(texture: Texture, mip: wp.vec3i, x: int, y: int) -> wp.vec3:
     """Indices wrap around, and stay in range even if they were made from NaN."""
-    packed = texture.texels[mip[0] + (wp.max(y, -1) + mip[2]) % mip[2] * mip[1] + (wp.max(x, -1) + mip[1]) % mip[1]]
+    width = mip[1]
+    height = mip[2]
+    row = (wp.max(y, -1) + height) % height
+    column = (wp.max(x, -1) + width) % width
+    packed = texture.texels[mip[0] + row * width + column]
     return wp.vec3(float(packed & 255), float(packed >> 8 & 255), float(packed >> 16 & 255)) / 255.0

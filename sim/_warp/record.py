@@ -3,55 +3,80 @@
 import numpy as np
 import warp as wp
 
-from vla_rl.sim import _controller, _goals
-from vla_rl.sim._bundle import Bundle
-from vla_rl.sim._cpu_engine import Snapshot
+from vla_rl.sim import _goals
+from vla_rl.sim._cpu import controller
+from vla_rl.sim._cpu.row import Snapshot
 from vla_rl.sim._engine import Reading
-from vla_rl.sim._physics import fixture_bodies
+from vla_rl.sim._scenes.bundle import Bundle
+from vla_rl.sim._scenes.physics import fixture_bodies
 
-# ALLOWED and STEPS count within a call: how many actions the row may run, and how many it has.
-ALLOWED, STEPS, SUCCESS, DIVERGED, TIME, REPORT = range(6)
+# The offsets of a record's first parts. `Offsets` has those that follow qpos.
+ALLOWED = 0  # how many actions the row may run in this call
+STEPS = 1  # how many it has run
+SUCCESS = 2
+DIVERGED = 3
+TIME = 4
+REPORT = 5
 CONTROLLER = REPORT + _goals.REPORT_SIZE
-QPOS = CONTROLLER + _controller.STALE + 1
-_SIZED = ("qvel", "warm_start", "seen", "knobs", "fixtures", "goal_memory")  # of `Snapshot`, in order after qpos
+QPOS = CONTROLLER + controller.MEMORY_SIZE
 
 
 @wp.struct
-class Layout:
-    """Where the parts begin whose size depends on the scene."""
+class Offsets:
+    """Where the parts begin whose place depends on the scene. They mean what they do in a `Snapshot`."""
 
     qvel: int
     warm_start: int
-    seen: int
-    knobs: int
+    sensed_qpos: int
+    sensed_fingers: int
+    previous_qpos: int
     fixtures: int
     goal_memory: int
     end: int
 
 
-def layout_of(bundle: Bundle) -> Layout:
-    model, meta = bundle.model, bundle.meta
-    most_goal_rows = 2 * len(meta["goal"]) + _goals.FIRST_OBJECT + len(meta["objects"])
-    sizes = [model.nq, model.nv, model.nv, model.nq + 2, model.nq, 7 * len(fixture_bodies(meta)), 3 * most_goal_rows]
-    layout = Layout()
-    for name, first in zip((*_SIZED, "end"), QPOS + np.cumsum(sizes), strict=True):
-        setattr(layout, name, int(first))
-    return layout
+def offsets_of(bundle: Bundle) -> Offsets:
+    """Return the offsets in the record of a row that plays this scene."""
+    model = bundle.model
+    most_terms = 2 * len(bundle.meta["goal"])  # each may bring a lid
+    entities = _goals.FIRST_OBJECT + len(bundle.meta["objects"])
+    offsets = Offsets()
+    offsets.qvel = QPOS + model.nq
+    offsets.warm_start = offsets.qvel + model.nv
+    offsets.sensed_qpos = offsets.warm_start + model.nv
+    offsets.sensed_fingers = offsets.sensed_qpos + model.nq
+    offsets.previous_qpos = offsets.sensed_fingers + 2
+    offsets.fixtures = offsets.previous_qpos + model.nq
+    offsets.goal_memory = offsets.fixtures + 7 * len(fixture_bodies(bundle.meta))
+    offsets.end = offsets.goal_memory + 3 * (most_terms + entities)
+    return offsets
 
 
-def pack(now: Snapshot, width: int) -> np.ndarray:
-    parts = [getattr(now, name).ravel() for name in ("report", "controller", "qpos", *_SIZED)]
-    record = np.concatenate([[0, 0, now.success, now.diverged, now.time], *parts], dtype=np.float32)
+def pack(snapshot: Snapshot, width: int) -> np.ndarray:
+    """Return the snapshot as a record, padded to `width` numbers."""
+    parts = [
+        np.array([0, 0, snapshot.success, snapshot.diverged, snapshot.time]),
+        snapshot.report,
+        snapshot.controller,
+        snapshot.qpos,
+        snapshot.qvel,
+        snapshot.warm_start,
+        snapshot.sensed,
+        snapshot.previous_qpos,
+        snapshot.fixtures.ravel(),
+        snapshot.goal_memory.ravel(),
+    ]
+    record = np.concatenate(parts, dtype=np.float32)
     return np.pad(record, (0, width - len(record)))
 
 
-def unpack(record: np.ndarray, layout: Layout) -> Reading:
-    """The arm's state and the frames stay on the device, so they are left empty."""
+def unpack(record: np.ndarray, offsets: Offsets) -> Reading:
+    """Return the record as a reading. The arm's state and the frames stay on the device, so they are left empty."""
     return Reading(
         state=np.empty(0),
         frames=np.empty(0),
-        sim_state=np.concatenate([record[TIME : TIME + 1], record[QPOS : layout.warm_start]]),
-        fixtures=record[layout.fixtures : layout.goal_memory].reshape(-1, 7),
+        sim_state=np.concatenate([record[TIME : TIME + 1], record[QPOS : offsets.warm_start]]),
+        fixtures=record[offsets.fixtures : offsets.goal_memory].reshape(-1, 7),
         report=record[REPORT:CONTROLLER],
         steps=int(record[STEPS]),
         success=bool(record[SUCCESS]),
@@ -61,16 +86,18 @@ def unpack(record: np.ndarray, layout: Layout) -> Reading:
 
 @wp.func
 def vector_at(record: wp.array[float], first: int) -> wp.vec3:
+    """Return the three numbers from `first` on."""
     return wp.vec3(record[first], record[first + 1], record[first + 2])
 
 
 @wp.func
 def put_vector(record: wp.array[float], first: int, vector: wp.vec3) -> None:
+    """Write the three numbers from `first` on."""
     for axis in range(3):
         record[first + axis] = vector[axis]
 
 
 @wp.func
 def matrix_of(quat: wp.quat) -> wp.mat33:
-    """MuJoCo Warp keeps w first, in a type whose own functions expect it last."""
+    """Return the rotation matrix. MuJoCo Warp keeps w first, in a type whose own functions expect it last."""
     return wp.quat_to_matrix(wp.quat(quat[1], quat[2], quat[3], quat[0]))

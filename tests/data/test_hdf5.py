@@ -8,8 +8,8 @@ import pytest
 
 from vla_rl._support.errors import Unusable, UserError
 from vla_rl.data import read_episodes
-from vla_rl.sim._bundle import load_bundles
-from vla_rl.sim._physics import fixture_bodies
+from vla_rl.sim._scenes.bundle import load_bundles
+from vla_rl.sim._scenes.physics import fixture_bodies
 from vla_rl.sim.tasks import resolve_tasks
 
 

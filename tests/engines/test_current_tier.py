@@ -9,7 +9,7 @@ import pytest
 
 from vla_rl import UserError
 from vla_rl.cli import main
-from vla_rl.sim._bundle import load_bundles
+from vla_rl.sim._scenes.bundle import load_bundles
 from vla_rl.sim._worker import Worker
 from vla_rl.sim.tasks import resolve_tasks
 
@@ -22,15 +22,15 @@ def test_motion_stays_close_to_the_exact_tiers(task, make_env):
         exact = reference.call("play", task, 0, 32)
     env = make_env(task)
     env.reset(options={"start": 0})
-    qpos = env.step(exact["actions"][None])[4]["sim_state"][0][1 : 1 + len(exact["qpos"])]
-    assert np.abs(qpos - exact["qpos"]).max() < 2e-3
+    qpos = env.step(exact.actions[None])[4]["sim_state"][0][1 : 1 + len(exact.qpos)]
+    assert np.abs(qpos - exact.qpos).max() < 2e-3
 
 
 def test_fixtures_are_drawn_where_each_start_puts_them(make_env):
     env = make_env("libero_goal/0", 1, ("agentview", "wrist"), image_size=64)
     with closing(Worker("vla_rl._benchmarks._warp_parity:Reference")) as reference:
         for start in (0, 1):
-            (_, exact), *_ = reference.call("play", "libero_goal/0", start, 64)["frames"]
+            (_, exact), *_ = reference.call("play", "libero_goal/0", start, 64).frames
             obs, _ = env.reset(options={"start": start})
             assert np.abs(np.r_[obs["agentview"], obs["wrist"]].astype(int) - exact).mean() < 0.05
 

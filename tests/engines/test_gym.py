@@ -179,3 +179,18 @@ def test_the_expert_and_a_silent_autoreset_mode_are_refused(refusal, tmp_path):
 
     with pytest.raises(UserError, match="autoreset_mode"):
         line(wrap=silent)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"cameras": 1}, "env.cameras must be a name or a list"),
+        ({"privileged": True}, "env.privileged must be a name or a list"),
+        ({"views": {"front": 1}}, "env.views.front must be a key"),
+        ({"success": 1}, "env.success must be a name"),
+        ({"max_steps": 10**30}, "env.max_steps must be a whole number from 1 to"),
+    ],
+)
+def test_values_of_the_wrong_type_or_size_are_refused_from_python(settings, message):
+    with pytest.raises(UserError, match=message):
+        GymEnv(1, "Line-v0", **settings)

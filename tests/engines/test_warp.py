@@ -44,6 +44,9 @@ def test_rows_of_two_scenes_keep_their_own_fixtures_through_a_partial_reset(make
     np.testing.assert_allclose(ours["state"].cpu(), theirs["state"], atol=1e-3)
     for name in ("fixtures", "progress", "privileged", "steps"):
         np.testing.assert_allclose(np.array(list(info[name])), np.array(list(expected[name])), atol=1e-3)
+    for objects, expected_objects in zip(info["objects"], expected["objects"], strict=True):
+        assert list(objects) == list(expected_objects)
+        np.testing.assert_allclose(list(objects.values()), list(expected_objects.values()), atol=1e-3)
     assert np.abs(ours["agentview"].cpu().numpy() - theirs["agentview"].astype(int)).mean((1, 2, 3)).max() < 6
 
 

@@ -9,7 +9,9 @@ import pytest
 
 from vla_rl import UserError
 from vla_rl._support.files import cache_dir
-from vla_rl.sim import _assets, _bundle, _libero
+from vla_rl.sim._jit import kernel
+from vla_rl.sim._official import libero
+from vla_rl.sim._scenes import assets, bundle
 from vla_rl.sim.tasks import resolve_tasks
 
 (TASK,) = resolve_tasks("libero_object/0")
@@ -28,7 +30,7 @@ import gymnasium, vla_rl
 env = gymnasium.make_vec("vla_rl/Libero-v0", tasks="libero_object/0", cameras=())
 print(float(env.reset(options={"start": 0})[1]["sim_state"][0].sum()))
 """
-    env = {"VLA_RL_CACHE": cache, "VLA_RL_ASSETS": _assets.ensure_assets(), "HOME": home, "PYTHONPATH": blocked}
+    env = {"VLA_RL_CACHE": cache, "VLA_RL_ASSETS": assets.ensure_assets(), "HOME": home, "PYTHONPATH": blocked}
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(lambda _: float(run_python(code, **env)), range(2))) == [expected] * 2
     assert not (home / ".libero").exists()
@@ -39,23 +41,23 @@ print(float(env.reset(options={"start": 0})[1]["sim_state"][0].sum()))
 )
 def test_a_damaged_bundle_names_itself_and_the_remedy(make_env, tmp_path, monkeypatch, damage):
     make_env()
-    intact = _bundle.bundle_path(TASK).read_bytes()
+    intact = bundle.bundle_path(TASK).read_bytes()
     monkeypatch.setenv("VLA_RL_CACHE", str(tmp_path))
-    _bundle.bundle_path(TASK).parent.mkdir(parents=True)
-    _bundle.bundle_path(TASK).write_bytes(damage(intact))
+    bundle.bundle_path(TASK).parent.mkdir(parents=True)
+    bundle.bundle_path(TASK).write_bytes(damage(intact))
     with pytest.raises(UserError, match=r"0\.npz is damaged.*Delete"):
         make_env()
 
 
 def test_a_damaged_asset_is_named(tmp_path, monkeypatch):
-    copy = shutil.copytree(_assets.ensure_assets(), tmp_path / "assets", copy_function=os.symlink)
+    copy = shutil.copytree(assets.ensure_assets(), tmp_path / "assets", copy_function=os.symlink)
     victim = copy / "articulated_objects" / "microwave.xml"
     half = victim.read_bytes()[:100]
     victim.unlink()
     victim.write_bytes(half)
     monkeypatch.setenv("VLA_RL_ASSETS", str(copy))
     with pytest.raises(UserError, match=r"1 LIBERO asset files .* articulated_objects/microwave\.xml"):
-        _assets.ensure_assets()
+        assets.ensure_assets()
 
 
 def test_a_half_finished_download_leaves_nothing(tmp_path, monkeypatch):
@@ -63,11 +65,11 @@ def test_a_half_finished_download_leaves_nothing(tmp_path, monkeypatch):
         (folder / "textures").mkdir(parents=True)
 
     monkeypatch.setenv("VLA_RL_CACHE", str(tmp_path))
-    monkeypatch.setattr(_assets, "find_assets", lambda: None)
-    monkeypatch.setattr(_assets, "_from_hub", lambda folder: False)
-    monkeypatch.setattr(_assets, "_from_wheels", half)
+    monkeypatch.setattr(assets, "find_assets", lambda: None)
+    monkeypatch.setattr(assets, "_from_hub", lambda folder: False)
+    monkeypatch.setattr(assets, "_from_wheels", half)
     with pytest.raises(UserError, match="Run again"):
-        _assets.ensure_assets()
+        assets.ensure_assets()
     assert not [entry for entry in tmp_path.iterdir() if entry.is_dir()]
 
 
@@ -75,10 +77,38 @@ def test_a_start_file_can_build_nothing_but_an_array(tmp_path):
     with zipfile.ZipFile(tmp_path / "starts", "w") as archive:
         archive.writestr("archive/data.pkl", pickle.dumps(os.getcwd))
     with pytest.raises(UserError, match=r"asks for \w+\.getcwd"):
-        _libero.read_starts(tmp_path / "starts")
+        libero.read_starts(tmp_path / "starts")
 
 
 def test_another_mujoco_is_refused(make_env, monkeypatch):
     monkeypatch.setattr(mujoco, "__version__", "3.3.3")
     with pytest.raises(UserError, match=r"pip install mujoco==3\.3\.2"):
         make_env()
+
+
+def double(number):
+    return 2 * number
+
+
+def run_kernel():
+    """Return whether a kernel that is made anew, as in another process, came from the cache."""
+    compiled = kernel("_jit.py")(double)
+    assert compiled(21) == 42
+    return bool(compiled.stats.cache_hits)
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+@pytest.mark.parametrize("kept", [0, 0.5])
+def test_a_cut_kernel_file_is_compiled_again_and_mended(tmp_path, monkeypatch, suffix, kept):
+    monkeypatch.setenv("VLA_RL_CACHE", str(tmp_path))
+    run_kernel()
+    (file,) = tmp_path.rglob(f"*.{suffix}")
+    os.truncate(file, int(kept * file.stat().st_size))
+    assert [run_kernel(), run_kernel()] == [False, True]
+
+
+def test_a_cache_that_cannot_be_written_costs_only_a_warning(tmp_path, monkeypatch, capsys):
+    (tmp_path / "file").touch()  # permissions would not stop root, but a file in a folder's place does
+    monkeypatch.setenv("VLA_RL_CACHE", str(tmp_path / "file"))
+    assert [run_kernel(), run_kernel()] == [False, False]
+    assert "".join(capsys.readouterr()).count("VLA_RL_CACHE") == 1

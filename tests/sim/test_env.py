@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode
 
 from vla_rl import UserError
 from vla_rl.rollout import collect
-from vla_rl.sim import _cpu_engine
+from vla_rl.sim._cpu.row import _settled_official
 from vla_rl.sim.expert import ScriptedExpert
 from vla_rl.types import RESERVED_PLACEMENTS, EpisodeSpec
 
@@ -39,7 +39,7 @@ def test_an_episode_is_the_same_at_any_batch_size_row_thread_count_and_history(m
     def run(env, row):
         others = np.arange(env.num_envs) != row
         task, start = np.where(others, np.arange(env.num_envs) % 3, 0), np.where(others, 9, 3)
-        _cpu_engine._settled_official.cache_clear()
+        _settled_official.cache_clear()
         env.reset(seed=5, options={"task": task, "start": start, "draw": start})
         obs, *_, info = env.step(batch(env) * np.where(others, -1, 1)[:, None, None])
         return [obs["agentview"][row], obs["wrist"][row], obs["state"][row], info["sim_state"][row]]
@@ -49,6 +49,18 @@ def test_an_episode_is_the_same_at_any_batch_size_row_thread_count_and_history(m
     for row in (5, 2):  # the second run has the first as its history
         for expected, found in zip(alone, run(crowded, row), strict=True):
             np.testing.assert_array_equal(found, expected)
+
+
+def test_each_row_has_the_object_poses_of_its_own_task_and_moment(make_env):
+    env = make_env(MIXED[:2], 2)
+    before = env.reset(options={"placement": 0})[1]["objects"]
+    assert "plate_1" in before[0] and "plate_1" not in before[1]
+    (episode,) = collect(env, ScriptedExpert(), [EpisodeSpec(1, 0, placement=0)])
+    env.reset(options={"task": [0, 1], "placement": 0})
+    after = env.step(batch(env, episode.executed), rows=[1])[4]["objects"]
+    np.testing.assert_array_equal(after[0]["plate_1"], before[0]["plate_1"])
+    gaps = [np.linalg.norm((poses["alphabet_soup_1"] - poses["basket_1"])[:2]) for poses in (before[1], after[1])]
+    assert gaps[0] > 0.3 and gaps[1] < 0.08
 
 
 def test_a_chunk_equals_its_steps(make_env):
@@ -122,9 +134,9 @@ def test_memory_is_flat_over_a_thousand_resets(make_env):
 def test_a_reset_builds_no_model_and_a_known_start_runs_no_physics(make_env, monkeypatch):
     env = make_env("libero_spatial/0", threads=1)
     settled = env.reset(options={"start": 3})[1]["sim_state"][0]
-    monkeypatch.setattr("vla_rl.sim._physics.Simulator", None)
+    monkeypatch.setattr("vla_rl.sim._scenes.physics.Simulator", None)
     assert not np.array_equal(env.reset(seed=99)[1]["sim_state"][0], settled)
-    monkeypatch.setattr("vla_rl.sim._stepping.control_step", None)
+    monkeypatch.setattr("vla_rl.sim._cpu.stepping.control_step", None)
     np.testing.assert_array_equal(env.reset(options={"start": 3})[1]["sim_state"][0], settled)
 
 
@@ -134,7 +146,7 @@ def test_a_diverged_row_ends_as_a_failure_and_harms_no_other(make_env):
     healthy = env.step(batch(env))[4]["sim_state"][1]
     env.reset(options={"placement": 0})
     row = env._engine.rows[0]
-    row._now = replace(row._now, qvel=np.full_like(row._now.qvel, 1e9))
+    row.snapshot = replace(row.snapshot, qvel=np.full_like(row.snapshot.qvel, 1e9))
     obs, reward, terminated, truncated, info = env.step(batch(env))
     assert info["diverged"].tolist() == truncated.tolist() == [True, False]
     assert not (reward.any() or terminated.any() or info["success"].any())
@@ -194,6 +206,15 @@ def test_bad_reset_options(make_env, options, message):
         ({"engine": "warp"}, "Run scripts/setup-warp"),
         ({"max_contacts": 64}, "Only engine=warp"),
         ({"image_size": 5000}, "from 16 to 1024"),
+        ({"image_size": None}, "whole numbers, not None"),
+        ({"overlap": True}, "Raise num_envs"),
+        ({"shift": "0.1,0"}, r"A shift is \[x, y\]"),
+        ({"shift": 0.1}, r"A shift is \[x, y\]"),
+        ({"shift": [[0.1], [0, 0]]}, "must be a number"),
+        ({"shift": {"milk_1": None}}, r"A shift is \[x, y\]"),
+        ({"perturb": True}, "perturb must be a name or a list"),
+        ({"cameras": 1}, "cameras must be a name or a list"),
+        ({"max_steps": 10**30}, "max_steps must be a whole number from 1 to"),
         ({"num_envs": 10**7, "cameras": CAMERAS}, "GB of memory.*Lower num_envs"),
         ({"num_envs": 10**4, "engine": "official"}, "GB of memory"),
     ],

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -54,7 +56,7 @@ def test_a_bystander_is_charged_once_when_it_is_moved(make_env):
     env = make_env()
     env.reset(options={"placement": 0})
     row, milk = env._engine.rows[0], env._bundles[0].meta["objects"]["milk_1"]["qpos"]
-    moved = row._now.qpos.copy()
+    moved = row.snapshot.qpos.copy()
     moved[milk] += 0.05
-    row._now = type(row._now)(**vars(row._now) | {"qpos": moved})
+    row.snapshot = replace(row.snapshot, qpos=moved)
     assert [env.step([OPEN_HAND])[4]["cost"][0] for _ in range(3)] == [1, 0, 0]

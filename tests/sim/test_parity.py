@@ -2,16 +2,30 @@
 
 import os
 import signal
+from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
 
 from vla_rl._benchmarks._parity import compare_episode, compare_tasks, random_actions
-from vla_rl.sim._assets import ensure_assets
+from vla_rl.sim._scenes.assets import ensure_assets
+from vla_rl.sim.probes import ProbedEnv
 from vla_rl.sim.tasks import resolve_tasks
 from vla_rl.types import EpisodeSpec
 
 CAMERAS = ("agentview", "wrist")
+
+
+@pytest.fixture
+def make_pair():
+    """Make one-row environments of both engines, closed after the test."""
+    with ExitStack() as stack:
+
+        def make(task, cameras=(), **settings):
+            envs = (ProbedEnv(1, [task], cameras, engine=engine, **settings) for engine in ("cpu", "official"))
+            return [stack.enter_context(closing(env)) for env in envs]
+
+        yield make
 
 
 def check(record):
@@ -36,8 +50,8 @@ def test_start_seed_draw_and_object_poses_mean_what_they_do_in_libero(make_env, 
     code = """
 import sys, numpy as np
 from pathlib import Path
-from vla_rl.sim import _libero
-_libero.import_libero(Path(sys.argv[1]), opengl=False)
+from vla_rl.sim._official import libero as helpers
+helpers.import_libero(Path(sys.argv[1]), opengl=False)
 import libero.libero
 from libero.libero.benchmark import get_benchmark
 from libero.libero.envs.env_wrapper import ControlEnv
@@ -47,7 +61,7 @@ env = ControlEnv(bddl, use_camera_obs=False, has_offscreen_renderer=False)
 env.seed(7)
 for _ in range(4):
     env.reset()
-env.set_init_state(_libero.read_starts(root / "init_files/libero_spatial" / task.init_states_file)[11])
+env.set_init_state(helpers.read_starts(root / "init_files/libero_spatial" / task.init_states_file)[11])
 for action in [[0, 0, 0, 0, 0, 0, -1]] * 10 + [[0.5, -0.5, -1, 0.2, 0, 0, 1]] * 5:
     obs = env.step(action)[0]
 env.sim.forward()
@@ -81,11 +95,9 @@ def test_spatial_5_settles_with_its_bowl_on_the_ramekin(make_env):
     assert (bowl[:, 2] > ramekin[:, 2]).all()
 
 
-def test_a_users_task_with_a_shift(make_env, data_dir):
+def test_a_users_task_with_a_shift(make_pair, data_dir):
     task = data_dir / "libero-teleop" / "test.bddl"
-    ours, official = (
-        make_env([task], engine=engine, shift={"cookies_1": [0.0, -0.02]}) for engine in ("cpu", "official")
-    )
+    ours, official = make_pair(task, shift={"cookies_1": [0.0, -0.02]})
     check(compare_episode(ours, official, EpisodeSpec(0, 0, placement=3), random_actions(np.random.default_rng(0), 40)))
 
 
@@ -99,6 +111,8 @@ def test_a_killed_official_process_is_replaced_and_its_episode_replayed(make_env
     (own, *_, own_info), (theirs, *_, their_info) = ours.step(actions), official.step(actions)
     np.testing.assert_allclose(their_info["sim_state"][0], own_info["sim_state"][0], atol=1e-6)
     np.testing.assert_allclose(theirs["state"], own["state"], atol=1e-6)
+    for name, pose in own_info["objects"][0].items():
+        np.testing.assert_allclose(their_info["objects"][0][name], pose, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -110,8 +124,8 @@ def test_a_killed_official_process_is_replaced_and_its_episode_replayed(make_env
         ("libero_goal/0", ("layout", "camera", "lighting", "arm", "textures")),
     ],
 )
-def test_pixels_equal_the_official_ones(make_env, opengl, task, perturb):
-    ours, official = (make_env(task, 1, CAMERAS, engine=engine, perturb=perturb) for engine in ("cpu", "official"))
+def test_pixels_equal_the_official_ones(make_pair, opengl, task, perturb):
+    ours, official = make_pair(task, CAMERAS, perturb=perturb)
     record = compare_episode(ours, official, EpisodeSpec(0, 0, start=1), random_actions(np.random.default_rng(2), 40))
     check(record)
     assert len(record["pixels"]) >= 4 and np.mean(record["pixels"]) <= 2 and max(record["pixels"]) <= 5

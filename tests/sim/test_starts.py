@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from vla_rl import UserError
-from vla_rl.sim._starts import PERTURBATIONS, reword
+from vla_rl._settings.envs import PERTURBATIONS
+from vla_rl.sim._scenes.starts import reword
 from vla_rl.sim.tasks import resolve_tasks
 
 SUITES = ["libero_spatial", "libero_object", "libero_goal", "libero_10", "libero_90"]

@@ -6,10 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vla_rl import UserError
+from vla_rl._settings import envs
 from vla_rl.evaluate import evaluation_specs
-from vla_rl.sim import _bddl
-from vla_rl.sim._assets import ensure_assets, package_dir
-from vla_rl.sim.tasks import _table, resolve_tasks
+from vla_rl.sim._render.view import MUJOCO_CAMERAS
+from vla_rl.sim._scenes import bddl
+from vla_rl.sim._scenes.assets import ensure_assets, package_dir
+from vla_rl.sim.tasks import PROTOCOLS, _table, resolve_tasks
 
 SUITES = ["libero_spatial", "libero_object", "libero_goal", "libero_10", "libero_90"]
 OBJECTS = _table()["objects"]
@@ -30,7 +32,7 @@ def test_the_table_has_liberos_own_order_and_instructions(run_python):
     code = """
 import json, sys
 from pathlib import Path
-from vla_rl.sim._libero import import_libero
+from vla_rl.sim._official.libero import import_libero
 import_libero(Path(sys.argv[1]), opengl=False)
 from libero.libero.benchmark import get_benchmark
 print(json.dumps([[task.name, task.language] for suite in sys.argv[2:] for task in get_benchmark(suite)().tasks]))
@@ -53,8 +55,8 @@ def test_protocols(make_env, protocol, limit, episodes, seed, draw):
 def test_every_official_task_file_passes_our_checks():
     for task in resolve_tasks(SUITES):
         path = package_dir("libero") / "libero" / "bddl_files" / task.suite / f"{task.stem}.bddl"
-        text, instruction = _bddl.read(path, OBJECTS)
-        assert _bddl.normalise(text, OBJECTS) == (text, instruction)
+        text, instruction = bddl.read(path, OBJECTS)
+        assert bddl.normalise(text, OBJECTS) == (text, instruction)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +72,7 @@ def test_every_official_task_file_passes_our_checks():
 def test_a_task_reads_the_same_however_it_was_saved(tmp_path, saved):
     (tmp_path / "task.BDDL").write_bytes(saved)
     (task,) = resolve_tasks(tmp_path / "task.BDDL")
-    assert (task.bddl, task.instruction) == (_bddl.normalise(TASK, OBJECTS)[0], "put the bowl on the plate")
+    assert (task.bddl, task.instruction) == (bddl.normalise(TASK, OBJECTS)[0], "put the bowl on the plate")
 
 
 @pytest.mark.parametrize(
@@ -105,8 +107,8 @@ def test_any_damage_gives_a_task_or_a_message(edits):
     for at, length, inserted in edits:
         text = text[:at] + inserted + text[at + length :]
     with contextlib.suppress(UserError):
-        normal = _bddl.normalise(text, OBJECTS)
-        assert _bddl.normalise(normal[0], OBJECTS) == normal
+        normal = bddl.normalise(text, OBJECTS)
+        assert bddl.normalise(normal[0], OBJECTS) == normal
 
 
 def test_a_users_task_runs_but_has_no_official_starts(make_env, tmp_path):
@@ -121,3 +123,17 @@ def test_a_goal_that_the_scene_cannot_have(make_env, tmp_path):
     (tmp_path / "task.bddl").write_text(TASK.replace("(On bowl plate)", "(Open plate)"))
     with pytest.raises(UserError, match=r"\(open plate\) needs a fixture"):
         make_env([tmp_path / "task.bddl"])
+
+
+def test_the_settings_offer_the_protocols_and_cameras_that_exist():
+    assert tuple(PROTOCOLS) == envs.PROTOCOLS
+    assert tuple(MUJOCO_CAMERAS) == envs.CAMERAS
+
+
+def test_task_names_are_checked_without_loading_the_simulator(run_python):
+    code = """
+import sys
+from vla_rl.sim.tasks import resolve_tasks
+print(len(resolve_tasks("libero_goal")), sorted({"mujoco", "numba", "torch"} & set(sys.modules)))
+"""
+    assert run_python(code).strip() == "10 []"

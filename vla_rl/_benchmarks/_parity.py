@@ -5,170 +5,223 @@ from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vla_rl._output.report import Report
 from vla_rl._output.runs import write_result
+from vla_rl._settings.envs import CAMERAS
 from vla_rl._support.console import progress, say
 from vla_rl._support.files import read_json, write_json
 from vla_rl.rollout import collect
-from vla_rl.sim._bundle import load_bundles, usable_cores
-from vla_rl.sim.env import LiberoEnv
 from vla_rl.sim.expert import ScriptedExpert
+from vla_rl.sim.probes import ProbedEnv, one_task_of_each_scene
+from vla_rl.sim.runtime import usable_cores
 from vla_rl.sim.tasks import OFFICIAL_STARTS, Task, resolve_tasks
 from vla_rl.types import EpisodeSpec
 
-EARLY_STEPS, EARLY_LIMIT, END_LIMIT, OUTCOME_SHARE = 10, 1e-6, 1e-4, 0.99
-MEAN_PIXEL_LIMIT, FRAME_LIMIT = 2.0, 5.0  # of 255
-_RANDOM_STEPS, _STEPS_A_FRAME = 100, 30
+EARLY_STEPS = 10
+EARLY_LIMIT = 1e-6  # on any difference in qpos, over those steps
+END_LIMIT = 1e-4  # on the median of that at the episodes' ends
+OUTCOME_SHARE = 0.99  # of episodes must end alike
+MEAN_PIXEL_LIMIT = 2.0  # of 255
+FRAME_LIMIT = 5.0  # on the mean error in any one frame
+_RANDOM_STEPS = 100
+_STEPS_A_FRAME = 30
 _TASKS_A_PROCESS = 5
-_CAMERAS = ("agentview", "wrist")
+
+Record = dict[str, Any]  # of one episode; see `compare_episode`
 
 
-def compare_episode(ours: LiberoEnv, official: LiberoEnv, spec: EpisodeSpec, actions: np.ndarray) -> dict[str, Any]:
-    """Replay `actions` [T, 7] open loop in both one-row environments."""
-    where = {"placement": spec.placement} if spec.start is None else {"start": spec.start, "draw": spec.draw}
-    (own_obs, own), (their_obs, theirs) = (
-        env.reset(seed=spec.scene_seed, options=where | {"task": spec.task}) for env in (ours, official)
-    )
-    positions = slice(1, 1 + ours._bundles[spec.task].model.nq)
-    record: dict[str, Any] = where | {"seed": spec.scene_seed, "early": 0.0, "disputed": 0, "steps": 0}
-    record |= {"pixels": [], "fixtures": float(np.abs(own["fixtures"][0] - theirs["fixtures"][0]).max(initial=0))}
-    stride = _STEPS_A_FRAME if ours.cameras else 1  # without cameras, every one of the first steps is compared
-    edges = [*range(0, EARLY_STEPS, stride), *range(EARLY_STEPS, len(actions), _STEPS_A_FRAME)]
-    for chunk in np.split(actions, edges):
-        if len(chunk):
-            (own_obs, *_, own), (their_obs, *_, theirs) = (env.step(chunk[None]) for env in (ours, official))
-            record["steps"] += int(theirs["steps"][0])
-            record["disputed"] += int(official._readings[0].disputed) if theirs["steps"][0] else 0
-        record["end"] = float(np.abs(own["sim_state"][0] - theirs["sim_state"][0])[positions].max())
-        if record["steps"] <= EARLY_STEPS:
-            record["early"] = max(record["early"], record["end"])
-        # Pixels are compared only while both show the same scene; "end" reports any drift.
-        if record["end"] < END_LIMIT:
-            record["pixels"] += [
-                float(np.abs(own_obs[name].astype(int) - their_obs[name]).mean()) for name in ours.cameras
-            ]
-    return record | {"ours": bool(own["success"][0]), "official": bool(theirs["success"][0])}
+class _Trial(NamedTuple):
+    """One episode to compare."""
+
+    actions: str  # "expert" or "random"
+    cameras: tuple[str, ...]
+    scene_seed: int
+    draw: int
 
 
-def compare_tasks(tasks: Sequence[Task], seed: int, filmed: Collection[Task] = ()) -> Iterator[list[dict[str, Any]]]:
-    """For each task, random actions and the expert, from two starts; if `filmed`, a third episode with cameras."""
+class _Figure(NamedTuple):
+    value: float
+    limit: float
+
+    @property
+    def holds(self) -> bool:
+        """Whether the value is within its limit."""
+        return self.value <= self.limit
+
+
+def parity(out: Path, tasks: Sequence[str], seed: int) -> dict[str, Any]:
+    """Compare the tasks, write the report, and return the result.
+
+    Each task's records are saved as they come, so a stopped run goes on where it was.
+    """
+    resolved = resolve_tasks(tasks)
+    filmed = one_task_of_each_scene(resolved)
+    remaining = [task for task in resolved if not record_path(out, task).exists()]
+    parts = [remaining[first : first + _TASKS_A_PROCESS] for first in range(0, len(remaining), _TASKS_A_PROCESS)]
+
+    def work(part: list[Task]) -> None:
+        for task, episodes in zip(part, compare_tasks(part, seed, filmed), strict=True):
+            write_json(record_path(out, task), {"episodes": episodes})
+            advance(task.name)
+
+    with (
+        progress("Comparing", len(resolved), len(resolved) - len(remaining)) as advance,
+        ThreadPoolExecutor(min(usable_cores(), 4)) as pool,
+    ):
+        list(pool.map(work, parts))
+    records = [record for task in resolved for record in read_json(record_path(out, task), "Delete it.")["episodes"]]
+    return _write_report(out, len(resolved), records, seed)
+
+
+def record_path(out: Path, task: Task) -> Path:
+    """Return where a run in `out` keeps what it found for one task."""
+    return out / "tasks" / f"{task.name.strip('/').replace('/', '-')}.json"
+
+
+def compare_tasks(tasks: Sequence[Task], seed: int, filmed: Collection[Task] = ()) -> Iterator[list[Record]]:
+    """Yield each task's records: of random actions and of the expert's, and first, if `filmed`, one with cameras."""
+    names = [task.name for task in tasks]
     with ExitStack() as stack:
-
-        def pair(cameras: tuple[str, ...]) -> list[LiberoEnv]:
-            envs = (LiberoEnv(1, [task.name for task in tasks], cameras, engine=name) for name in ("cpu", "official"))
-            return [stack.enter_context(closing(env)) for env in envs]
-
-        blind, seeing = pair(()), pair(_CAMERAS)
+        envs = {
+            (engine, cameras): stack.enter_context(closing(ProbedEnv(1, names, cameras, engine=engine)))
+            for cameras in ((), CAMERAS)
+            for engine in ("cpu", "official")
+        }
         for index, task in enumerate(tasks):
             rng = np.random.default_rng([seed, zlib.crc32(task.name.encode())])
-            starts, other_seed = rng.permutation(OFFICIAL_STARTS).tolist(), int(rng.integers(1, 10_000))
-            plan = [(seeing, "expert", 0, 0)] * (task in filmed)
-            plan += [(blind, "random", other_seed, 0), (blind, "expert", other_seed, int(rng.integers(1, 3)))]
+            starts = rng.permutation(OFFICIAL_STARTS).tolist()
+            scene_seed = int(rng.integers(1, 10_000))
+            trials = [_Trial("random", (), scene_seed, 0), _Trial("expert", (), scene_seed, int(rng.integers(1, 3)))]
+            if task in filmed:
+                trials.insert(0, _Trial("expert", CAMERAS, scene_seed=0, draw=0))
             records = []
-            for (ours, official), kind, scene_seed, draw in plan:
-                where = {"start": starts.pop(), "draw": draw} if task.suite else {"placement": starts.pop()}
-                spec = EpisodeSpec(index, 0, scene_seed=scene_seed, **where)
-                actions = (
-                    random_actions(rng, _RANDOM_STEPS)
-                    if kind == "random"
-                    else collect(blind[0], ScriptedExpert(), [spec])[0].executed
-                )
-                records.append({"task": task.name, "actions": kind} | compare_episode(ours, official, spec, actions))
+            for trial in trials:
+                if task.suite:
+                    spec = EpisodeSpec(index, 0, start=starts.pop(), draw=trial.draw, scene_seed=trial.scene_seed)
+                else:
+                    spec = EpisodeSpec(index, 0, placement=starts.pop(), scene_seed=trial.scene_seed)
+                if trial.actions == "random":
+                    actions = random_actions(rng, _RANDOM_STEPS)
+                else:
+                    actions = collect(envs["cpu", ()], ScriptedExpert(), [spec])[0].executed
+                record = compare_episode(envs["cpu", trial.cameras], envs["official", trial.cameras], spec, actions)
+                records.append({"task": task.name, "actions": trial.actions, **record})
             yield records
 
 
+def compare_episode(ours: ProbedEnv, official: ProbedEnv, spec: EpisodeSpec, actions: np.ndarray) -> Record:
+    """Replay `actions` [T, 7] open loop in both one-row environments, and return how they differed.
+
+    `early` and `end` are the largest differences in qpos, over the first steps and at the end. `pixels` has each
+    compared frame's mean error. `ours` and `official` say whether each succeeded.
+    """
+    start = {"placement": spec.placement} if spec.start is None else {"start": spec.start, "draw": spec.draw}
+    options = {**start, "task": spec.task}
+    our_obs, our_info = ours.reset(seed=spec.scene_seed, options=options)
+    their_obs, their_info = official.reset(seed=spec.scene_seed, options=options)
+    record: Record = {
+        **start,
+        "seed": spec.scene_seed,
+        "early": 0.0,
+        "disputed": 0,
+        "steps": 0,
+        "pixels": [],
+        "fixtures": float(np.abs(our_info["fixtures"][0] - their_info["fixtures"][0]).max(initial=0)),
+    }
+    early_stride = _STEPS_A_FRAME if ours.cameras else 1  # without cameras, every one of the first steps is compared
+    edges = [*range(0, EARLY_STEPS, early_stride), *range(EARLY_STEPS, len(actions), _STEPS_A_FRAME)]
+    for chunk in np.split(actions, edges):  # the first is empty, so that the start is compared too
+        if len(chunk):
+            our_obs, *_, our_info = ours.step(chunk[None])
+            their_obs, *_, their_info = official.step(chunk[None])
+            if their_info["steps"][0]:
+                record["steps"] += int(their_info["steps"][0])
+                record["disputed"] += official.disputed_steps(0)
+        record["end"] = float(np.abs(ours.qpos(0) - official.qpos(0)).max())
+        if record["steps"] <= EARLY_STEPS:
+            record["early"] = max(record["early"], record["end"])
+        if record["end"] < END_LIMIT:  # pixels are compared only while both show the same scene
+            record["pixels"] += [pixel_error(our_obs[camera], their_obs[camera]) for camera in ours.cameras]
+    record["ours"] = bool(our_info["success"][0])
+    record["official"] = bool(their_info["success"][0])
+    return record
+
+
+def pixel_error(ours: np.ndarray, theirs: np.ndarray) -> float:
+    """Return the mean absolute difference of two uint8 frames."""
+    return float(np.abs(ours.astype(int) - theirs).mean())
+
+
 def random_actions(rng: np.random.Generator, steps: int) -> np.ndarray:
-    """Held for five steps and biased downward, so that the arm gets far enough to hit things."""
+    """Return [steps, 7], held for five steps and biased downward, so that the arm gets far enough to hit things."""
     held = rng.uniform(-1, 1, (steps // 5 + 1, 7)).repeat(5, 0)[:steps] * [0.8, 0.8, 0.8, 0.4, 0.4, 0.4, 1]
     return held + rng.uniform(-0.3, 0.3, (steps, 7)) + [0.1, 0, -0.25, 0, 0, 0, 0]
 
 
-def parity(out: Path, tasks: Sequence[str], seed: int) -> dict[str, Any]:
-    """Each task's records are saved as they come, so a stopped run goes on where it was."""
-    resolved = resolve_tasks(tasks)
-    # Tasks that show the same meshes and textures share a scene. One task of each scene is filmed.
-    scenes = {
-        frozenset((shape["mesh"], shape["texture"]) for shape in bundle.meta["visuals"]["shapes"]): bundle.task
-        for bundle in reversed(load_bundles(resolved))
-    }
-
-    paths = {task: out / "tasks" / f"{task.name.strip('/').replace('/', '-')}.json" for task in resolved}
-    todo = [task for task in resolved if not paths[task].exists()]
-
-    def work(first: int) -> None:
-        part = todo[first : first + _TASKS_A_PROCESS]
-        for task, episodes in zip(part, compare_tasks(part, seed, set(scenes.values())), strict=True):
-            write_json(paths[task], {"episodes": episodes})
-            advance(task.name)
-
-    with (
-        progress("Comparing", len(resolved), len(resolved) - len(todo)) as advance,
-        ThreadPoolExecutor(min(usable_cores(), 4)) as pool,
-    ):
-        list(pool.map(work, range(0, len(todo), _TASKS_A_PROCESS)))
-    return _judge(
-        out, resolved, [record for path in paths.values() for record in read_json(path, "Delete it.")["episodes"]], seed
-    )
-
-
-def _judge(out: Path, resolved: list[Task], records: list[dict[str, Any]], seed: int) -> dict[str, Any]:
-    scenes = {
-        task.name: [error for record in records if record["task"] == task.name for error in record["pixels"]]
-        for task in resolved
-    }
-    frames = [error for errors in scenes.values() for error in errors]
-    figures = {  # each with its limit
-        "largest qpos difference over the first ten steps": (max(record["early"] for record in records), EARLY_LIMIT),
-        "median qpos difference at the end": (float(np.median([record["end"] for record in records])), END_LIMIT),
-        "share of episodes with another outcome": (
-            float(np.mean([r["ours"] != r["official"] for r in records])),
-            1 - OUTCOME_SHARE,
-        ),
-        "steps in which the goal checks disagree": (sum(record["disputed"] for record in records), 0),
-        "mean pixel error": (float(np.mean(frames)), MEAN_PIXEL_LIMIT),
-        "mean pixel error of the worst scene": (
-            max(float(np.mean(errors)) for errors in scenes.values() if errors),
-            MEAN_PIXEL_LIMIT,
-        ),
-        "pixel error of the worst frame": (max(frames), FRAME_LIMIT),
-    }
-    exceptions = [
-        record
-        for record in records
-        if record["early"] > EARLY_LIMIT
-        or record["ours"] != record["official"]
-        or record["disputed"]
-        or max(record["pixels"], default=0) > FRAME_LIMIT
-    ]
-    rows = [
-        [name, f"{value:.3g}", f"{limit:.3g}", "holds" if value <= limit else "MISSED"]
-        for name, (value, limit) in figures.items()
-    ]
-    say("\n".join("{:52} {:>9}  limit {:>6}  {}".format(*row) for row in rows))
+def _write_report(out: Path, task_count: int, records: list[Record], seed: int) -> dict[str, Any]:
+    scene_errors: dict[str, list[float]] = {}  # of each filmed task's frames
+    for record in records:
+        if record["pixels"]:
+            scene_errors.setdefault(record["task"], []).extend(record["pixels"])
+    figures = _figures(records, list(scene_errors.values()))
+    exceptions = [record for record in records if _is_exception(record)]
     counts = {
-        "tasks": len(resolved),
+        "tasks": task_count,
         "episodes": len(records),
         "steps": sum(record["steps"] for record in records),
-        "scenes": sum(map(bool, scenes.values())),
-        "frames": len(frames),
+        "scenes": len(scene_errors),
+        "frames": sum(len(errors) for errors in scene_errors.values()),
     }
+    rows = [
+        [name, f"{figure.value:.3g}", f"{figure.limit:.3g}", "holds" if figure.holds else "MISSED"]
+        for name, figure in figures.items()
+    ]
+    say("\n".join("{:52} {:>9}  limit {:>6}  {}".format(*row) for row in rows))
     report = Report("Parity with the official simulator")
     report.paragraph(", ".join(f"{count} {name}" for name, count in counts.items()))
     report.table(["", "Measured", "Limit", ""], rows)
     report.details(f"{len(exceptions)} exceptions", exceptions)
     report.write(out)
-    arms = {
-        side: {"successes": sum(record[side] for record in records), "episodes": len(records)}
-        for side in ("ours", "official")
+    result = {
+        "arms": {
+            side: {"successes": sum(record[side] for record in records), "episodes": len(records)}
+            for side in ("ours", "official")
+        },
+        "holds": all(figure.holds for figure in figures.values()),
+        "seed": seed,
+        **counts,
+        "figures": {name: figure.value for name, figure in figures.items()},
+        "exceptions": exceptions,
     }
-    holds = all(value <= limit for value, limit in figures.values())
-    measured = {name: value for name, (value, _) in figures.items()}
-    return write_result(
-        out,
-        "parity",
-        {"arms": arms, "holds": holds, "seed": seed, **counts, "figures": measured, "exceptions": exceptions},
+    return write_result(out, "parity", result)
+
+
+def _figures(records: list[Record], scene_errors: list[list[float]]) -> dict[str, _Figure]:
+    early = max(record["early"] for record in records)
+    end = float(np.median([record["end"] for record in records]))
+    other_outcomes = float(np.mean([record["ours"] != record["official"] for record in records]))
+    disputed = sum(record["disputed"] for record in records)
+    frame_errors = [error for errors in scene_errors for error in errors]
+    worst_scene = max(float(np.mean(errors)) for errors in scene_errors)
+    return {
+        "largest qpos difference over the first ten steps": _Figure(early, EARLY_LIMIT),
+        "median qpos difference at the end": _Figure(end, END_LIMIT),
+        "share of episodes with another outcome": _Figure(other_outcomes, 1 - OUTCOME_SHARE),
+        "steps in which the goal checks disagree": _Figure(disputed, 0),
+        "mean pixel error": _Figure(float(np.mean(frame_errors)), MEAN_PIXEL_LIMIT),
+        "mean pixel error of the worst scene": _Figure(worst_scene, MEAN_PIXEL_LIMIT),
+        "pixel error of the worst frame": _Figure(max(frame_errors), FRAME_LIMIT),
+    }
+
+
+def _is_exception(record: Record) -> bool:
+    return (
+        record["early"] > EARLY_LIMIT
+        or record["ours"] != record["official"]
+        or record["disputed"] > 0
+        or max(record["pixels"], default=0) > FRAME_LIMIT
     )

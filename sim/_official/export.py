@@ -1,4 +1,17 @@
-"""Turn a live official environment into a scene bundle. Runs inside a `Worker`."""
+"""Turn a live official environment into a scene bundle. Runs inside a `Worker`.
+
+A bundle's `meta` holds:
+
+| Key | Value |
+|---|---|
+| `home` | The arm's and fingers' nine joint positions at a reset |
+| `grip_site`, `hand_body` | MuJoCo's ids |
+| `fingers` | The geoms' names for the left finger, and for the right |
+| `objects` | By name: `body`, `qpos` (its joint's address; None for a fixture), `geoms`, `radius`, `bottom`, `top` |
+| `goal` | Its terms: see `_goal_term` and `_joint_term` |
+| `joint_draws`, `placements` | What a reset draws, in order |
+| `visuals` | See `_render/export.py` |
+"""
 
 import json
 import xml.etree.ElementTree as ET
@@ -10,31 +23,35 @@ import numpy as np
 
 from vla_rl._support.errors import UserError
 from vla_rl._support.files import exclusive
-from vla_rl.sim import _libero
-from vla_rl.sim._assets import package_dir
-from vla_rl.sim._bundle import bundle_path, write_arrays
+from vla_rl.sim._official import libero
 from vla_rl.sim._render.export import export_visuals
+from vla_rl.sim._scenes.assets import package_dir
+from vla_rl.sim._scenes.bundle import bundle_path, write_arrays
 from vla_rl.sim.tasks import Task
 
 _MUST_MATCH = ("body_mass", "body_inertia", "body_ipos", "body_iquat", "body_invweight0", "dof_invweight0", "site_pos")
 
 
 class Exporter:
+    """Builds bundles, one task after another."""
+
     def __init__(self, assets: Path) -> None:
-        _libero.import_libero(assets, opengl=False)
+        libero.import_libero(assets, opengl=False)
         self._roots = {"@assets@": str(assets), "@robosuite@": str(package_dir("robosuite"))}
 
     def export(self, task: Task) -> None:
+        """Write the task's bundle into the cache."""
         path = bundle_path(task)
         with exclusive(path):
             if not path.exists():  # another process may have built it while this one waited
-                wrapper = _libero.make_env(task)
+                wrapper = libero.make_env(task)
                 write_arrays(path, self._arrays(task, wrapper.env))
                 wrapper.close()
 
     def _arrays(self, task: Task, env: Any) -> dict[str, np.ndarray]:
         env.visualize(dict.fromkeys(env._visualizations, False))  # as a reset does: hides the marker sites
-        full, xml = env.sim.model._model, env.model.get_xml()
+        full = env.sim.model._model
+        xml = env.model.get_xml()
         stripped = _physics_only(xml)
         model = _compile_like(stripped, full)
         robot = env.robots[0]
@@ -55,16 +72,18 @@ class Exporter:
         mujoco.mj_saveModel(model, None, binary)
         for marker, root in self._roots.items():
             xml = xml.replace(root, marker)
-        return _portable(stripped, model) | {
+        starts = libero.official_starts(task) if task.suite else np.empty((0, 1 + model.nq + model.nv))
+        return {
+            **_portable(stripped, model),
             "model": binary,
-            "starts": _libero.official_starts(task) if task.suite else np.empty((0, 1 + model.nq + model.nv)),
+            "starts": starts,
             "meta": np.frombuffer(json.dumps(meta, default=lambda value: value.tolist()).encode(), np.uint8),
             "xml": np.frombuffer(xml.encode(), np.uint8),
         }
 
 
 def _physics_only(xml: str) -> ET.Element:
-    """The scene without what only the eye needs. Bodies, joints and sites keep their ids."""
+    """Return the scene without what only the eye needs. Bodies, joints and sites keep their ids."""
     root = ET.fromstring(xml)
     for parent in list(root.iter()):
         for child in list(parent):
@@ -88,11 +107,12 @@ def _compile_like(root: ET.Element, full: mujoco.MjModel) -> mujoco.MjModel:
 
 
 def _portable(root: ET.Element, model: mujoco.MjModel) -> dict[str, np.ndarray]:
-    """The XML and its mesh files, with nothing left for another version to infer. It changes `root`."""
+    """Return the XML and its mesh files, with nothing left for another version to infer. It changes `root`."""
     arrays = {}
     for index, mesh in enumerate(root.iter("mesh")):
         file = Path(mesh.attrib["file"])
-        mesh.set("file", name := f"mesh_{index}{file.suffix}")
+        name = f"mesh_{index}{file.suffix}"
+        mesh.set("file", name)
         arrays[name] = np.frombuffer(file.read_bytes(), np.uint8)
     for index, body in enumerate(root.iter("body"), 1):  # both count depth first
         own = model.body(index)
@@ -102,7 +122,8 @@ def _portable(root: ET.Element, model: mujoco.MjModel) -> dict[str, np.ndarray]:
         ET.SubElement(body, "inertial", {key: " ".join(map(repr, value.tolist())) for key, value in fields.items()})
     for compiler in root.iter("compiler"):
         compiler.attrib |= {"inertiafromgeom": "false", "meshdir": ""}
-    return arrays | {"portable": np.frombuffer(ET.tostring(root), np.uint8)}
+    arrays["portable"] = np.frombuffer(ET.tostring(root), np.uint8)
+    return arrays
 
 
 def _object(env: Any, name: str, body: Any) -> dict[str, Any]:
@@ -119,22 +140,27 @@ def _object(env: Any, name: str, body: Any) -> dict[str, Any]:
 
 
 def _joints(env: Any, name: str) -> tuple[Any, list[int]]:
-    """The object that `name`, an object or one of its regions, belongs to, and the ids of the joints that it means."""
+    """Return the object that `name`, an object or a region, belongs to, and the ids of the joints that it means."""
     site = env.object_sites_dict.get(name)
     owner = env.get_object(site.parent_name if site else name)
-    joints = (site or owner).joints if site or owner else None
-    return owner, [env.sim.model._model.joint(joint).id for joint in joints or []]
+    part = site or owner
+    if not part or not part.joints:
+        return owner, []
+    return owner, [env.sim.model._model.joint(joint).id for joint in part.joints]
 
 
 def _goal_term(env: Any, kind: str, subject: str, target: str | None = None) -> dict[str, Any]:
-    text = f"The goal ({kind} {subject}{f' {target}' if target else ''})"
+    """Return one predicate of the goal. One about an object has the kind on_object, on_site or in_site."""
     if target is None:
-        return _joint_term(env, kind, subject) or _refuse(
-            f"{text} needs a fixture, or a region of one, that can {kind}."
-        )
+        term = _joint_term(env, kind, subject)
+        if term is None:
+            raise UserError(f"The goal ({kind} {subject}) needs a fixture, or a region of one, that can {kind}.")
+        return term
+    text = f"The goal ({kind} {subject} {target})"
     if subject not in env.objects_dict:
-        _refuse(f"{text} must name a movable object first.")
-    if site := env.object_sites_dict.get(target):
+        raise UserError(f"{text} must name a movable object first.")
+    site = env.object_sites_dict.get(target)
+    if site:
         return {
             "kind": f"{kind}_site",
             "object": subject,
@@ -144,12 +170,12 @@ def _goal_term(env: Any, kind: str, subject: str, target: str | None = None) -> 
             "lid": _joint_term(env, "open", target) or _joint_term(env, "open", site.parent_name),
         }
     if kind == "in" or target not in env.obj_body_id:
-        _refuse(f"{text} needs a region that exists in the scene, such as basket_1_contain_region.")
+        raise UserError(f"{text} needs a region that exists in the scene, such as basket_1_contain_region.")
     return {"kind": "on_object", "object": subject, "target": target}
 
 
 def _joint_term(env: Any, kind: str, name: str) -> dict[str, Any] | None:
-    """The predicate as `sign * (q - threshold) > 0`, or None where `name` has no such joint."""
+    """Return the predicate as `sign * (q - threshold) > 0`, or None where `name` has no such joint."""
     owner, joints = _joints(env, name)
     ranges = getattr(owner, "object_properties", {}).get("articulation", {})
     span = ranges.get(f"default_{kind}_ranges")
@@ -163,17 +189,13 @@ def _joint_term(env: Any, kind: str, name: str) -> dict[str, Any] | None:
     return {"kind": kind, "target": owner.name, "joints": joints, "sign": sign, "threshold": threshold}
 
 
-def _refuse(message: str) -> Any:
-    raise UserError(message)
-
-
 def _joint_draw(env: Any, sampler: Any) -> dict[str, Any]:
     addresses = env.sim.model._model.jnt_qposadr[_joints(env, sampler.name)[1]]
     return {"qpos": addresses, "range": sampler.joint_ranges}
 
 
 def _placements(env: Any) -> list[dict[str, Any]]:
-    """LIBERO's samplers as data, in the order in which they draw."""
+    """Return LIBERO's samplers as data, in the order in which they draw."""
     groups = (
         env.placement_initializer,
         env.conditional_placement_initializer,
@@ -182,24 +204,24 @@ def _placements(env: Any) -> list[dict[str, Any]]:
     rules = []
     for group in groups:
         for sampler, arguments in zip(group.samplers.values(), group.sample_args.values(), strict=True):
-            kind, arguments = type(sampler).__name__, arguments or {}
-            rotation = sampler.rotation
-            site = arguments.get("site_name")
-            rules.append(
-                {
-                    "object": sampler.mujoco_objects[0].name,
-                    "reference": arguments.get("reference"),
-                    "site": env.sim.model.site_name2id(site) if site else None,
-                    "inside": kind == "InSiteRegionRandomSampler",
-                    "ranges": list(zip(sampler.x_ranges, sampler.y_ranges, strict=True)),
-                    "turns": list(
-                        (rotation if isinstance(rotation, dict) else {sampler.rotation_axis: rotation}).items()
-                    ),
-                    "scalar_first": kind == "MultiRegionRandomSampler",
-                    "keep_in_range": sampler.ensure_object_boundary_in_range,
-                    "keep_apart": sampler.ensure_valid_placement,
-                    "origin": np.add(sampler.reference_pos, [0, 0, 0.0]),
-                    "lift": sampler.z_offset,
-                }
-            )
+            rules.append(_placement_rule(env, sampler, arguments or {}))
     return rules
+
+
+def _placement_rule(env: Any, sampler: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    kind = type(sampler).__name__
+    site = arguments.get("site_name")
+    turns = sampler.rotation if isinstance(sampler.rotation, dict) else {sampler.rotation_axis: sampler.rotation}
+    return {
+        "object": sampler.mujoco_objects[0].name,
+        "reference": arguments.get("reference"),  # the object that it starts on or in
+        "site": env.sim.model.site_name2id(site) if site else None,
+        "inside": kind == "InSiteRegionRandomSampler",
+        "ranges": list(zip(sampler.x_ranges, sampler.y_ranges, strict=True)),
+        "turns": list(turns.items()),  # an axis, and an angle or a range of them
+        "scalar_first": kind == "MultiRegionRandomSampler",  # the order of its quaternions
+        "keep_in_range": sampler.ensure_object_boundary_in_range,
+        "keep_apart": sampler.ensure_valid_placement,
+        "origin": np.add(sampler.reference_pos, [0, 0, 0.0]),
+        "lift": sampler.z_offset,
+    }

@@ -15,7 +15,7 @@ import numpy as np
 
 from vla_rl._support.errors import UserError
 from vla_rl._support.files import cache_dir
-from vla_rl.sim._assets import package_dir
+from vla_rl.sim._scenes.assets import package_dir
 from vla_rl.sim.tasks import Task
 
 _START_FILE_GLOBALS = {
@@ -27,7 +27,7 @@ _START_FILE_GLOBALS = {
 
 
 def prepare_robosuite(opengl: bool) -> None:
-    """So that it imports without its side effects: a file in /tmp, libGL, a forced GL back end."""
+    """Let robosuite import without its side effects: a file in /tmp, libGL, a forced GL back end."""
     if "robosuite" in sys.modules:
         return
     settings = runpy.run_path(str(package_dir("robosuite") / "macros.py"))
@@ -45,6 +45,7 @@ def prepare_robosuite(opengl: bool) -> None:
 
 
 def import_libero(assets: Path, opengl: bool) -> None:
+    """Import LIBERO, and point it at `assets`."""
     prepare_robosuite(opengl)
     os.environ["LIBERO_CONFIG_PATH"] = str(cache_dir() / "libero-config")  # or it asks on stdin, and writes in home
     import libero.libero
@@ -53,7 +54,7 @@ def import_libero(assets: Path, opengl: bool) -> None:
 
 
 def make_env(task: Task, cameras: tuple[str, ...] = (), image_size: int = 256) -> Any:
-    """LIBERO's own environment, with the arguments that the published harnesses give it."""
+    """Return LIBERO's own environment, with the arguments that the published harnesses give it."""
     from libero.libero.envs.env_wrapper import ControlEnv
 
     def make(path: Path) -> Any:
@@ -78,21 +79,26 @@ def make_env(task: Task, cameras: tuple[str, ...] = (), image_size: int = 256) -
             raise UserError(f"LIBERO cannot build {task.name} ({cause}). Check its regions and :init.") from None
 
 
+class _ArrayUnpickler(pickle.Unpickler):
+    """LIBERO's start files are pickles. This one may build an array, and nothing else."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        """Return one of the few names that an array needs."""
+        if (module, name) not in _START_FILE_GLOBALS:
+            raise pickle.UnpicklingError(f"it asks for {module}.{name}")
+        return _START_FILE_GLOBALS[module, name]
+
+
 def read_starts(path: Path) -> np.ndarray:
-    """[50, 1 + nq + nv]. The file is a pickle, so it may build one array and nothing else."""
-
-    class ArrayUnpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            if (module, name) not in _START_FILE_GLOBALS:
-                raise pickle.UnpicklingError(f"it asks for {module}.{name}")
-            return _START_FILE_GLOBALS[module, name]
-
+    """Return the states [50, 1 + nq + nv] in a start file."""
     try:
         with zipfile.ZipFile(path) as archive:
-            return np.array(ArrayUnpickler(io.BytesIO(archive.read("archive/data.pkl"))).load(), dtype=np.float64)
+            pickled = io.BytesIO(archive.read("archive/data.pkl"))
+        return np.array(_ArrayUnpickler(pickled).load(), dtype=np.float64)
     except (OSError, KeyError, EOFError, zipfile.BadZipFile, pickle.UnpicklingError) as error:
         raise UserError(f"The start file {path} is damaged ({error}). Reinstall hf-libero.") from None
 
 
 def official_starts(task: Task) -> np.ndarray:
+    """Return the states [50, 1 + nq + nv] on which one of LIBERO's tasks is scored."""
     return read_starts(package_dir("libero") / "libero" / "init_files" / str(task.suite) / f"{task.stem}.pruned_init")

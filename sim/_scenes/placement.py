@@ -11,16 +11,19 @@ import mujoco
 import numpy as np
 
 from vla_rl._support.errors import UserError
-from vla_rl.sim._bundle import Bundle
-from vla_rl.sim._physics import fixture_bodies, fixture_poses, simulator
+from vla_rl.sim._scenes.bundle import Bundle
+from vla_rl.sim._scenes.physics import fixture_bodies, fixture_poses, simulator
 
 _TRIES = 5000  # for one object, as in LIBERO
 _RESTARTS = 20  # for the whole scene; LIBERO would go on for ever
+_FRESH_STREAM = 0x564C41  # begins the seed of every fresh placement
 _ARM_NOISE = 0.02  # rad; the spread of the arm's joints over the official starts
 
 
 @dataclass(frozen=True)
 class Layout:
+    """Where everything stands."""
+
     qpos: np.ndarray  # [nq]
     fixtures: np.ndarray  # [F, 7]: position and wxyz quaternion. MuJoCo keeps these in the model, not in the state
 
@@ -34,6 +37,7 @@ class Resets:
         self._loads = 1  # every time LIBERO loads its model, it appends its joint samplers once more
 
     def draw(self, arm_noise: float = 0.0) -> Layout:
+        """Return the next reset's layout. `arm_noise` is the deviation of the arm's joints from home, in radians."""
         for _ in range(_RESTARTS):
             self._loads += 1
             qpos = self._bundle.model.qpos0.copy()
@@ -53,22 +57,20 @@ class Resets:
         model = self._bundle.model
         fixtures: list[np.ndarray] = []
         for name, spec in self._bundle.meta["objects"].items():
-            if spec["qpos"] is None:
-                fixtures.append(poses[name] if name in poses else fixture_poses(model, np.array([spec["body"]]))[0])
+            is_fixture = spec["qpos"] is None
+            if is_fixture and name in poses:
+                fixtures.append(poses[name])
+            elif is_fixture:
+                fixtures.append(fixture_poses(model, np.array([spec["body"]]))[0])
             elif name in poses:
                 qpos[spec["qpos"] : spec["qpos"] + 7] = poses[name]
         return Layout(qpos, np.reshape(fixtures, (-1, 7)))
 
     def _place(self, rule: dict[str, Any], qpos: np.ndarray, poses: dict[str, np.ndarray]) -> bool:
-        objects, rng = self._bundle.meta["objects"], self._rng
+        """Draw a pose for the rule's object, and add it to `poses`. Return False if there is no room for it."""
+        objects = self._bundle.meta["objects"]
         spec = objects[rule["object"]]
-        base = np.array(rule["origin"])
-        if reference := rule["reference"]:
-            base = np.add(poses[reference][:3], [0, 0, 0 if rule["inside"] else objects[reference]["top"]])
-        if rule["site"] is not None:
-            offset = np.empty(3)
-            mujoco.mju_rotVecQuat(offset, self._unplaced_site(rule["site"], qpos), _unit(poses[reference][3:]))
-            base = base + offset
+        base = self._base(rule, qpos, poses)
         margin = spec["radius"] if rule["keep_in_range"] and not rule["inside"] else 0.0
         z = rule["lift"] + base[2] - spec["bottom"]
         obstacles = [
@@ -77,16 +79,29 @@ class Resets:
             if rule["keep_apart"] and z - pose[2] <= objects[name]["top"] - spec["bottom"]
         ]
         for _ in range(_TRIES):
-            (x_low, x_high), (y_low, y_high) = rule["ranges"][rng.randint(len(rule["ranges"]))]
-            x = rng.uniform(x_low + margin, x_high - margin) + base[0]
-            y = rng.uniform(y_low + margin, y_high - margin) + base[1]
+            (x_low, x_high), (y_low, y_high) = rule["ranges"][self._rng.randint(len(rule["ranges"]))]
+            x = self._rng.uniform(x_low + margin, x_high - margin) + base[0]
+            y = self._rng.uniform(y_low + margin, y_high - margin) + base[1]
             if all((x - other_x) ** 2 + (y - other_y) ** 2 > gap**2 for other_x, other_y, gap in obstacles):
                 poses[rule["object"]] = np.array([x, y, z, *self._orientation(rule)])
                 return True
         return False
 
+    def _base(self, rule: dict[str, Any], qpos: np.ndarray, poses: dict[str, np.ndarray]) -> np.ndarray:
+        """Return the point that the rule's ranges are relative to: on the table, or on or in another object."""
+        base = np.array(rule["origin"])
+        reference = rule["reference"]
+        if reference:
+            height = 0 if rule["inside"] else self._bundle.meta["objects"][reference]["top"]
+            base = np.add(poses[reference][:3], [0, 0, height])
+        if rule["site"] is not None:
+            offset = np.empty(3)
+            mujoco.mju_rotVecQuat(offset, self._unplaced_site(rule["site"], qpos), _unit(poses[reference][3:]))
+            base = base + offset
+        return base
+
     def _unplaced_site(self, site: int, qpos: np.ndarray) -> np.ndarray:
-        """A site's position while its fixture is still at the origin, with drawers as they were drawn."""
+        """Return a site's position while its fixture is still at the origin, with drawers as they were drawn."""
         with simulator(self._bundle) as sim:
             sim.pose(qpos, sim.unplaced_fixtures)
             return sim.data.site_xpos[site].copy()
@@ -104,12 +119,12 @@ class Resets:
 
 
 def fresh_layout(bundle: Bundle, placement: int) -> Layout:
-    """A layout drawn as the official starts were, from a stream that no whole-number seed reaches.
+    """Return a layout drawn as the official starts were, from a stream that no whole-number seed reaches.
 
     LIBERO's samplers can put one object into another, which then tumbles away. The official starts were pruned of
     the worst such cases, so a layout with a deeper overlap than any of theirs is drawn again.
     """
-    resets = Resets(bundle, [0x564C41, placement >> 32, placement & 0xFFFFFFFF])
+    resets = Resets(bundle, [_FRESH_STREAM, placement >> 32, placement & 0xFFFFFFFF])
     for _ in range(_RESTARTS):
         layout = resets.draw(_ARM_NOISE)
         if _overlap(bundle, layout) <= _official_overlap(bundle):
@@ -118,12 +133,13 @@ def fresh_layout(bundle: Bundle, placement: int) -> Layout:
 
 
 def _overlap(bundle: Bundle, layout: Layout) -> float:
-    """How deep, in metres, any two movable objects reach into each other."""
+    """Return how deep, in metres, any two movable objects reach into each other."""
     with simulator(bundle) as sim:
         sim.pose(layout.qpos, layout.fixtures)
         mujoco.mj_collision(sim.model, sim.data)
         roots = sim.model.body_rootid[sim.model.geom_bodyid[sim.data.contact.geom]]
-        return -sim.data.contact.dist[(sim.model.body_dofnum[roots] == 6).all(1)].min(initial=0)
+        both_movable = (sim.model.body_dofnum[roots] == 6).all(1)
+        return -sim.data.contact.dist[both_movable].min(initial=0)
 
 
 @functools.cache
@@ -134,11 +150,14 @@ def _official_overlap(bundle: Bundle) -> float:
 
 
 def official_layout(bundle: Bundle, start: int, seed: int, draw: int) -> Layout:
+    """Return official start number `start`, with the fixtures of reset number `draw` after `seed(seed)`."""
     qpos = bundle.starts[start, 1 : 1 + bundle.model.nq].copy()
     if all(spec["qpos"] is not None for spec in bundle.meta["objects"].values()):
         return Layout(qpos, np.empty((0, 7)))
     resets = Resets(bundle, seed)
-    return Layout(qpos, [resets.draw() for _ in range(draw + 1)][-1].fixtures)
+    for _ in range(draw):
+        resets.draw()
+    return Layout(qpos, resets.draw().fixtures)
 
 
 def _unit(vector: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from vla_rl.sim._bundle import Bundle
+from vla_rl.sim._scenes.bundle import Bundle
 
 
 def object_poses(bundle: Bundle, sim_state: np.ndarray, fixtures: np.ndarray) -> dict[str, np.ndarray]:

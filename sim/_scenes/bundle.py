@@ -24,7 +24,7 @@ import numpy as np
 from vla_rl._support.console import progress, say
 from vla_rl._support.errors import UserError
 from vla_rl._support.files import atomic, cache_dir
-from vla_rl.sim._assets import ensure_assets
+from vla_rl.sim._scenes.assets import ensure_assets
 from vla_rl.sim._tier import EXACT_MUJOCO, exact_python, tier
 from vla_rl.sim._worker import Worker
 from vla_rl.sim.tasks import Task
@@ -35,33 +35,47 @@ _MAX_BUILDERS = 4  # each takes about 1.5 GB
 
 @dataclass(frozen=True, eq=False)
 class Bundle:
+    """One task's scene. A process holds one for each task, so bundles compare by identity."""
+
     task: Task
     model: mujoco.MjModel  # shared, so never written to
-    starts: np.ndarray  # [50, 1 + nq + nv]; no rows for a user's task
-    meta: dict[str, Any]  # see _export.Exporter
+    starts: np.ndarray  # [50, 1 + nq + nv]: the official ones; no rows for a user's task
+    meta: dict[str, Any]  # see `_official/export.py`
     xml: str  # the whole scene, for the OpenGL renderer
+
+    def __reduce__(self) -> tuple:
+        """Send only the task to a worker, which loads the bundle for its own tier from the cache."""
+        return _load, (self.task, bundle_path(self.task))
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Return how many cores this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def scene_dir() -> Path:
+    """Return the cache's folder for bundles of this format."""
     return cache_dir() / f"scenes-v{FORMAT}-mujoco-{EXACT_MUJOCO}"
 
 
 def bundle_path(task: Task) -> Path:
-    name = task.name if task.bddl is None else "custom/" + hashlib.sha256(task.bddl.encode()).hexdigest()[:20]
-    return scene_dir() / f"{name}.npz"
+    """Return where a task's bundle is cached. A user's task is named for its content."""
+    if task.bddl is None:
+        return scene_dir() / f"{task.name}.npz"
+    digest = hashlib.sha256(task.bddl.encode()).hexdigest()[:20]
+    return scene_dir() / "custom" / f"{digest}.npz"
 
 
 def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
+    """Write an .npz file, whole or not at all."""
     with atomic(path) as scratch, scratch.open("wb") as file:
         np.savez(file, **arrays)
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    """The arrays of a cached file. The zip format's checksums catch damage."""
+    """Return the arrays of a cached file. The zip format's checksums catch damage."""
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip() is not None:
@@ -73,8 +87,10 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def load_bundles(tasks: Sequence[Task]) -> list[Bundle]:
-    tier()
-    if missing := [task for task in tasks if not bundle_path(task).exists()]:
+    """Return each task's bundle, after building those that are not in the cache."""
+    tier()  # refuses an unsupported MuJoCo
+    missing = [task for task in tasks if not bundle_path(task).exists()]
+    if missing:
         python = exact_python(f"The scene {missing[0].name} is not in {scene_dir()}. It")
         _build(missing)
         if not bundle_path(missing[0]).exists():
@@ -91,19 +107,23 @@ def _load(task: Task, path: Path) -> Bundle:
         meshes = {name: data.tobytes() for name, data in arrays.items() if name.startswith("mesh_")}
         model = mujoco.MjModel.from_xml_string(arrays["portable"].tobytes().decode(), meshes)
         model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_MULTICCD)  # on by default only since 3.8
-    return Bundle(task, model, arrays["starts"], json.loads(arrays["meta"].tobytes()), arrays["xml"].tobytes().decode())
+    meta = json.loads(arrays["meta"].tobytes())
+    return Bundle(task, model, arrays["starts"], meta, xml=arrays["xml"].tobytes().decode())
 
 
 def _build(tasks: list[Task]) -> None:
     assets = ensure_assets()
-    say(f"Building {len(tasks)} LIBERO scene{'s' * (len(tasks) > 1)} into {scene_dir()}. This happens once.")
+    noun = "scene" if len(tasks) == 1 else "scenes"
+    say(f"Building {len(tasks)} LIBERO {noun} into {scene_dir()}. This happens once.")
     queue = iter(tasks)
     stop = threading.Event()
 
     def work() -> None:
-        worker = Worker("vla_rl.sim._export:Exporter", assets)
+        worker = Worker("vla_rl.sim._official.export:Exporter", assets)
         try:
-            while not stop.is_set() and (task := next(queue, None)):
+            for task in queue:  # the builders share it
+                if stop.is_set():
+                    break
                 worker.call("export", task)
                 advance(task.name)
         finally:
@@ -112,7 +132,8 @@ def _build(tasks: list[Task]) -> None:
     builders = min(len(tasks), usable_cores(), _MAX_BUILDERS)
     with progress("Scenes", len(tasks)) as advance, ThreadPoolExecutor(builders) as pool:
         try:
-            for job in [pool.submit(work) for _ in range(builders)]:
+            jobs = [pool.submit(work) for _ in range(builders)]
+            for job in jobs:
                 job.result()
         finally:
             stop.set()

@@ -1,4 +1,7 @@
-"""robosuite's OSC_POSE controller and Panda gripper, compiled. The arm is joints 0 to 6; the fingers are 7 and 8."""
+"""robosuite's OSC_POSE controller and Panda gripper, compiled. The arm is joints 0 to 6; the fingers are 7 and 8.
+
+Rotation matrices are flat, row by row, as MuJoCo stores them. Positions are in the world's frame.
+"""
 
 import math
 
@@ -6,24 +9,37 @@ import numpy as np
 
 from vla_rl.sim._jit import kernel
 
-compiled = kernel("_controller.py", "_stepping.py", _nrt=True)
-lean = kernel("_controller.py", "_stepping.py", _nrt=False)  # allocates nothing, so it need not count references
+_SOURCES = ("_cpu/controller.py", "_cpu/stepping.py")
+compiled = kernel(*_SOURCES, _nrt=True)
+no_alloc = kernel(*_SOURCES, _nrt=False)  # for code that allocates nothing, and so need not count references
 
-METRES, RADIANS = 0.05, 0.5  # a full-scale action
-KP, POSTURE_KP = 150.0, 10.0  # both critically damped
-GRIPPER_SPEED, FINGER_TRAVEL = 0.01, 0.04  # of the range -1..1, each substep; m
+METRES = 0.05  # how far a full-scale action moves the goal
+RADIANS = 0.5  # how far it turns the goal
+KP = 150.0  # the hand's stiffness; critically damped
+POSTURE_KP = 10.0  # the pull toward the home pose; critically damped
+GRIPPER_SPEED = 0.01  # of the range from -1 to 1, in each substep
+FINGER_TRAVEL = 0.04  # m
 
-# The controller's memory, one vector a row.
-GOAL_POS, GOAL_ORI, GRIPPER, HOME, STALE = 0, 3, 12, 13, 20
+# The controller's memory is one vector for each row. These are the offsets of its parts.
+GOAL_POS = 0  # [3]
+GOAL_ORI = 3  # [9]
+GRIPPER = 12  # the fingers' set point, from -1 (open) to 1 (closed)
+HOME = 13  # [7]: joint angles
+STALE = 20  # 1 until the first substep, in which robosuite still holds its readings of the home pose
+MEMORY_SIZE = 21
 
 
 def initial_memory(home: np.ndarray, grip_pos: np.ndarray, grip_mat: np.ndarray) -> np.ndarray:
-    """The official controller is made at the home pose, and `set_init_state` does not tell it that the arm moved."""
+    """Return the memory of a controller that was made at the home pose.
+
+    The official one is made there, and `set_init_state` does not tell it that the arm moved.
+    """
     return np.concatenate([grip_pos, grip_mat, [0.0], home[:7], [1.0]])
 
 
-@lean
+@no_alloc
 def finger_targets(ctrl: np.ndarray, memory: np.ndarray, command: float) -> None:
+    """Move the gripper's set point one substep in the direction of `command`, and write the fingers' controls."""
     memory[GRIPPER] = min(max(memory[GRIPPER] + GRIPPER_SPEED * np.sign(command), -1.0), 1.0)
     ctrl[7] = FINGER_TRAVEL / 2 - FINGER_TRAVEL / 2 * memory[GRIPPER]
     ctrl[8] = -ctrl[7]
@@ -31,6 +47,7 @@ def finger_targets(ctrl: np.ndarray, memory: np.ndarray, command: float) -> None
 
 @compiled
 def set_goal(memory: np.ndarray, action: np.ndarray, grip_pos: np.ndarray, grip_mat: np.ndarray) -> None:
+    """Set the goal pose to the hand's present pose, moved and turned by `action`."""
     clipped = np.minimum(np.maximum(action[:6], -1.0), 1.0)
     memory[GOAL_POS : GOAL_POS + 3] = grip_pos + clipped[:3] * METRES
     turn = clipped[3:] * RADIANS
@@ -49,12 +66,12 @@ def set_goal(memory: np.ndarray, action: np.ndarray, grip_pos: np.ndarray, grip_
         (np.float64(x * z - y * w), np.float64(y * z + x * w), 1.0 - x * x - y * y),
     )
     for i in range(3):
+        row = rotation[i]
         for j in range(3):
-            row = rotation[i]
             memory[GOAL_ORI + 3 * i + j] = row[0] * grip_mat[j] + row[1] * grip_mat[3 + j] + row[2] * grip_mat[6 + j]
 
 
-@lean
+@no_alloc
 def arm_torques(
     ctrl: np.ndarray,
     memory: np.ndarray,
@@ -66,15 +83,27 @@ def arm_torques(
     qvel: np.ndarray,
     grip_pos: np.ndarray,
     grip_mat: np.ndarray,
-    work: np.ndarray,
+    scratch: np.ndarray,
 ) -> None:
-    """tau = J' [L_pos f; L_ori t] + (M a - J' L J a) + bias, where L = (J M^-1 J')^-1 and a pulls toward home."""
-    mass, factor, mobility, solved = work[0], work[1], work[2], work[3]
-    wrench, posture, leak = work[4, 0], work[4, 1], work[4, 2]
+    """Write the operational-space torques into `ctrl`. `jacobian` is [6, nv], and `scratch` [5, 7, 7].
+
+    tau = J' [L_pos f; L_ori t] + (M a - J' L J a) + bias, where L = (J M^-1 J')^-1 and a pulls toward home.
+    """
+    mass = scratch[0]  # M
+    factor = scratch[1]  # the Cholesky factor last computed
+    mobility = scratch[2]  # J M^-1 J', its lower triangle
+    solved = scratch[3]  # J M^-1
+    wrench = scratch[4, 0]  # [f; t], and later [L_pos f; L_ori t]
+    posture = scratch[4, 1]  # a
+    posture_wrench = scratch[4, 2]  # J a, and later L J a
+
     for i in range(7):
-        for j in range(i + 1):  # MuJoCo stores a chain's row i as i + 1 entries
-            mass[i, j] = mass[j, i] = inertia[i * (i + 1) // 2 + (i - j if diagonal_first else j)]
+        row_start = i * (i + 1) // 2  # MuJoCo stores a chain's row i as i + 1 entries
+        for j in range(i + 1):
+            column = i - j if diagonal_first else j
+            mass[i, j] = mass[j, i] = inertia[row_start + column]
         posture[i] = POSTURE_KP * (memory[HOME + i] - qpos[i]) - 2 * math.sqrt(POSTURE_KP) * qvel[i]
+
     _cholesky(mass, factor, 0, 7)
     for i in range(6):
         for k in range(7):
@@ -82,37 +111,42 @@ def arm_torques(
         _solve(factor, solved[i], 0, 7)
         for j in range(i + 1):
             mobility[i, j] = _dot(solved[i], jacobian[j])
+
     for i in range(3):
-        j, k = (i + 1) % 3, (i + 2) % 3
-        twist = 0.0
+        j = (i + 1) % 3
+        k = (i + 2) % 3
+        turn_error = 0.0  # component i of the cross products of the hand's axes with the goal's, summed
         for axis in range(3):
-            twist += grip_mat[3 * j + axis] * memory[GOAL_ORI + 3 * k + axis]
-            twist -= grip_mat[3 * k + axis] * memory[GOAL_ORI + 3 * j + axis]
-        wrench[i], wrench[3 + i] = KP * (memory[GOAL_POS + i] - grip_pos[i]), KP * twist / 2
+            turn_error += grip_mat[3 * j + axis] * memory[GOAL_ORI + 3 * k + axis]
+            turn_error -= grip_mat[3 * k + axis] * memory[GOAL_ORI + 3 * j + axis]
+        wrench[i] = KP * (memory[GOAL_POS + i] - grip_pos[i])
+        wrench[3 + i] = KP * turn_error / 2
     for i in range(6):
         wrench[i] -= 2 * math.sqrt(KP) * _dot(jacobian[i], qvel)
-        leak[i] = _dot(jacobian[i], posture)
-    for first in (0, 3):  # force and torque are decoupled apart
+        posture_wrench[i] = _dot(jacobian[i], posture)
+
+    for first in (0, 3):  # robosuite decouples force from torque
         _cholesky(mobility, factor, first, first + 3)
         _solve(factor, wrench, first, first + 3)
     _cholesky(mobility, factor, 0, 6)
-    _solve(factor, leak, 0, 6)
+    _solve(factor, posture_wrench, 0, 6)
+
     for i in range(7):
         ctrl[i] = bias[i] + _dot(mass[i], posture)
         for k in range(6):
-            ctrl[i] += jacobian[k, i] * (wrench[k] - leak[k])
+            ctrl[i] += jacobian[k, i] * (wrench[k] - posture_wrench[k])
 
 
-@lean
+@no_alloc
 def _dot(a: np.ndarray, b: np.ndarray) -> float:
-    """Over the arm's seven joints."""
+    """Return the dot product over the arm's seven joints."""
     total = 0.0
     for i in range(7):
         total += a[i] * b[i]
     return total
 
 
-@lean
+@no_alloc
 def _cholesky(matrix: np.ndarray, factor: np.ndarray, first: int, end: int) -> None:
     """Factor the diagonal block [first, end), reading only its lower triangle."""
     for i in range(first, end):
@@ -124,8 +158,9 @@ def _cholesky(matrix: np.ndarray, factor: np.ndarray, first: int, end: int) -> N
             factor[i, j] = math.sqrt(max(rest, 1e-14)) if i == j else rest / factor[j, j]
 
 
-@lean
+@no_alloc
 def _solve(factor: np.ndarray, vector: np.ndarray, first: int, end: int) -> None:
+    """Multiply `vector[first:end]`, in place, by the inverse of the block that `_cholesky` factored."""
     for i in range(first, end):
         for k in range(first, i):
             vector[i] -= factor[i, k] * vector[k]

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import mujoco
 import numpy as np
 
-from vla_rl.sim._bundle import Bundle
+from vla_rl.sim._scenes.bundle import Bundle
 from vla_rl.sim._tier import tier
 
 # robosuite solves each substep's contacts three times over, which converges far past the model's own 1e-8. One solve
@@ -17,31 +17,39 @@ _SOLVER_TOLERANCE = 1e-13
 
 
 def fixture_bodies(meta: dict) -> np.ndarray:
+    """Return the ids [F] of the fixtures' bodies. A fixture is an object that is fixed to the world."""
     return np.array([spec["body"] for spec in meta["objects"].values() if spec["qpos"] is None], dtype=np.int64)
 
 
 def place_fixtures(model: mujoco.MjModel, bodies: np.ndarray, poses: np.ndarray) -> None:
-    model.body_pos[bodies], model.body_quat[bodies] = poses[:, :3], poses[:, 3:]
+    """Write the fixtures' poses [F, 7], position and quaternion wxyz, into `model`."""
+    model.body_pos[bodies] = poses[:, :3]
+    model.body_quat[bodies] = poses[:, 3:]
 
 
 def fixture_poses(model: mujoco.MjModel, bodies: np.ndarray) -> np.ndarray:
+    """Return the poses [F, 7] that the fixtures have in `model`."""
     return np.hstack([model.body_pos[bodies], model.body_quat[bodies]])
 
 
 class Simulator:
-    """A model of its own, since fixture poses are written into it, and its data."""
+    """A scene's MuJoCo data, and a model of its own, since fixture poses are written into that."""
 
     def __init__(self, bundle: Bundle) -> None:
-        self.meta, self.model = bundle.meta, copy.copy(bundle.model)
+        self.meta = bundle.meta
+        self.model = copy.copy(bundle.model)
         if tier() == "exact":
             self.model.opt.tolerance = _SOLVER_TOLERANCE
-        self._sleep_flag = 0 if tier() == "exact" else int(mujoco.mjtEnableBit.mjENBL_SLEEP)
+            self._sleep_flag = 0
+        else:
+            self._sleep_flag = int(mujoco.mjtEnableBit.mjENBL_SLEEP)
         self.model.opt.jacobian = mujoco.mjtJacobian.mjJAC_SPARSE  # the same sums, without the zeros
         self.data = mujoco.MjData(self.model)
         self._fixtures = fixture_bodies(bundle.meta)
         self.unplaced_fixtures = fixture_poses(self.model, self._fixtures)
 
     def load(self, qpos: np.ndarray, fixtures: np.ndarray) -> None:
+        """Load a configuration, and compute nothing."""
         place_fixtures(self.model, self._fixtures, fixtures)
         self.data.qpos[:] = qpos
 
@@ -52,7 +60,10 @@ class Simulator:
 
     @contextmanager
     def stepping(self, qpos: np.ndarray, fixtures: np.ndarray) -> Iterator[None]:
-        """Bodies may sleep only in here. While they may, MuJoCo leaves fixtures and cameras wherever they last were."""
+        """Pose the scene, and let bodies sleep within the block.
+
+        They must not sleep elsewhere: while they may, MuJoCo leaves fixtures and cameras wherever they last were.
+        """
         self.pose(qpos, fixtures)
         self.model.opt.enableflags |= self._sleep_flag
         try:

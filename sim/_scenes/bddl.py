@@ -5,18 +5,20 @@ text that this module writes back.
 """
 
 import ast
+import contextlib
 import math
 import operator
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vla_rl._support.errors import UserError, check_choice, unknown
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
 MAX_OBJECTS = 64
+_MAX_NUMBER_LENGTH = 64
 WORKSPACES = {
     "libero_tabletop_manipulation": "table",
     "libero_floor_manipulation": "floor",
@@ -38,8 +40,15 @@ _OPERATORS: dict[type, Callable[..., float]] = {
 }
 
 
-def read(path: Path, categories: Collection[str]) -> tuple[str, str]:
-    """The file's normalised text, and its instruction."""
+class Problem(NamedTuple):
+    """A task file that has been checked."""
+
+    text: str  # in lower case, on one line, with plain decimals
+    instruction: str
+
+
+def read(path: Path, categories: Collection[str]) -> Problem:
+    """Return the problem in a file. `categories` are the kinds of object that LIBERO has."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise UserError("It is larger than 1 MiB, the limit for a task file.")
@@ -50,37 +59,45 @@ def read(path: Path, categories: Collection[str]) -> tuple[str, str]:
         raise UserError(f"{path}: {error}") from None
 
 
-def normalise(text: str, categories: Collection[str]) -> tuple[str, str]:
+def normalise(text: str, categories: Collection[str]) -> Problem:
+    """Return the problem in `text`, or raise `UserError` with what is wrong with it."""
     sections = _sections(_parse(text))
     problem = _words(sections["problem"], "(problem NAME)")[-1]
     check_choice("problem", problem, WORKSPACES)
     if sections.get(":domain", ["robosuite"]) != ["robosuite"]:
         raise UserError("The domain must be (:domain robosuite).")
+
     fixtures = _instances(sections[":fixtures"], [*categories, WORKSPACES[problem]])
     objects = _instances(sections[":objects"], categories)
-    if len(set(fixtures + objects)) != len(fixtures + objects) or len(fixtures + objects) > MAX_OBJECTS:
+    declared = fixtures + objects
+    if len(set(declared)) != len(declared) or len(declared) > MAX_OBJECTS:
         raise UserError(f"Declare at most {MAX_OBJECTS} objects and fixtures, each under a name of its own.")
     # Official files keep regions of objects that they no longer declare, so those are refused only where they are used.
-    regions = [
-        f"{target}_{name}" for target, name in map(_region, sections[":regions"]) if target in fixtures + objects
-    ]
-    names = fixtures + objects + regions
+    regions = [f"{target}_{name}" for target, name in map(_region, sections[":regions"]) if target in declared]
+    names = declared + regions
     for name in sections.get(":obj_of_interest", []):
         check_choice("object", name, names)
-    if len(sections[":goal"]) != 1 or not isinstance(sections[":goal"][0], list):
-        raise UserError("Write the goal as (:goal (And (On a b) ...)).")
-    goal = sections[":goal"][0]
-    goals = goal[1:] if goal[:1] == ["and"] else [goal]
-    if not goals:
-        raise UserError("The goal is empty. Write it as (:goal (And (On a b) ...)).")
-    for predicate in sections[":init"] + goals:
-        _predicate(predicate, names)
+
+    for predicate in sections[":init"] + _goal_predicates(sections[":goal"]):
+        _check_predicate(predicate, names)
     placed = [predicate[1] for predicate in sections[":init"] if predicate[0] in ("on", "in")]
     for name in objects:
         if placed.count(name) != 1:
             raise UserError(f"{name} must be placed exactly once: give :init one (On {name} REGION).")
+
     instruction = " ".join(_words(sections[":language"], "(:language words ...)"))
-    return _write(["define", *([key, *body] for key, body in sections.items())]), instruction
+    forms = [[key, *body] for key, body in sections.items()]
+    return Problem(_write(["define", *forms]), instruction)
+
+
+def _goal_predicates(section: list) -> list:
+    if len(section) != 1 or not isinstance(section[0], list):
+        raise UserError("Write the goal as (:goal (And (On a b) ...)).")
+    goal = section[0]
+    predicates = goal[1:] if goal[:1] == ["and"] else [goal]
+    if not predicates:
+        raise UserError("The goal is empty. Write it as (:goal (And (On a b) ...)).")
+    return predicates
 
 
 def _decode(raw: bytes) -> str:
@@ -93,8 +110,9 @@ def _decode(raw: bytes) -> str:
 
 
 def _parse(text: str) -> list:
+    """Return the sections of the (define ...) form, as nested lists of lower-case words."""
     stack: list[list] = [[]]
-    opened: list[int] = []
+    opened: list[int] = []  # the line of each bracket that is still open
     for number, line in enumerate(text.lower().splitlines(), 1):
         for token in re.findall(r"[()]|[^\s()]+", line.partition(";")[0]):
             if token == "(":
@@ -142,7 +160,7 @@ def _words(form: Any, expected: str) -> list[str]:
 
 
 def _instances(form: list, categories: Collection[str]) -> list[str]:
-    """Names from `a b - kind c - kind`, regrouped in place: LIBERO keeps only the last line of each kind."""
+    """Return the names in `a b - kind c - kind`, and regroup it in place: LIBERO keeps only each kind's last line."""
     kinds: dict[str, list[str]] = {}
     pending: list[str] = []
     words = iter(_words(form, "lines of the form NAME - KIND") if form else [])
@@ -163,7 +181,7 @@ def _instances(form: list, categories: Collection[str]) -> list[str]:
 
 
 def _region(region: Any) -> tuple[str, str]:
-    """The region's target and name. Its numbers are rewritten in place as plain decimals."""
+    """Return the region's target and name. Its numbers are rewritten in place as plain decimals."""
     if not isinstance(region, list) or not region or not isinstance(region[0], str):
         raise UserError(f"Expected (NAME (:target ...) ...) in :regions, not {_write(region)}.")
     target = None
@@ -176,7 +194,8 @@ def _region(region: Any) -> tuple[str, str]:
             (target,) = _words([value], f"one name as the :target of {region[0]}")
             continue
         width = 2 if key == ":yaw_rotation" else 4
-        for row in [value] if key == ":rgba" else value:
+        rows = [value] if key == ":rgba" else value
+        for row in rows:
             numbers = [_number(word) for word in _words(row, f"{width} numbers in {key} of {region[0]}")]
             if len(numbers) != width:
                 raise UserError(f"Region {region[0]}: {key} takes {width} numbers, not {_write(row)}.")
@@ -189,25 +208,26 @@ def _region(region: Any) -> tuple[str, str]:
 
 
 def _number(word: str) -> float:
-    """A decimal, or arithmetic on decimals and pi."""
-
-    def value(node: ast.expr) -> float:
-        if isinstance(node, ast.BinOp):
-            return _OPERATORS[type(node.op)](value(node.left), value(node.right))
-        if isinstance(node, ast.UnaryOp):
-            return _OPERATORS[type(node.op)](value(node.operand))
-        return math.pi if ast.unparse(node) in ("pi", "np.pi") else float(ast.unparse(node))
-
-    try:
-        number = value(ast.parse(word.replace("\N{MINUS SIGN}", "-"), mode="eval").body) if len(word) < 64 else math.nan
-    except (KeyError, SyntaxError, ValueError, ZeroDivisionError):
-        number = math.nan
+    """Return the value of a decimal, or of arithmetic on decimals and pi."""
+    number = math.nan
+    if len(word) < _MAX_NUMBER_LENGTH:
+        with contextlib.suppress(KeyError, SyntaxError, ValueError, ZeroDivisionError):
+            number = _evaluate(ast.parse(word.replace("\N{MINUS SIGN}", "-"), mode="eval").body)
     if not math.isfinite(number):
         raise UserError(f"{word!r} is not a number. Write numbers like -0.25 or pi/2, with spaces between them.")
     return number
 
 
-def _predicate(predicate: Any, names: list[str]) -> None:
+def _evaluate(node: ast.expr) -> float:
+    if isinstance(node, ast.BinOp):
+        return _OPERATORS[type(node.op)](_evaluate(node.left), _evaluate(node.right))
+    if isinstance(node, ast.UnaryOp):
+        return _OPERATORS[type(node.op)](_evaluate(node.operand))
+    text = ast.unparse(node)
+    return math.pi if text in ("pi", "np.pi") else float(text)
+
+
+def _check_predicate(predicate: Any, names: list[str]) -> None:
     if isinstance(predicate, list) and predicate and str(predicate[0]) not in _ARITY:
         raise unknown("predicate", _write(predicate[0]), _ARITY)
     kind, *arguments = _words(predicate, "a predicate such as (On a b)")

@@ -1,0 +1,1 @@
+"""LIBERO itself. It changes global state, so it only ever runs in a `Worker`'s process."""

@@ -11,7 +11,7 @@ import torch
 
 from vla_rl.algorithms import GRPO
 from vla_rl.checkpoint import load_policy, save_policy
-from vla_rl.types import Episode, EpisodeSpec, Observation
+from vla_rl.types import Episode, EpisodeSpec, Observation, RunInfo
 
 TEXTS = ["open the drawer", "pick up the black bowl between the plate and the ramekin and place it on the plate"]
 
@@ -43,9 +43,9 @@ def update(policy, advantages=(1.0, -1.0), **settings):
     """Returns the metrics, and how each episode's log-probability changed."""
     algorithm = GRPO(**{"epochs": 1, "learning_rate": 1e-5, "temperature": 1.3} | settings)
     policy.prepare_training()
-    algorithm._bind(policy, 16)
+    algorithm.setup(policy, RunInfo())
     drawn = episodes(policy, range(len(advantages)))
-    metrics = algorithm._update(drawn, [np.array([value]) for value in advantages], np.random.default_rng(0))
+    metrics = algorithm.update(drawn, [np.array([value]) for value in advantages], np.random.default_rng(0))
     with torch.no_grad():
         return metrics, [float(policy.score(each.trace).log_prob.sum() - each.log_prob.sum()) for each in drawn]
 
@@ -83,16 +83,18 @@ class Contract:
         obs = observe(policy, [0, 1])
         policy.prepare_training()
         optimizer = torch.optim.Adam(policy.rl_parameters(), 1e-5)
-        before = policy.sample(observe(policy, [0]), False)
+        trace = policy.sample(observe(policy, [0]), False).trace
+        log_probs = []
         for _ in range(10):
             optimizer.zero_grad()
-            (-policy.score(before.trace).log_prob.sum()).backward()
+            log_probs.append(policy.score(trace).log_prob)
+            (-log_probs[-1].sum()).backward()
             optimizer.step()
         save_policy(policy, tmp_path)
         loaded = load_policy(tmp_path)
 
         trained, restored = policy.sample(obs, False), loaded.sample(obs, False)
-        assert not np.array_equal(trained.log_prob[0], before.log_prob[0])
+        assert not log_probs[-1].equal(log_probs[0])
         np.testing.assert_array_equal(restored.actions, trained.actions)
         np.testing.assert_array_equal(restored.log_prob, trained.log_prob)
         torch.testing.assert_close(dict(loaded.named_parameters()), dict(policy.named_parameters()), rtol=0, atol=0)

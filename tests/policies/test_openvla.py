@@ -93,7 +93,7 @@ def test_the_comparison_notices_a_fault(folders, fault):
 
 
 def test_frames_equal_tensorflows(folders):
-    seen = load_policy(folders["openvla"]).prepare_inputs(SCENES)["frames"][:, 0, ::13, ::13]
+    seen = load_policy(folders["openvla"]).prepare_inputs(SCENES)["frames"][:, 0, ::13, ::13].numpy()
     assert (seen != REFERENCE["pixels"]).sum() <= 1
 
 
@@ -278,7 +278,8 @@ def test_statistics_of_another_suite_or_robot_are_refused(copy):
         ("rlinf", {"variant": "oft"}, "lacks action_head"),
         ("rlinf", {"variant": "RLinf"}, "Did you mean rlinf"),
         ("rlinf", {"statistics": "bridge_orig"}, r"policy\.libero=true"),
-        ("openvla", {"statistics": ["x"]}, r"Unknown policy\.statistics"),
+        ("openvla", {"statistics": ["x"]}, r"policy\.statistics must be a name"),
+        ("openvla", {"statistics": "x"}, r"Unknown policy\.statistics"),
         ("openvla", {"cameras": ["agentview", "wrist"]}, "one camera"),
         ("openvla", {"crop": "yes"}, "true or false"),
     ],

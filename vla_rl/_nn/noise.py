@@ -11,9 +11,9 @@ Keys = np.ndarray | np.random.Generator | None  # a key for each row, one source
 
 
 def noise(keys: Keys, kind: str, like: Tensor, count: int) -> Tensor:
-    """[B, count, ...] for `like` [B, ...], or one zero draw. `kind` names a method of NumPy's generator.
+    """Return noise [B, count, ...] for `like` [B, ...], or without keys one draw of zeros.
 
-    The first of several draws equals a single one.
+    `kind` names a method of NumPy's generator. The first of several draws equals a single one.
     """
     if keys is None:
         return torch.zeros_like(like[:, None])
@@ -26,13 +26,16 @@ def noise(keys: Keys, kind: str, like: Tensor, count: int) -> Tensor:
 
 
 def stream(keys: Keys, number: int) -> Keys:
-    """Keys for another, independent use."""
-    return np.c_[keys, np.full(len(keys), number)] if isinstance(keys, np.ndarray) else keys
+    """Return keys for another, independent use. Each `number` gives its own."""
+    if not isinstance(keys, np.ndarray):
+        return keys
+    return np.column_stack([keys, np.full(len(keys), number)])
 
 
 @contextmanager
 def seeded(*key: int) -> Iterator[None]:
-    """For torch's own generator, which is put back afterwards."""
-    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+    """Seed torch's own generators from `key` within the block, and put them back afterwards."""
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(gpus):
         torch.manual_seed(int(np.random.default_rng(key).integers(2**62)))
         yield

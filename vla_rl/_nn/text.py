@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vla_rl._settings.policies import DEFAULT_TEXT_ENCODER
 from vla_rl._support.errors import UserError
 
-DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_ENCODER = DEFAULT_TEXT_ENCODER
 
 
 @functools.lru_cache(maxsize=4096)
 def embed(encoder: str, text: str) -> Tensor:
-    """The mean of the encoder's token states, at unit length. One text at a time, so padding cannot matter."""
+    """Return the mean of the encoder's token states, at unit length. One text at a time, so padding cannot matter."""
     tokenizer, model = _load(encoder)
     with torch.no_grad():
         states = model(**tokenizer(text, return_tensors="pt", truncation=True)).last_hidden_state

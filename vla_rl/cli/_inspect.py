@@ -1,70 +1,110 @@
 """What a checkpoint is, from its config and its tensors' names and shapes alone."""
 
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from vla_rl._adapters.actor import actor_traits
 from vla_rl._output.runs import write_result
 from vla_rl._support.errors import check_count
 from vla_rl.checkpoint import load_policy
-from vla_rl.policies import BasePolicy, Pretrained
+from vla_rl.policies import Mini, Pretrained
 
+_WEIGHT_BYTES = 4  # in float32
 _TRAINED_BYTES = 16  # a float32 weight, its gradient, and Adam's two moments
 _USUAL_RANK = 32
 
 
 def inspect(source: str, settings: dict[str, Any], out: Path | None, gpus: int) -> dict[str, Any]:
+    """Print and return what a checkpoint is, and the memory to run and train it. `settings` are `load_policy`'s."""
     check_count("gpus", gpus)
     policy = load_policy(source, "meta", **settings)
-    result: dict[str, Any] = {"policy": source, "family": policy.family}
-    conventions = {"cameras": list(policy.cameras), "image_size": policy.image_size, "horizon": policy.horizon}
-    conventions["actions"] = asdict(policy.action_spec)  # type: ignore[assignment]
-    if isinstance(policy, Pretrained):
-        shapes = policy.source.shapes()
-        checked = "names and shapes fit" if None not in shapes.values() else "names fit; shapes need the weight files"
-        result |= {"checkpoint_parameters": policy.checkpoint_parameters, "checkpoint_tensors": len(shapes) or None}
-        result |= {"tensors": checked if shapes else "not checked: there is no weight file or index"}
-        result |= {"base": policy.config["base"], "settings": _public(policy.config["settings"])}
-        conventions |= policy.conventions()
-    else:
-        result |= {"checkpoint_parameters": _count(policy.parameters()), "tensors": "names and shapes fit"}
-        conventions |= {"head": policy.config["head"], "frames": "upright"}
-    result |= {"trained_on": policy.trained_on, "conventions": conventions}
-    result |= {"trained_parameters": _count(policy.rl_parameters()), "gigabytes": _memory(policy, gpus)}
+    traits = actor_traits(policy)
+    trained = set(policy.rl_parameters() if traits.can_learn else policy.parameters())
+    result = {
+        "policy": source,
+        **_describe_weights(policy),
+        "trained_on": traits.trained_on,
+        "conventions": _conventions(policy),
+        "trained_parameters": _count(trained),
+        "gigabytes": _memory(policy, trained, gpus),
+    }
     _show(result)
     print("Memory is for each device. Activations come on top: they grow with algorithm.microbatch_size.")
     return write_result(out, "inspect", result) if out else result
 
 
-def _memory(policy: BasePolicy, gpus: int) -> dict[str, float]:
-    trained = set(policy.rl_parameters())
-    weights = sum(part.nbytes for part in policy.parameters())
-    frozen, count = weights - sum(part.nbytes for part in trained), _count(trained)
-    needs: dict[str, float] = {"acting": weights, "training as set": frozen + _TRAINED_BYTES * count}
-    # While it acts, a rank holds every weight whole, beside its share of the weights and moments.
-    needs[f"training sharded over {gpus}"] = frozen + (4 + _TRAINED_BYTES / gpus) * count
-    if isinstance(policy, Pretrained) and policy._backbone() and not policy.config["settings"]["lora"]:
-        layers = {part for module in policy._backbone() for part in module.modules() if isinstance(part, nn.Linear)}
-        adapters = _USUAL_RANK * sum(layer.in_features + layer.out_features for layer in layers)
-        heads = _count(part for head in policy._heads() for part in head.parameters())
-        needs[f"training with policy.lora={_USUAL_RANK}"] = weights + _TRAINED_BYTES * (adapters + heads)
+def _describe_weights(policy: nn.Module) -> dict[str, Any]:
+    if not isinstance(policy, Pretrained):
+        return {
+            "family": "mini" if isinstance(policy, Mini) else "custom",
+            "checkpoint_parameters": _count(policy.parameters()),
+            "tensors": "names and shapes fit",
+        }
+    shapes = policy.source.shapes()
+    if not shapes:
+        verdict = "not checked: there is no weight file or index"
+    elif None in shapes.values():
+        verdict = "names fit; shapes need the weight files"
+    else:
+        verdict = "names and shapes fit"
+    return {
+        "family": policy.family,
+        "checkpoint_parameters": policy.checkpoint_parameters,
+        "checkpoint_tensors": len(shapes) or None,
+        "tensors": verdict,
+        "base": policy.config["base"],
+        "settings": {key: value for key, value in policy.config["settings"].items() if not key.startswith("_")},
+    }
+
+
+def _conventions(policy: Any) -> dict[str, Any]:
+    traits = actor_traits(policy)
+    conventions = {
+        "cameras": list(policy.cameras),
+        "image_size": traits.image_size,
+        "horizon": traits.horizon,
+        "actions": asdict(policy.action_spec),
+    }
+    if isinstance(policy, Pretrained):
+        conventions.update(policy.conventions())
+    elif isinstance(policy, Mini):
+        conventions.update(head=policy.config["head"], frames="upright")
+    return conventions
+
+
+def _memory(policy: nn.Module, trained: set[nn.Parameter], gpus: int) -> dict[str, float]:
+    weight_bytes = sum(parameter.nbytes for parameter in policy.parameters())
+    frozen_bytes = weight_bytes - sum(parameter.nbytes for parameter in trained)
+    count = _count(trained)
+    needs = {
+        "acting": weight_bytes,
+        "training as set": frozen_bytes + _TRAINED_BYTES * count,
+        # While it acts, a rank holds every weight whole, beside its share of the weights and moments.
+        f"training sharded over {gpus}": frozen_bytes + (_WEIGHT_BYTES + _TRAINED_BYTES / gpus) * count,
+    }
+    if isinstance(policy, Pretrained) and not policy.config["settings"]["lora"]:
+        under_lora = policy.parameters_under_lora(_USUAL_RANK)
+        if under_lora:
+            needs[f"training with policy.lora={_USUAL_RANK}"] = weight_bytes + _TRAINED_BYTES * under_lora
     return {name: float(f"{size / 1e9:.3g}") for name, size in needs.items()}
 
 
-def _count(parameters: Any) -> int:
-    return sum(part.numel() for part in parameters)
-
-
-def _public(settings: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if not key.startswith("_")}
+def _count(parameters: Iterable[nn.Parameter]) -> int:
+    return sum(parameter.numel() for parameter in parameters)
 
 
 def _show(entries: dict[str, Any], indent: str = "") -> None:
     for key, value in entries.items():
-        if isinstance(value, dict) and value:
+        if value in (None, {}):
+            continue
+        if isinstance(value, dict):
             print(f"{indent}{key}:")
             _show(value, indent + "  ")
-        elif value not in (None, {}):
-            print(f"{indent}{key}: {f'{value:,}' if type(value) is int else value}")
+        elif type(value) is int:
+            print(f"{indent}{key}: {value:,}")
+        else:
+            print(f"{indent}{key}: {value}")

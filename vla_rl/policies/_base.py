@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from vla_rl._support.errors import UserError
 from vla_rl.types import ActionSpec, Observation, Sample, Score, on_host
 
-Inputs = dict[str, np.ndarray]  # [B, ...] each, of shapes that are the same in every batch
+Inputs = dict[str, Any]  # arrays or tensors [B, ...], of shapes that are the same in every batch
 
 
 class Draw(NamedTuple):
@@ -136,7 +136,7 @@ class BasePolicy(nn.Module, abc.ABC):
     def check_tasks(self, tasks: list[str]) -> None:
         """Refuse tasks that its statistics are not for."""
 
-    def on_device(self, array: np.ndarray) -> Tensor:
+    def on_device(self, array: np.ndarray | Tensor) -> Tensor:
         """Return an array as a tensor on the policy's device."""
         return torch.as_tensor(array, device=next(self.parameters()).device)
 

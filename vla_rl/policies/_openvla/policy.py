@@ -1,9 +1,11 @@
-"""OpenVLA's four variants as one policy. A choice is [H, A]: action tokens, or the L1 head's numbers plus noise."""
+"""OpenVLA's four variants as one policy. A choice is [H, A]: action tokens, or the L1 head's numbers plus noise.
+
+Shapes: B rows, H actions in a chunk, A numbers in an action, T tokens in a sequence, D the language model's width.
+"""
 
 import math
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,27 +13,39 @@ from torch import Tensor, nn
 from torch.distributions import Categorical, Normal
 
 from vla_rl._nn.noise import Keys, noise
-from vla_rl._support.errors import UserError, check_flag
-from vla_rl._support.files import write_json
+from vla_rl._nn.precision import full_precision
+from vla_rl._settings.policies import OpenVLASettings
+from vla_rl._support.errors import UserError
 from vla_rl.policies._base import Draw, Inputs
-from vla_rl.policies._openvla import files, frames, units
-from vla_rl.policies._openvla.network import LM_HEAD, Backbone, l1_head, shapes_of
-from vla_rl.policies._openvla.recipe import NOTE, Recipe
+from vla_rl.policies._openvla import files, frames, prompts, units
+from vla_rl.policies._openvla.network import build_backbone, l1_head, shapes_of
+from vla_rl.policies._openvla.recipe import Recipe
 from vla_rl.policies._openvla.towers import mlp
 from vla_rl.policies._openvla.units import ACTION_SIZE, BINS, STATE_SIZE, Bounds
+from vla_rl.policies._openvla.weights import Weights
 from vla_rl.policies._pretrained import Pretrained
-from vla_rl.policies._source import Source, check_tensors
-from vla_rl.types import LIBERO_ACTIONS, ActionSpec, Observation, Score
+from vla_rl.policies._source import Source
+from vla_rl.types import LIBERO_ACTIONS, ActionSpec, Observation, Score, on_host
 
-_PROMPT = "In: What action should the robot take to {}?\nOut:"
-_BOS, _EOS, _WORD_START = 1, 2, 29871  # in training, a lone word-start mark came before the first action token
-_MAX_PROMPT = 512  # tokens
-_CHUNK = 8
-_DEVIATION = 0.1  # of the Gaussian around the L1 head at first, where the data span -1 to 1
+_CHUNK = 8  # actions, for every variant but the causal one
+_FIRST_DEVIATION = 0.1  # of the Gaussian around the L1 head, where the data span -1 to 1
+
+
+class _Prefix(NamedTuple):
+    """What comes before the actions: BOS, patches, state, padding and text. All rows end together."""
+
+    embeddings: Tensor  # [B, T, D]
+    mask: Tensor  # [B, T]: false for padding
+
+
+class _Drawn(NamedTuple):
+    choice: Tensor  # [B, count, H, A]
+    outputs: Tensor  # the head's, for the first of each row's draws
+    hidden: Tensor  # [B, H, A, D], from which those came
 
 
 class OpenVLA(Pretrained):
-    """docs/openvla.md describes each setting."""
+    """Two vision towers and Llama 2, which gives action tokens or feeds an L1 head. See docs/openvla.md."""
 
     family = "openvla"
     image_size = 256
@@ -42,229 +56,134 @@ class OpenVLA(Pretrained):
         device: torch.device,
         dtype: torch.dtype | None,
         *,
-        variant: str | None = None,
-        statistics: str | None = None,
-        libero: bool | None = None,
+        variant: str | None = OpenVLASettings.variant,
+        statistics: str | None = OpenVLASettings.statistics,
+        libero: bool | None = OpenVLASettings.libero,
         cameras: list[str] | None = None,
-        crop: bool | None = None,
-        adapter: bool | None = None,
-        freeze_backbone: bool = False,
+        crop: bool | None = OpenVLASettings.crop,
+        adapter: bool | None = OpenVLASettings.adapter,
+        freeze_backbone: bool = OpenVLASettings.freeze_backbone,
     ) -> None:
         super().__init__(source)
-        check_flag("policy.freeze_backbone", freeze_backbone)
+        given = OpenVLASettings(
+            variant=variant,
+            statistics=statistics,
+            libero=libero,
+            cameras=cameras,
+            crop=crop,
+            adapter=adapter,
+            freeze_backbone=freeze_backbone,
+        )
         config = source.json("config.json")
-        given = {"variant": variant, "statistics": statistics, "libero": libero}
-        self._recipe = recipe = Recipe(source, config, given | {"cameras": cameras, "crop": crop, "adapter": adapter})
-        self.resolved_settings, self._frozen = recipe.settings | {"freeze_backbone": freeze_backbone}, freeze_backbone
-        self._causal, self._gaussian = recipe.variant in (None, "openvla"), recipe.variant == "oft"
-        self.cameras, self.horizon = tuple(recipe.cameras), 1 if self._causal else _CHUNK
-        # Of another robot, no file tells more than the data set's name.
-        foreign = ActionSpec(f"that of {recipe.key or 'its data'}", ACTION_SIZE, 0.0, "unknown", 0.0, ())
-        self.action_spec = LIBERO_ACTIONS if recipe.libero else foreign
+        recipe = Recipe(source, config, given)
+        self._recipe = recipe
+        self._frozen = freeze_backbone
+        self._causal = recipe.variant in (None, "openvla")  # it draws token by token
+        self._has_l1_head = recipe.variant == "oft"
+
+        self.resolved_settings = recipe.settings
+        self.cameras = tuple(recipe.cameras)
+        self.horizon = 1 if self._causal else _CHUNK
+        self.action_spec = LIBERO_ACTIONS if recipe.libero else _foreign_actions(recipe.key)
         if recipe.suites:
             self.trained_on = {"tasks": recipe.suites}
 
         with torch.device("meta"):
             self._build(config)
-        # The authors run it in bfloat16, which gains nothing on a CPU unless it is stored so.
-        plain = device.type == "cpu" and config.get("torch_dtype", config.get("dtype")) == "float32"
-        dtype = dtype or (torch.float32 if plain else torch.bfloat16)
+        dtype = dtype or _usual_dtype(config, device)
         if device.type == "meta":
             self.to(device, dtype)
             # From the hub, side files would have to be fetched. Another robot's have sizes of their own.
-            if source.revision is None and (recipe.libero or not recipe.key):
-                self._side_tensors()
-        elif recipe.open:
-            raise UserError(recipe.open[0])
+            if not source.on_hub and (recipe.libero or not recipe.key):
+                self._weights.side_tensors()
+        elif recipe.unsettled:
+            raise UserError(recipe.unsettled[0])
         else:
             self._load(device, dtype)
         self.eval()
 
     @classmethod
     def recognises(cls, config: dict[str, Any]) -> bool:
+        """Return whether this config.json is an OpenVLA's."""
         return config.get("model_type") == "openvla"
 
-    def _build(self, config: dict[str, Any]) -> None:
-        source, found = self.source, self.source.shapes()
-        try:
-            self.backbone = Backbone(config, found)
-            end = self.backbone.vocabulary - config.get("pad_to_multiple_of", 64)
-            if config.get("n_action_bins", BINS) != BINS or not _WORD_START + BINS < end <= self.backbone.vocabulary:
-                raise ValueError(f"its actions are not the last {BINS} tokens of Llama 2")
-        except Exception as error:  # transformers' checks of a config share no base class
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
-            raise UserError(
-                f"The config.json of {source.name} is not usable: {cause}. Use a checkpoint in openvla-7b's layout."
-            ) from None
-        self._action_ids, width = slice(end - BINS, end), self.backbone.width
-        if found:
-            check_tensors(found, self.backbone.stored_shapes, source.name)
-        self.action_head = l1_head(width, ACTION_SIZE) if self._gaussian else nn.Linear(width, BINS, bias=False)
-        self.spread = nn.ParameterDict({"log_deviation": torch.empty(ACTION_SIZE)} if self._gaussian else {})
-        reads_state = "proprio_projector" in self._recipe.side_files
-        self.proprio_projector = mlp(STATE_SIZE, width, width) if reads_state else None
-        beside = [own.shape for part in self._recipe.side_files for own in self.get_submodule(part).parameters()]
-        self.checkpoint_parameters = sum(map(math.prod, [*self.backbone.stored_shapes.values(), *beside]))
-
-    def _load(self, device: torch.device, dtype: torch.dtype) -> None:
-        source, recipe = self.source, self._recipe
-        self._action_bounds = Bounds.read(recipe.statistics, str(recipe.key), "action", ACTION_SIZE)
-        if self.proprio_projector:
-            self._state_bounds = Bounds.read(recipe.statistics, str(recipe.key), "proprio", STATE_SIZE)
-        self._tokenizer = files.read_tokenizer(source, self.backbone.vocabulary)
-        self._pixel_statistics = files.read_pixel_statistics(source)
-        tensors = {name: tensor.to(device, dtype) for name, tensor in self._side_tensors().items()}
-        if self._gaussian:
-            tensors["spread.log_deviation"] = torch.full((ACTION_SIZE,), math.log(_DEVIATION), device=device)
-        used = self.backbone.state_dict().keys()
-        for name, tensor in self._weights(self._adapter()):
-            if name in used:  # a copy, so that the policy does not depend on the file any more
-                tensors[f"backbone.{name}"] = tensor.to(device, dtype, copy=True)
-            elif name == LM_HEAD and not self._gaussian:
-                tensors["action_head.weight"] = tensor[self._action_ids].to(device, dtype, copy=True)
-        self.load_state_dict(tensors, assign=True)
-        self.to(device)
-
-    def _side_tensors(self) -> dict[str, Tensor]:
-        return {
-            f"{part}.{key}": tensor
-            for part, name in self._recipe.side_files.items()
-            for key, tensor in files.read_side_file(self.source, name, shapes_of(self.get_submodule(part))).items()
-        }
-
-    def _adapter(self) -> files.Adapter | None:
-        return files.Adapter(self.source, self.backbone.stored_shapes) if self._recipe.adapter else None
-
-    def _weights(self, adapter: files.Adapter | None) -> Iterator[tuple[str, Tensor]]:
-        return ((name, adapter.fold(name, tensor) if adapter else tensor) for name, tensor in self.source.tensors())
-
-    def _export(self, folder: Path, changed: dict[str, Tensor]) -> None:
-        def under(part: str) -> dict[str, Tensor]:
-            return {name.partition(".")[2]: own for name, own in changed.items() if name.startswith(f"{part}.")}
-
-        source, recipe, adapter, replaced = self.source, self._recipe, self._adapter(), under("backbone")
-        for name, tensor in self._weights(adapter):
-            if name == LM_HEAD and not self._gaussian:
-                replaced[name] = tensor.clone()
-                replaced[name][self._action_ids] = changed["action_head.weight"].to(tensor)
-            elif adapter and name in adapter.touched:
-                replaced.setdefault(name, tensor)
-        source.copy_to(folder, replaced, (files.ADAPTER, *recipe.side_files.values()))
-        for part, name in recipe.side_files.items():
-            files.write_side_file(source, name, folder, under(part))
-        config = source.json("config.json")
-        if config.get(NOTE, {}) != recipe.unusual:
-            write_json(folder / "config.json", config | {NOTE: recipe.unusual})
+    @property
+    def encodes_once(self) -> bool:
+        """Whether cloning keeps hidden states. The causal variant's depend on the tokens that are drawn."""
+        return self._frozen and not self._causal
 
     def prepare_inputs(self, obs: Observation) -> Inputs:
-        if missing := [camera for camera in self.cameras if camera not in obs.images]:
-            raise UserError(f"The policy needs the camera {missing[0]}. Supply it, or rename it with policy.cameras=.")
-        views = np.stack([self._frames(obs.images[camera]) for camera in self.cameras], 1)
-        inputs = {"frames": views, "text": np.array(obs.instruction)}
+        """Return frames uint8 [B, views, 224, 224, 3], text and state; or with a frozen backbone, its hidden states."""
+        for camera in self.cameras:
+            if camera not in obs.images:
+                raise UserError(f"The policy needs the camera {camera}. Supply it, or rename it with policy.cameras=.")
+        views = [self._prepare_frames(obs.images[camera]) for camera in self.cameras]
+        inputs: Inputs = {"frames": torch.stack(views, 1), "text": np.array(obs.instruction)}
         if self.proprio_projector:
             self._check_state(obs, STATE_SIZE)
             inputs["state"] = self._state_bounds.scale(obs.state).astype(np.float32)
         if self.encodes_once:
             with torch.no_grad():
-                return {"hidden": self._hidden(inputs).float().cpu().numpy()}
+                return {"hidden": on_host(self._hidden(inputs).float())}
         return inputs
 
-    def _frames(self, images: np.ndarray) -> np.ndarray:
-        """uint8 [B, 224, 224, 3]. LIBERO's frames are upside down, and its harnesses reverse both axes: a mirror."""
-        if images.dtype != np.uint8:  # cloning augments them
-            images = images.round().clip(0, 255).astype(np.uint8)
-        images = np.array(images[:, :, ::-1] if self._recipe.libero else images)
-        if self._recipe.variant == "rlinf":
-            small = list(frames.bicubic(torch.from_numpy(images), frames.SIDE).numpy())
-        else:
-            small = [frames.shrink(image) for image in images]
-        return np.stack([frames.crop(image) for image in small] if self._recipe.crop else small)
-
-    def _prompt(self, instruction: str) -> list[int]:
-        ids = self._tokenizer.encode(_PROMPT.format(instruction.lower()), add_special_tokens=False).ids
-        if len(ids) > _MAX_PROMPT:
-            raise UserError(f"The prompt has {len(ids)} tokens, more than {_MAX_PROMPT}. Shorten the instruction.")
-        return [_BOS, *ids, _WORD_START]
-
-    def _prefix(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """Embeddings [B, T, D] of BOS, patches, state, padding and text, and which are real. All rows end together."""
-        prompts = [self._prompt(text) for text in inputs["text"]]
-        length = max(map(len, prompts))
-        ids = self.on_device(np.array([row[:1] + [-1] * (length - len(row)) + row[1:] for row in prompts]))
-        text, views = self._embed(ids.clamp(min=0)), self.on_device(inputs["frames"]).flatten(0, 1)
-        pixels = [
-            ((frames.bicubic(views, tower.side) / 255 - mean) / deviation).movedim(3, 1)
-            for tower, (mean, deviation) in zip(
-                self.backbone.towers, self.on_device(self._pixel_statistics), strict=True
-            )
-        ]
-        seen = [self.backbone.see(pixels).reshape(len(ids), -1, self.backbone.width)]
-        if self.proprio_projector:
-            seen.append(_apply(self.proprio_projector, self.on_device(inputs["state"]))[:, None])
-        sequence = torch.cat([text[:, :1], *(part.to(text.dtype) for part in seen), text[:, 1:]], 1)
-        return sequence, nn.functional.pad(ids[:, 1:] >= 0, (sequence.shape[1] - length + 1, 0), value=True)
-
-    def _embed(self, ids: Tensor) -> Tensor:
-        return self.backbone.llama.embed_tokens(ids)
-
-    def _hidden(self, inputs: Inputs, tokens: Tensor | None = None) -> Tensor:
-        """[B, H, A, D]. Each number is read one position before its own. Only the causal variant needs its `tokens`."""
-        if "hidden" in inputs:
-            return self.on_device(inputs["hidden"])
-        prefix, real = self._prefix(inputs)
-        count = self.horizon * ACTION_SIZE
-        if self._causal and tokens is not None:
-            rest = self._embed(tokens[:, 0, :-1] + self._action_ids.start)
-        else:
-            rest = prefix.new_zeros(len(prefix), count, self.backbone.width)
-            if self._recipe.variant != "rlinf":
-                rest = torch.cat([rest, self._embed(torch.full_like(real[:, :1], _EOS, dtype=torch.long))], 1)
-        states = self.backbone.read(torch.cat([prefix, rest], 1), _longer(real, rest.shape[1]), self._causal)
-        return states.narrow(1, prefix.shape[1] - 1, count).unflatten(1, (self.horizon, ACTION_SIZE))
-
-    def _outputs(self, hidden: Tensor) -> Tensor:
-        """The L1 head's actions [B, H, A], or logits [..., BINS]."""
-        return _apply(self.action_head, hidden.flatten(-2) if self._gaussian else hidden).float()
-
-    def _distribution(self, outputs: Tensor) -> Normal | Categorical:
-        if self._gaussian:
-            return Normal(outputs, self.spread["log_deviation"].exp() * self.temperature, validate_args=False)
-        return Categorical(logits=outputs / self.temperature, validate_args=False)
-
-    def _decode(self, inputs: Inputs, keys: Keys, count: int) -> tuple[Tensor, Tensor]:
-        """Token by token, from a cache. Tokens [B, count, 1, A], and the first draw's logits [B, 1, A, BINS]."""
-        from transformers import DynamicCache
-
-        (prefix, real), cache = self._prefix(inputs), DynamicCache()
-        gumbel = noise(keys, "gumbel", torch.empty(len(prefix), ACTION_SIZE, BINS, device=prefix.device), count)
-        state = self.backbone.read(prefix, real, True, cache)[:, -1]
-        if count > 1:
-            cache.batch_repeat_interleave(count)
-            state, real = state.repeat_interleave(count, 0), real.repeat_interleave(count, 0)
-        tokens, logits = [], []
-        for step in range(ACTION_SIZE):
-            logits.append(self._outputs(state))
-            tokens.append((logits[-1] / self.temperature + gumbel[:, :, step].flatten(0, 1)).argmax(-1))
-            if step + 1 < ACTION_SIZE:
-                latest = self._embed(tokens[-1][:, None] + self._action_ids.start)
-                state = self.backbone.read(latest, _longer(real, step + 1), True, cache)[:, 0]
-        return torch.stack(tokens, 1).view(-1, count, 1, ACTION_SIZE), torch.stack(logits, 1)[::count, None]
-
     def draw_chunks(self, inputs: Inputs, keys: np.ndarray, count: int, greedy: bool) -> Draw:
-        seeds = None if greedy else keys
-        if self._causal:
-            choice, outputs = self._decode(inputs, seeds, count)
-        elif self._gaussian:
-            outputs = self._outputs(self._hidden(inputs))
-            deviation = self._distribution(outputs).stddev
-            choice = outputs[:, None] + deviation[:, None] * noise(seeds, "normal", outputs, count)
-        else:
-            outputs = self._outputs(self._hidden(inputs))
-            choice = (outputs[:, None] / self.temperature + noise(seeds, "gumbel", outputs, count)).argmax(-1)
-        drawn = choice.cpu().numpy()
-        actions = self._action_bounds.unscale(drawn if self._gaussian else units.from_tokens(drawn))
-        actions = units.to_libero(actions) if self._recipe.libero else actions
-        return Draw(actions.astype(np.float32), choice, self._distribution(outputs).log_prob(choice[:, 0]))
+        """Draw `count` chunks for each row, with noise from that row's key."""
+        draw = self._draw_token_by_token if self._causal else self._draw_at_once
+        choice, outputs, hidden = draw(inputs, None if greedy else keys, count)
+        scaled = on_host(choice) if self._has_l1_head else units.from_tokens(on_host(choice))
+        actions = self._action_bounds.unscale(scaled)
+        if self._recipe.libero:
+            actions = units.to_libero(actions)
+        log_prob = self._distribution(outputs).log_prob(choice[:, 0])
+        return Draw(actions.astype(np.float32), choice, log_prob, self._pooled(hidden))
+
+    @torch.no_grad()
+    def features(self, obs: Observation) -> np.ndarray:
+        """Return [B, D]: the hidden states from which actions are read, as far as they depend on no draw."""
+        with self._acting():
+            inputs = self.prepare_inputs(obs)
+            tokens = self.on_device(np.zeros((len(obs.instruction), 1, ACTION_SIZE), np.int64))  # any will do
+            return on_host(self._pooled(self._hidden(inputs, tokens)))
+
+    def repeated_layers(self) -> list[nn.Module]:
+        """Return the towers' blocks and Llama's layers."""
+        blocks = [block for tower in self.backbone.towers for block in tower.blocks]
+        return [*blocks, *self.backbone.llama.layers]
+
+    def check_tasks(self, tasks: list[str]) -> None:
+        """Refuse tasks that its statistics are not for."""
+        self._recipe.check_tasks(tasks)
+
+    def conventions(self) -> dict[str, Any]:
+        """Return, for people, how it reads frames, state and text, and what its numbers mean."""
+        recipe = self._recipe
+        steps = ["mirrored"] if recipe.libero else []
+        steps.append("bicubic to 224 px" if recipe.variant == "rlinf" else "JPEG, Lanczos-3 to 224 px")
+        if recipe.crop:
+            steps.append("centre crop of 90% of the area")
+        head = "an L1 head" if self._has_l1_head else f"{BINS} tokens"
+        conventions: dict[str, Any] = {
+            "variant": recipe.variant or "open",
+            "statistics": recipe.key or "open",
+            "frames": ", ".join(steps),
+            "prompt": repr(prompts.TEMPLATE.format("{instruction, in lower case}")),
+            "state": "q01 to q99 is -1 to 1" if self.proprio_projector else "not read",
+            "outputs": f"{head}; -1 to 1 is q01 to q99",
+            "gripper": "0 closed, 1 open, sent as -sign(2g - 1)" if recipe.libero else "0 closed, 1 open",
+        }
+        if recipe.unsettled:
+            conventions["open"] = recipe.unsettled
+        return conventions
+
+    def _backbone(self) -> list[nn.Module]:
+        return [] if self._frozen else [self.backbone]
+
+    def _heads(self) -> list[nn.Module]:
+        heads = [self.action_head, self.spread]
+        if self.proprio_projector and not self._frozen:  # its gradient comes through the backbone
+            return [self.proprio_projector, *heads]
+        return heads
 
     def _score(self, inputs: Inputs, choice: Tensor) -> Score:
         distribution = self._distribution(self._outputs(self._hidden(inputs, choice)))
@@ -272,49 +191,159 @@ class OpenVLA(Pretrained):
 
     def _imitation_loss(self, inputs: Inputs, actions: np.ndarray, during_rl: bool = False) -> Tensor:
         scaled = self._action_bounds.scale(units.from_libero(actions) if self._recipe.libero else actions)
-        if self._gaussian:
-            return (self._outputs(self._hidden(inputs)) - self.on_device(scaled.astype(np.float32))).abs()
+        if self._has_l1_head:
+            predicted = self._outputs(self._hidden(inputs))
+            return (predicted - self.on_device(scaled.astype(np.float32))).abs()
         tokens = self.on_device(units.to_tokens(scaled))
-        return -Categorical(logits=self._outputs(self._hidden(inputs, tokens)), validate_args=False).log_prob(tokens)
+        logits = self._outputs(self._hidden(inputs, tokens))
+        return -Categorical(logits=logits, validate_args=False).log_prob(tokens)
 
-    @property
-    def encodes_once(self) -> bool:
-        """The causal variant's hidden states depend on the tokens that are drawn."""
-        return self._frozen and not self._causal
+    def _export(self, folder: Path, changed: dict[str, Tensor]) -> None:
+        self._weights.export(folder, changed)
 
-    def _backbone(self) -> list[nn.Module]:
-        return [] if self._frozen else [self.backbone]
+    def _build(self, config: dict[str, Any]) -> None:
+        self.backbone = build_backbone(self.source, config)
+        width = self.backbone.width
+        if self._has_l1_head:
+            self.action_head = l1_head(width, ACTION_SIZE)
+            self.spread = nn.ParameterDict({"log_deviation": torch.empty(ACTION_SIZE)})
+        else:
+            self.action_head = nn.Linear(width, BINS, bias=False)  # the action tokens' rows of Llama's own
+            self.spread = nn.ParameterDict()
+        reads_state = "proprio_projector" in self._recipe.side_files
+        self.proprio_projector = mlp(STATE_SIZE, width, width) if reads_state else None
 
-    def _heads(self) -> list[nn.Module]:
-        before = [self.proprio_projector] if self.proprio_projector and not self._frozen else []
-        return [*before, self.action_head, self.spread]
+        side_shapes = {part: shapes_of(self.get_submodule(part)) for part in self._recipe.side_files}
+        self._weights = Weights(self.source, self._recipe, self.backbone, side_shapes)
+        stored = [self.backbone.stored_shapes, *side_shapes.values()]
+        self.checkpoint_parameters = sum(math.prod(shape) for shapes in stored for shape in shapes.values())
 
-    def repeated_layers(self) -> list[nn.Module]:
-        return [*(block for tower in self.backbone.towers for block in tower.blocks), *self.backbone.llama.layers]
-
-    def check_tasks(self, tasks: list[str]) -> None:
-        self._recipe.check_tasks(tasks)
-
-    def conventions(self) -> dict[str, Any]:
+    def _load(self, device: torch.device, dtype: torch.dtype) -> None:
         recipe = self._recipe
-        resize = "bicubic to 224 px" if recipe.variant == "rlinf" else "JPEG, Lanczos-3 to 224 px"
-        steps = ["mirrored"] * recipe.libero + [resize] + ["centre crop of 90% of the area"] * recipe.crop
-        return {
-            "variant": recipe.variant or "open",
-            "statistics": recipe.key or "open",
-            "frames": ", ".join(steps),
-            "prompt": repr(_PROMPT.format("{instruction, in lower case}")),
-            "state": "q01 to q99 is -1 to 1" if self.proprio_projector else "not read",
-            "outputs": f"{'an L1 head' if self._gaussian else f'{BINS} tokens'}; -1 to 1 is q01 to q99",
-            "gripper": "0 closed, 1 open" + ", sent as -sign(2g - 1)" * recipe.libero,
-        } | ({"open": recipe.open} if recipe.open else {})
+        self._action_bounds = Bounds.read(recipe.statistics, str(recipe.key), "action", ACTION_SIZE)
+        if self.proprio_projector:
+            self._state_bounds = Bounds.read(recipe.statistics, str(recipe.key), "proprio", STATE_SIZE)
+        self._tokenizer = files.read_tokenizer(self.source, self.backbone.vocabulary)
+        self._pixel_statistics = files.read_pixel_statistics(self.source)
+        tensors = self._weights.read(device, dtype)
+        if self._has_l1_head:
+            tensors["spread.log_deviation"] = torch.full((ACTION_SIZE,), math.log(_FIRST_DEVIATION), device=device)
+        self.load_state_dict(tensors, assign=True)
+        self.to(device)
+
+    def _prepare_frames(self, images: np.ndarray) -> Tensor:
+        """LIBERO's own frames are upside down, and the authors reverse both axes. Of upright ones, that is a mirror."""
+        if images.dtype != np.uint8:  # cloning augments them
+            images = images.round().clip(0, 255).astype(np.uint8)
+        return frames.prepare(
+            images,
+            next(self.parameters()).device,
+            mirror=self._recipe.libero,
+            through_jpeg=self._recipe.variant != "rlinf",
+            crop=self._recipe.crop,
+        )
+
+    def _prefix(self, inputs: Inputs) -> _Prefix:
+        ids = self.on_device(prompts.encode(self._tokenizer, inputs["text"]))
+        text = self.backbone.embed_tokens(ids.clamp(min=0))
+        views = self.on_device(inputs["frames"]).flatten(0, 1)
+        patches = self.backbone.embed_images(views, self.on_device(self._pixel_statistics))
+        scene = [patches.reshape(len(ids), -1, self.backbone.width).to(text.dtype)]
+        if self.proprio_projector:
+            state = _run_head(self.proprio_projector, self.on_device(inputs["state"]))
+            scene.append(state[:, None].to(text.dtype))
+        embeddings = torch.cat([text[:, :1], *scene, text[:, 1:]], 1)
+
+        text_mask = ids[:, 1:] != prompts.PADDING
+        before_text = embeddings.shape[1] - text_mask.shape[1]
+        return _Prefix(embeddings, nn.functional.pad(text_mask, (before_text, 0), value=True))
+
+    def _hidden(self, inputs: Inputs, tokens: Tensor | None = None) -> Tensor:
+        """Return the states [B, H, A, D] from which actions are read. Only the causal variant needs its `tokens`."""
+        if "hidden" in inputs:
+            return self.on_device(inputs["hidden"])
+        prefix = self._prefix(inputs)
+        rows, prefix_length, width = prefix.embeddings.shape
+        numbers = self.horizon * ACTION_SIZE
+        if self._causal and tokens is not None:
+            suffix = self.backbone.embed_actions(tokens[:, 0, :-1])
+        else:
+            suffix = prefix.embeddings.new_zeros(rows, numbers, width)  # an empty slot for each number
+            if self._recipe.variant != "rlinf":
+                end = torch.full_like(prefix.mask[:, :1], prompts.EOS, dtype=torch.long)
+                suffix = torch.cat([suffix, self.backbone.embed_tokens(end)], 1)
+        sequence = torch.cat([prefix.embeddings, suffix], 1)
+        states = self.backbone.read(sequence, _extended(prefix.mask, suffix.shape[1]), self._causal)
+        # Each number is read one position before its own.
+        return states.narrow(1, prefix_length - 1, numbers).unflatten(1, (self.horizon, ACTION_SIZE))
+
+    def _pooled(self, hidden: Tensor) -> Tensor:
+        """Return [B, D]. Of the causal variant's states, only the first comes before any drawn token."""
+        return hidden[:, 0, 0].float() if self._causal else hidden.mean((1, 2), dtype=torch.float32)
+
+    def _outputs(self, hidden: Tensor) -> Tensor:
+        """Return the L1 head's actions [B, H, A], or logits [..., BINS]."""
+        return _run_head(self.action_head, hidden.flatten(-2) if self._has_l1_head else hidden).float()
+
+    def _distribution(self, outputs: Tensor) -> Normal | Categorical:
+        if self._has_l1_head:
+            return Normal(outputs, self.spread["log_deviation"].exp() * self.temperature, validate_args=False)
+        return Categorical(logits=outputs / self.temperature, validate_args=False)
+
+    def _draw_at_once(self, inputs: Inputs, keys: Keys, count: int) -> _Drawn:
+        hidden = self._hidden(inputs)
+        outputs = self._outputs(hidden)
+        if self._has_l1_head:
+            deviation = self._distribution(outputs).stddev
+            choice = outputs[:, None] + deviation[:, None] * noise(keys, "normal", outputs, count)
+        else:
+            choice = (outputs[:, None] / self.temperature + noise(keys, "gumbel", outputs, count)).argmax(-1)
+        return _Drawn(choice, outputs, hidden)
+
+    def _draw_token_by_token(self, inputs: Inputs, keys: Keys, count: int) -> _Drawn:
+        """The prefix is read once, into a cache that each row's draws share."""
+        from transformers import DynamicCache
+
+        embeddings, mask = self._prefix(inputs)
+        like = torch.empty(len(embeddings), ACTION_SIZE, BINS, device=embeddings.device)
+        gumbel = noise(keys, "gumbel", like, count)
+        cache = DynamicCache()
+        state = self.backbone.read(embeddings, mask, True, cache)[:, -1]
+        if count > 1:
+            cache.batch_repeat_interleave(count)
+            state = state.repeat_interleave(count, 0)
+            mask = mask.repeat_interleave(count, 0)
+
+        states: list[Tensor] = []
+        logits: list[Tensor] = []
+        tokens: list[Tensor] = []
+        for step in range(ACTION_SIZE):
+            if tokens:
+                latest = self.backbone.embed_actions(tokens[-1][:, None])
+                state = self.backbone.read(latest, _extended(mask, step), True, cache)[:, 0]
+            states.append(state)
+            logits.append(self._outputs(state))
+            tokens.append((logits[-1] / self.temperature + gumbel[:, :, step].flatten(0, 1)).argmax(-1))
+        choice = torch.stack(tokens, 1).view(-1, count, 1, ACTION_SIZE)
+        return _Drawn(choice, torch.stack(logits, 1)[::count, None], torch.stack(states, 1)[::count, None])
 
 
-def _apply(head: nn.Module, values: Tensor) -> Tensor:
-    """In the head's own precision, which is float32 once it is trained."""
-    with torch.autocast(values.device.type, enabled=False):
+def _foreign_actions(statistics: str | None) -> ActionSpec:
+    """Of another robot, no file tells more than the data set's name."""
+    return ActionSpec(f"that of {statistics or 'its data'}", ACTION_SIZE, 0.0, "unknown", 0.0, ())
+
+
+def _usual_dtype(config: dict[str, Any], device: torch.device) -> torch.dtype:
+    """The authors run it in bfloat16, which gains nothing on a CPU unless it is stored so."""
+    stored = config.get("torch_dtype", config.get("dtype"))
+    return torch.float32 if device.type == "cpu" and stored == "float32" else torch.bfloat16
+
+
+def _run_head(head: nn.Module, values: Tensor) -> Tensor:
+    """Run a small module in its own precision, which is float32 once it is trained."""
+    with full_precision(values):
         return head(values.to(next(head.parameters()).dtype))
 
 
-def _longer(real: Tensor, count: int) -> Tensor:
-    return nn.functional.pad(real, (0, count), value=True)
+def _extended(mask: Tensor, tokens: int) -> Tensor:
+    return nn.functional.pad(mask, (0, tokens), value=True)

@@ -108,21 +108,21 @@ def random_tensors(shapes):
     return tensors
 
 
-def write(folder, variant, suite="libero_object", adapter=False):
-    """A float32 checkpoint whose files tell its variant. Returns `folder`."""
+def write(folder, variant, suite="libero_object", adapter=False, depths=(3, 3, 2)):
+    """A float32 checkpoint whose files tell its variant. `depths` are the towers' and Llama's. Returns `folder`."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
 
     def dump(name, value):
         (folder / name).write_text(json.dumps(value))
 
-    shapes = layout((32, 128, 3), (48, 179, 3), (WIDTH, 48, 2), patch=32)
+    shapes = layout((32, 128, depths[0]), (48, 179, depths[1]), (WIDTH, 48, depths[2]), patch=32)
     shards = {name: f"model-0000{1 + name.startswith('language')}-of-00002.safetensors" for name in shapes}
     tensors = random_tensors(shapes)
     for shard in set(shards.values()):
         save_file({name: tensors[name] for name in shapes if shards[name] == shard}, folder / shard, {"format": "pt"})
     dump("model.safetensors.index.json", {"metadata": {}, "weight_map": shards})
-    text = {"hidden_size": WIDTH, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    text = {"hidden_size": WIDTH, "intermediate_size": 48, "num_hidden_layers": depths[2], "num_attention_heads": 2}
     config = CONFIG | {"text_config": CONFIG["text_config"] | text, "torch_dtype": "float32"}
     dump("config.json", config | ({"num_action_chunks": 8} if variant == "rlinf" else {}))
     dump("dataset_statistics.json", {f"{suite}_no_noops": STATISTICS})

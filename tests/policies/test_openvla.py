@@ -15,11 +15,12 @@ import openvla_tiny as tiny
 import pytest
 import torch
 from contract import Contract, observe, update
+from openvla_counts import Launches
 from safetensors.torch import load_file, save_file
 
 from vla_rl import UserError
 from vla_rl.checkpoint import export_policy, load_policy
-from vla_rl.policies._openvla import units
+from vla_rl.policies._openvla import frames, units
 from vla_rl.policies._openvla.towers import Tower
 from vla_rl.types import LIBERO_ACTIONS, Observation
 
@@ -62,6 +63,12 @@ class TestContract(Contract):
     @pytest.fixture(params=tiny.VARIANTS)
     def make(self, folders, request):
         return lambda **settings: load_policy(folders[request.param], **settings)
+
+    @pytest.fixture
+    def make_bfloat16(self, make, request):
+        """Each way of training is tried on one variant."""
+        ways = {"openvla": {"lora": 2}, "oft": {"lora": 2}, "simplevla_rl": {"freeze_backbone": True}, "rlinf": {}}
+        return lambda: make(dtype="bfloat16", **ways[request.node.callspec.params["make"]])
 
 
 @pytest.mark.parametrize("name", [*tiny.VARIANTS, "adapter"])
@@ -175,9 +182,10 @@ def test_an_export_acts_the_same_in_the_same_layout(folders, tmp_path, name, set
     }
 
 
-def test_a_frozen_backbone_runs_once(folders):
-    policy = load_policy(folders["oft"], freeze_backbone=True)
-    check_against_reference(policy, "oft")
+@pytest.mark.parametrize("variant", ["oft", "openvla"])
+def test_a_frozen_backbone_runs_once(folders, variant):
+    policy = load_policy(folders[variant], freeze_backbone=True)
+    check_against_reference(policy, variant)
     sample = policy.sample(SCENES, False)
     policy.backbone = None
     np.testing.assert_allclose(policy.score(sample.trace).log_prob.detach(), sample.log_prob, atol=1e-5)
@@ -329,3 +337,23 @@ def test_settings_under_a_familys_name_apply_to_that_family_alone(folders):
 def test_the_default_learning_rates_are_the_published_ones(folders, lora, rate):
     """RLinf's maniskill_grpo_openvlaoft.yaml, and SimpleVLA-RL's run_openvla_oft_rl_libero.sh."""
     assert load_policy(folders["rlinf"], "meta", lora=lora).rl_learning_rate == rate
+
+
+@pytest.mark.parametrize("variant", ["openvla", "oft"])
+def test_a_trace_keeps_the_features_that_no_draw_changes(folders, variant):
+    policy = load_policy(folders[variant])
+    features = policy.features(SCENES)
+    assert features.shape == (2, tiny.WIDTH) and np.ptp(features, axis=0).all()
+    np.testing.assert_allclose(policy.sample(SCENES, False).trace["features"], features, atol=1e-4)
+
+
+def test_only_jpegs_codec_prepares_frames_on_the_host():
+    """The meta device holds no values, so any other work on the host would fail or show."""
+    images = np.zeros((3, 256, 256, 3), np.uint8)
+    counts = []
+    for batch in (images[:1], images[:1], images):  # the first call makes the tables
+        with Launches() as counter:
+            prepared = frames.prepare(batch, torch.device("meta"), mirror=True, through_jpeg=True, crop=True)
+        counts.append(counter.count)
+    assert prepared.is_meta and prepared.shape == (3, 224, 224, 3)
+    assert counts[1] == counts[2]

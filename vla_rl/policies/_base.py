@@ -25,6 +25,7 @@ class Draw(NamedTuple):
     choice: Tensor  # [B, count, ...]: what was random
     log_prob: Tensor | None = None  # [B, K, A]; needed only for a single draw that is not greedy
     features: Tensor | None = None  # [B, F], if the pass gave them at no cost; the trace keeps them
+    inputs: Inputs | None = None  # what the trace keeps in place of the inputs, if a frozen part has been run on them
 
 
 class BasePolicy(nn.Module, abc.ABC):
@@ -51,6 +52,7 @@ class BasePolicy(nn.Module, abc.ABC):
         actions = draw.actions[:, 0]
         if greedy or draw.log_prob is None:
             return Sample(actions)
+        inputs = draw.inputs or inputs
         trace = {name: on_host(values) for name, values in inputs.items()}
         trace["choice"] = on_host(draw.choice[:, 0])
         if draw.features is not None:

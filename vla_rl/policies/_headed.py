@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vla_rl._nn.precision import full_precision
+from vla_rl._support.precision import full_precision
 from vla_rl.policies._base import BasePolicy, Draw, Inputs
 from vla_rl.policies._heads import Head
 from vla_rl.types import Observation, Score, on_host

@@ -2,8 +2,8 @@
 
 import abc
 import functools
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from vla_rl._settings.policies import TuningSettings
 from vla_rl._support.errors import UserError, require
+from vla_rl._support.precision import Autocasting, tf32
 from vla_rl.policies._base import BasePolicy
 from vla_rl.policies._source import Source
 
 
-class Pretrained(BasePolicy):
+class Pretrained(BasePolicy, Autocasting):
     """A family's constructor is `(source, device, dtype, *, its own settings)`, and leaves it in eval mode.
 
     `dtype` None asks for the precision that its authors run it in. On the meta device it reads no weights, but still
@@ -32,6 +33,8 @@ class Pretrained(BasePolicy):
         self._source = source  # TRANSITIONAL
         self._changed: set[str] = set()  # tensors that earlier training has changed
         self._mixed = False  # float32 weights are trained, and computed with in bfloat16
+        self._autocasts = False  # mixed precision needs autocast, unless the family casts for itself
+        self._tf32 = False  # a GPU multiplies its float32 matrices in TF32
         self.is_trained = False  # training has begun, here or in the run that saved it
 
     @classmethod
@@ -73,10 +76,17 @@ class Pretrained(BasePolicy):
     @property
     def scores_exactly(self) -> bool:
         """Whether `sample` and `score` agree to float32's rounding."""
-        return not self._mixed and all(parameter.dtype == torch.float32 for parameter in self.parameters())
+        return not self._mixed and not self._tf32 and self._is_float32()
+
+    @property
+    def linear_dtype(self) -> torch.dtype | None:
+        """bfloat16, if trained weights are kept in float32 and cast for each product."""
+        return torch.bfloat16 if self._mixed else None
 
     def set_trainable(self, tuning: TuningSettings) -> None:
         """Mark what is trained. Weights stay in their precision until training begins."""
+        # As lerobot runs its float32 checkpoints. An update then scores its old draws again, so ratios start at 1.
+        self._tf32 = tuning.dtype == "auto" and next(self.parameters()).is_cuda and self._is_float32()
         self.requires_grad_(False)
         trained = self._heads()
         if tuning.lora is None:
@@ -96,10 +106,12 @@ class Pretrained(BasePolicy):
         self._changed.update(trained)
         self._use_training_precision()
 
-    def precision(self) -> AbstractContextManager:
-        """Return autocast to bfloat16, if trained weights in float32 sit among others in bfloat16."""
+    @contextmanager
+    def precision(self) -> Iterator[None]:
+        """Compute in bfloat16 if trained weights in float32 sit among others in bfloat16, and in TF32 if asked."""
         device = next(self.parameters()).device.type
-        return torch.autocast(device, torch.bfloat16, enabled=self._mixed, cache_enabled=False)
+        with torch.autocast(device, torch.bfloat16, enabled=self._autocasts, cache_enabled=False), tf32(self._tf32):
+            yield
 
     def stored_tensors(self) -> dict[str, Tensor]:
         """Return the live tensors of the heads, and those that training has changed."""
@@ -147,10 +159,14 @@ class Pretrained(BasePolicy):
 
     def _use_training_precision(self) -> None:
         self.is_trained = True
-        self._mixed = self._mixed or any(parameter.dtype != torch.float32 for parameter in self.parameters())
+        self._mixed = self._mixed or not self._is_float32()
+        self._autocasts = self._mixed
         for name, parameter in self.named_parameters():
             if _stored_name(name) in self._changed:
                 parameter.data = parameter.data.float()
+
+    def _is_float32(self) -> bool:
+        return all(parameter.dtype == torch.float32 for parameter in self.parameters())
 
     def _tensors(self) -> dict[str, Tensor]:
         return {_stored_name(name): tensor for name, tensor in self.state_dict(keep_vars=True).items()}
@@ -160,13 +176,12 @@ class Pretrained(BasePolicy):
 
     def _add_lora(self, rank: int) -> None:
         require("peft", "vlm")
-        from peft import LoraConfig, inject_adapter_in_model
+        from vla_rl.policies._lora import add_adapters
 
         layers = self._linear_layers()
         if not layers:
             raise UserError("With a frozen backbone, LoRA has nothing to adapt. Leave out policy.lora.")
-        targets = [name for name, module in self.named_modules() if module in layers]
-        inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=targets), self)
+        add_adapters(self, layers, rank)
         self.eval()
 
     def _use_checkpointing(self) -> None:

@@ -52,6 +52,15 @@ class Backbone(nn.Module):
         """transformers' `LlamaModel`."""
         return self.language_model["model"]
 
+    def layers_with_one_input(self) -> list[tuple[Any, ...]]:
+        """Return the groups of Llama's linear layers that are given the same tensor."""
+        groups: list[tuple[Any, ...]] = []
+        for layer in self.llama.layers:
+            attention = layer.self_attn
+            groups.append((attention.q_proj, attention.k_proj, attention.v_proj))
+            groups.append((layer.mlp.gate_proj, layer.mlp.up_proj))
+        return groups
+
     def embed_images(self, images: Tensor, statistics: Tensor) -> Tensor:
         """Return P patches [N, P, D] of uint8 images [N, h, w, 3]. `statistics` is [tower, mean or deviation, 3]."""
         patches = []

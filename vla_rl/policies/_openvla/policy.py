@@ -4,6 +4,8 @@ Shapes: B rows, H actions in a chunk, A numbers in an action, T tokens in a sequ
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,9 +15,9 @@ from torch import Tensor, nn
 from torch.distributions import Categorical, Normal
 
 from vla_rl._nn.noise import Keys, noise
-from vla_rl._nn.precision import full_precision
 from vla_rl._settings.policies import OpenVLASettings
 from vla_rl._support.errors import UserError
+from vla_rl._support.precision import full_precision
 from vla_rl.policies._base import Draw, Inputs
 from vla_rl.policies._openvla import files, frames, prompts, units
 from vla_rl.policies._openvla.network import build_backbone, l1_head, shapes_of
@@ -136,7 +138,8 @@ class OpenVLA(Pretrained):
         if self._recipe.libero:
             actions = units.to_libero(actions)
         log_prob = self._distribution(outputs).log_prob(choice[:, 0])
-        return Draw(actions.astype(np.float32), choice, log_prob, self._pooled(hidden))
+        kept = {"hidden": hidden.float()} if self._frozen else None  # scoring then needs the head alone
+        return Draw(actions.astype(np.float32), choice, log_prob, self._pooled(hidden), kept)
 
     @torch.no_grad()
     def features(self, obs: Observation) -> np.ndarray:
@@ -175,6 +178,22 @@ class OpenVLA(Pretrained):
         if recipe.unsettled:
             conventions["open"] = recipe.unsettled
         return conventions
+
+    @contextmanager
+    def _acting(self) -> Iterator[None]:
+        if not self.config["settings"]["lora"] or self._autocasts:
+            with self.precision():
+                yield
+            return
+        from vla_rl.policies._lora import packed
+
+        with self.precision(), packed(self.backbone, self.backbone.layers_with_one_input()):
+            yield
+
+    def _use_training_precision(self) -> None:
+        """Heads and adapters cast for themselves, so only a backbone that was trained in full needs autocast."""
+        super()._use_training_precision()
+        self._autocasts = self._mixed and self.backbone.llama.norm.weight.dtype == torch.float32
 
     def _backbone(self) -> list[nn.Module]:
         return [] if self._frozen else [self.backbone]

@@ -1,0 +1,61 @@
+"""What one decision of OpenVLA costs, counted on a CPU at the 7B model's depth with tiny widths.
+
+    python tests/policies/openvla_counts.py
+
+It uses only `load_policy`, so it can count an earlier release too, if that is first on PYTHONPATH.
+"""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import openvla_tiny as tiny
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from vla_rl.checkpoint import load_policy
+from vla_rl.types import Observation
+
+DEPTHS = (24, 27, 32)  # DINOv2's, SigLIP's and Llama's
+_LAUNCH_NOTHING = ("empty", "_unsafe_view", "_local_scalar_dense")
+
+
+class Launches(TorchDispatchMode):
+    """Counts torch's operations that compute or copy. A GPU launches at least one kernel for each."""
+
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if not op.is_view and not any(word in op.name() for word in _LAUNCH_NOTHING):
+            self.count += 1
+        return op(*args, **(kwargs or {}))
+
+
+def launches(folder, lora=None):
+    """Return the operations of one `sample` in bfloat16, without those that prepare its frames.
+
+    Without LoRA, the policy is as published. With it, training has begun, and its adapters are in float32.
+    """
+    policy = load_policy(folder, dtype="bfloat16", lora=lora)
+    if lora:
+        policy.prepare_training()
+    images, state, instructions = tiny.scenes()
+    obs = Observation(
+        {name: frames[:1] for name, frames in images.items()}, state[:1], instructions[:1], np.ones((1, 2), int)
+    )
+    inputs = policy.prepare_inputs(obs)
+    policy.prepare_inputs = lambda obs: inputs
+    policy.sample(obs, False)  # adapters are packed once, at the first decision
+    with Launches() as counter:
+        policy.sample(obs, False)
+    return counter.count
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as scratch:
+        for variant in tiny.VARIANTS:
+            folder = tiny.write(Path(scratch) / variant, variant, depths=DEPTHS)
+            plain = launches(folder)
+            adapted = launches(folder, lora=32)
+            print(f"{variant}: {plain} launches as published, {adapted} with LoRA: {adapted / plain:.2f} times")

@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 from vla_rl import UserError, checkpoint
@@ -171,3 +172,32 @@ def test_a_model_card_is_valid_and_never_replaces_the_users_own(tmp_path):
     (tmp_path / "README.md").write_text("Mine.")
     save_policy(new_policy(Tied, width=5), tmp_path)
     assert (tmp_path / "README.md").read_text() == "Mine."
+
+
+def test_a_run_writes_its_frozen_weights_only_when_they_change(tmp_path, monkeypatch):
+    monkeypatch.setattr("vla_rl.checkpoint._file.FROZEN_BYTES", 1)
+    policy = new_policy(Tied, width=5)
+    policy.first.requires_grad_(False)
+
+    def save():
+        checkpoint.write(policy, tmp_path, {"moment": torch.ones(2)}, {})
+        np.testing.assert_array_equal(act(load_policy(tmp_path, policy_class=Tied)), act(policy))
+        (shard,) = tmp_path.glob("shards-*/*")
+        assert set(load_file(shard)) == {"first.weight", "first.bias", "second.weight"}
+        assert "first.weight" not in load_file(tmp_path / checkpoint.FILE)
+        return shard, shard.stat().st_ino
+
+    first = save()
+    policy.out.weight.data += 1
+    assert save() == first
+    policy.first.bias.data += 1
+    assert save() != first
+
+
+def test_inspect_describes_a_users_class(tmp_path):
+    from vla_rl.cli._inspect import inspect
+
+    save_policy(new_policy(Tied, width=5), tmp_path)
+    assert checkpoint.saved_class(tmp_path).endswith(".Tied")
+    result = inspect(str(tmp_path), {"policy_class": Tied}, None, 8)
+    assert (result["family"], result["checkpoint_parameters"]) == ("custom", 45 + 5 + 10 + 42)

@@ -5,6 +5,7 @@ It never decides what is imported: a class of the user's is built only if the ca
 """
 
 from vla_rl._nn.devices import resolve_device as resolve_device
+from vla_rl.checkpoint._custom import construct as construct
 from vla_rl.checkpoint._custom import new_policy
 from vla_rl.checkpoint._file import FILE as FILE
 from vla_rl.checkpoint._file import FORMAT as FORMAT
@@ -15,6 +16,7 @@ from vla_rl.checkpoint._loading import build as build
 from vla_rl.checkpoint._loading import find_vlm as find_vlm
 from vla_rl.checkpoint._loading import load_policy
 from vla_rl.checkpoint._loading import restore as restore
+from vla_rl.checkpoint._loading import saved_class as saved_class
 from vla_rl.checkpoint._saving import check_savable as check_savable
 from vla_rl.checkpoint._saving import export_policy, save_policy
 from vla_rl.checkpoint._saving import write as write

@@ -22,18 +22,21 @@ def new_policy(cls: type[Module], device: str = "cpu", seed: int = 0, **argument
 
     The arguments must be plain JSON values. Checkpoints store them, so loading needs only the class.
     """
-    check_count("seed", seed, 0, MAX_SEED)
-    resolve_device(device)
-    return construct(cls, device, seed, arguments, {})
+    return construct(cls, device, seed, arguments)
 
 
 def construct(
-    cls: type[Module], device: str, seed: int, arguments: Mapping[str, Any], supplied: Mapping[str, Any]
+    cls: type[Module], device: str, seed: int, arguments: Mapping[str, Any], supplied: Mapping[str, Any] | None = None
 ) -> Module:
-    """Build a policy, and remember its `arguments`. `supplied` holds more, which come from the checkpoint itself."""
+    """Do what `new_policy` does, for `arguments` that may have a `seed` or `device` of their own.
+
+    `supplied` holds more arguments, which are not remembered, since they come from the checkpoint itself.
+    """
+    check_count("seed", seed, 0, MAX_SEED)
+    target = resolve_device(device)
     check_class(cls)
     plain = _as_json(arguments)
-    given = {**supplied, **_as_json(arguments)}  # a copy, which the constructor may change
+    given = {**(supplied or {}), **_as_json(arguments)}  # a copy, which the constructor may change
     _check_arguments(cls, given)
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
@@ -41,7 +44,7 @@ def construct(
     vars(policy)[_ARGUMENTS] = plain
     check_large_model(device, sum(parameter.numel() for parameter in policy.parameters()), cls.__name__)
     with weights_must_fit(cls.__name__):
-        policy.to(resolve_device(device, allow_meta=True))
+        policy.to(target)
     policy.eval()
     return policy
 

@@ -6,7 +6,7 @@ A run's latest checkpoint also holds the trainer's tensors, under the prefix "tr
 import re
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ CUSTOM_FORMAT = 2  # of a user's class: the header adds `class` and `arguments`
 FILE = "policy.safetensors"
 TRAINER = "trainer."
 SHARD_FILE = re.compile(r"shards-[\w-]+/\d+\.safetensors")
+FROZEN_BYTES = 2**26  # from this size, frozen weights get a file of their own
 _MAKERS = "`vla-rl sft` or `vla-rl train`"
 
 
@@ -66,15 +67,18 @@ def read(path: Path) -> tuple[dict[str, Any], Stored]:
     return header, Stored(parts)
 
 
-def write_files(folder: Path, header: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
+def write_files(folder: Path, header: dict[str, Any], tensors: Mapping[str, Tensor], frozen: Collection[str]) -> None:
     """Write a checkpoint. Every rank calls this, and only the first one's header is kept.
 
-    Shards are written first, so the one rename that points to them is still atomic.
+    `frozen` names the tensors that will probably be the same at the next save. Shards are written first, so the one
+    rename that points to them is still atomic.
     """
     sharded = {name: tensor for name, tensor in tensors.items() if sharding.is_shard(tensor)}
     whole = {name: tensor for name, tensor in tensors.items() if name not in sharded}
     shard_files = _write_rank_shards(folder, sharded) if sharded else []
     if ranks.leads():
+        if sum(whole[name].nbytes for name in frozen) >= FROZEN_BYTES:
+            shard_files.append(_write_once(folder, {name: whole.pop(name) for name in frozen}))
         if shard_files:
             header = header | {"shards": shard_files}
         storage.write(folder / FILE, header, whole)
@@ -90,6 +94,14 @@ def _write_rank_shards(folder: Path, sharded: Mapping[str, Any]) -> list[str]:
     storage.write(folder / files[ranks.rank()], {"format": FORMAT, "shard": ranks.rank()}, own)
     collective.gather()
     return files
+
+
+def _write_once(folder: Path, tensors: Mapping[str, Tensor]) -> str:
+    """Return a shard file of these tensors. It is named by their checksum, and written only if it is not there."""
+    file = f"shards-frozen-{storage.checksum('', tensors)[:16]}/0.safetensors"
+    if not (folder / file).is_file():
+        storage.write(folder / file, {"format": FORMAT, "shard": 0}, tensors)
+    return file
 
 
 def _remove_other_shards(folder: Path, shard_files: list[str]) -> None:

@@ -79,6 +79,16 @@ def build(config: dict[str, Any], text_vectors: Tensor) -> Mini:
         raise UserError(f"The checkpoint's config is not that of a mini ({error}). Use another checkpoint.") from None
 
 
+def saved_class(source: str | os.PathLike) -> str | None:
+    """Return the dotted name of the user's class that saved a checkpoint, or None if it is of a built-in policy."""
+    found = _find(str(source))
+    if isinstance(found, Source):
+        return None
+    header, _ = read(found)
+    _check_header(header, found)
+    return header.get("class")
+
+
 def find_vlm(name: str) -> Source | None:
     """Return the VLM in this folder or at this hub id, or None if it is a policy already."""
     found = _find(name)
@@ -146,6 +156,8 @@ def _open_class(
     if header["policy"] == "mini" and issubclass(cls, Mini):
         supplied = _mini_arguments(header["config"], _text_vectors(tensors, path))
         supplied = {key: value for key, value in supplied.items() if _custom.accepts(cls, key)}
+    if str(device) == "meta":  # a constructor may compute with its weights, so they must exist
+        device = "cpu"
     policy = _custom.construct(cls, device, 0, arguments, supplied)
     check_tensors(tensors.shapes(), _shapes(policy), str(path), _OTHER_CLASS, cls.__name__)
 

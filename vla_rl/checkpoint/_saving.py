@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from vla_rl._adapters.actor import actor_traits
+from vla_rl._adapters.weights import trained_weights
+from vla_rl._distributed import sharding
 from vla_rl._nn import storage
 from vla_rl._support import ranks
 from vla_rl._support.errors import UserError
@@ -44,12 +46,14 @@ def write(
 ) -> None:
     """Write a checkpoint that also holds a trainer's tensors and its plain state. Every rank calls this."""
     tensors = stored_tensors(policy)
+    # A run writes its state again and again. A checkpoint to share stays one file.
+    frozen = [] if trainer_state is None else _frozen_names(policy, tensors)
     for name, tensor in trainer_tensors.items():
         tensors[TRAINER + name] = tensor
     header = _header(policy) | {"trainer": trainer_state}
     if ranks.leads():
         write_policy_card(folder, policy, header, exported=False)
-    write_files(folder, header, tensors)
+    write_files(folder, header, tensors, frozen)
 
 
 def check_savable(policy: Actor) -> None:
@@ -72,6 +76,14 @@ def stored_tensors(policy: object) -> dict[str, Tensor]:
         if key.startswith(TRAINER):
             raise UserError(f"Checkpoints reserve the name `trainer`. Rename that attribute of {name}.")
     return tensors
+
+
+def _frozen_names(policy: Any, tensors: Mapping[str, Tensor]) -> list[str]:
+    """Return the names of the tensors that are weights, and that RL leaves alone. Those are never sharded."""
+    frozen = set(policy.parameters()) - trained_weights(policy)
+    addresses = {weight.data_ptr() for weight in frozen if not sharding.is_shard(weight)}
+    whole = {name: tensor for name, tensor in tensors.items() if not sharding.is_shard(tensor)}
+    return [name for name, tensor in whole.items() if tensor.data_ptr() in addresses]
 
 
 def _header(policy: Any) -> dict[str, Any]:

@@ -30,7 +30,6 @@ class Pretrained(BasePolicy, Autocasting):
     def __init__(self, source: Source) -> None:
         super().__init__()
         self.source = source
-        self._source = source  # TRANSITIONAL
         self._changed: set[str] = set()  # tensors that earlier training has changed
         self._mixed = False  # float32 weights are trained, and computed with in bfloat16
         self._autocasts = False  # mixed precision needs autocast, unless the family casts for itself
@@ -55,9 +54,9 @@ class Pretrained(BasePolicy, Autocasting):
     def _heads(self) -> list[nn.Module]:
         """Return the small modules that are trained, always in full."""
 
+    @abc.abstractmethod
     def conventions(self) -> dict[str, Any]:
         """Return, for people, how it reads frames, state and text, and what its numbers mean."""
-        return self._conventions()  # type: ignore[operator]  # TRANSITIONAL
 
     @abc.abstractmethod
     def _export(self, folder: Path, changed: dict[str, Tensor]) -> None:

@@ -19,37 +19,43 @@ class Unusable(UserError):
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> UserError:
-    """The error for a name that is not among `known`, with the nearest ones."""
+    """Return the error for a name that is not among `known`, with the nearest ones."""
     names = list(known)
     nearest = difflib.get_close_matches(str(name).lower(), names, n=3, cutoff=0.6)
     if nearest:
         return UserError(f"Unknown {kind} {name!r}. Did you mean {' or '.join(nearest)}?")
-    return UserError(f"Unknown {kind} {name!r}. Choose from: {', '.join(names[:20])}{', ...' * (len(names) > 20)}.")
+    listed = [*names[:20], "..."] if len(names) > 20 else names
+    return UserError(f"Unknown {kind} {name!r}. Choose from: {', '.join(listed)}.")
 
 
 def check_choice(kind: str, name: object, known: Iterable[str]) -> None:
+    """Refuse a name that is not among `known`."""
     names = list(known)
     if name not in names:
         raise unknown(kind, name, names)
 
 
 def check_flag(name: str, value: object) -> None:
+    """Refuse a value that is not true or false."""
     if not isinstance(value, bool):
         raise UserError(f"{name} must be true or false, not {value!r}.")
 
 
 def check_count(name: str, value: object, low: int = 1, high: float = math.inf) -> None:
+    """Refuse a value that is not a whole number from `low` to `high`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         raise UserError(f"{name} must be a whole number {_span(low, high)}, not {value!r}.")
 
 
 def check_number(name: str, value: object, low: float = 0, high: float = math.inf) -> None:
+    """Refuse a value that is not a finite number from `low` to `high`."""
     real = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
     if not (real and low <= float(value) <= high):  # type: ignore[arg-type]
         raise UserError(f"{name} must be a number {_span(low, high)}, not {value!r}.")
 
 
 def check_settings(constructor: Callable, settings: Iterable[str], shared: Iterable[str] = ()) -> None:
+    """Refuse a policy's setting that is neither a keyword of its constructor nor among `shared`."""
     parameters = inspect.signature(constructor).parameters.values()
     known = [entry.name for entry in parameters if entry.kind is entry.KEYWORD_ONLY and entry.name[0] != "_"]
     for key in settings:
@@ -57,7 +63,7 @@ def check_settings(constructor: Callable, settings: Iterable[str], shared: Itera
 
 
 def read_key(variable: str | None, option: str) -> str:
-    """The secret in an environment variable; empty, if none is named."""
+    """Return the secret in an environment variable, or "" if none is named."""
     if variable is None:
         return ""
     key = os.environ.get(str(variable), "").strip()
@@ -71,6 +77,7 @@ def read_key(variable: str | None, option: str) -> str:
 
 
 def require(module: str, extra: str) -> None:
+    """Refuse to go on without an optional module, and name the extra that installs it."""
     if importlib.util.find_spec(module) is None:
         raise UserError(f"{module} is not installed. In the vla-rl checkout, run: pip install '.[{extra}]'")
 

@@ -16,12 +16,13 @@ from vla_rl._support.errors import UserError
 
 
 def cache_dir() -> Path:
+    """Return where assets, scenes and kernels are kept: VLA_RL_CACHE, or the user's cache folder."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "vla-rl"
     return Path(os.environ.get("VLA_RL_CACHE") or default).expanduser().absolute()
 
 
 def explain(error: OSError, path: object = None) -> UserError:
-    """A failed write, as a message with its remedy."""
+    """Return a failed read or write as a message with its remedy."""
     where = path or error.filename or "a file"
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return UserError(f"The disk is full while writing {where}. Free space, or move out= or VLA_RL_CACHE.")
@@ -66,15 +67,18 @@ def exclusive(path: Path, wait: bool = True) -> Iterator[None]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 text, atomically."""
     with atomic(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
+    """Write strict JSON, atomically."""
     write_text(path, json.dumps(value, indent=indent, ensure_ascii=False, allow_nan=False) + "\n")
 
 
 def read_json(path: Path, remedy: str) -> dict[str, Any]:
+    """Return the object in a JSON file. `remedy` ends the message if it is missing or damaged."""
     try:
         value = json.loads(path.read_bytes())  # from bytes, json detects UTF-16 and a byte-order mark
     except FileNotFoundError:

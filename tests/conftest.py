@@ -46,7 +46,7 @@ def data_dir():
 
 @pytest.fixture(scope="session")
 def opengl():
-    from vla_rl.sim._render.egl import select_device
+    from vla_rl.sim.runtime import select_device
 
     try:
         select_device()

@@ -233,3 +233,83 @@ def test_the_value_network_sees_what_only_the_features_show_and_needs_no_truth(n
 
     assert explained_variance() > 0.9
     assert explained_variance(value_features=False) == pytest.approx(0, abs=1e-3)
+
+
+def test_the_step_that_the_kl_limit_rejects_leaves_no_gradient(iterate, new_policy):
+    policy = new_policy("gaussian")
+    (metrics,), _ = iterate(GRPO(learning_rate=0.05, max_kl=0.01), policy, 1)
+    assert metrics["updates"] == 1
+    assert all(parameter.grad is None for parameter in policy.rl_parameters())
+
+
+def test_the_kl_penalty_holds_the_policy_near_its_start_and_measures_the_true_divergence(iterate, new_policy, observe):
+    obs = observe(2000, np.random.default_rng(1))
+
+    def divergence(policy):
+        sample = policy.sample(obs, False)
+        return (sample.log_prob - new_policy("gaussian").score(sample.trace).log_prob.detach().numpy()).mean()
+
+    free = new_policy("gaussian")
+    held = new_policy("gaussian")
+    iterate(GRPO(learning_rate=1e-3, max_kl=None), free, 4)
+    iterate(GRPO(learning_rate=1e-3, max_kl=None, kl_penalty=100), held, 4)
+    assert divergence(held) < divergence(free) / 4
+
+    near = new_policy("gaussian")  # far from the start, the estimate has too heavy a tail to be checked
+    iterate(GRPO(learning_rate=1e-3, max_kl=None), near, 1)
+    measuring = GRPO(learning_rate=0, kl_penalty=1, groups=64, epochs=1)
+    policy = new_policy("gaussian")
+    measuring.setup(policy, RunInfo())
+    start = {name: tensor.clone() for name, tensor in measuring.state_dict().items()}
+    measuring.setup = lambda *_: None
+    policy.load_state_dict(near.state_dict())
+    (metrics,), _ = iterate(measuring, policy, 1)
+    assert metrics["reference_kl"] == pytest.approx(divergence(near), rel=0.2)
+    assert all(measuring.state_dict()[name].equal(tensor) for name, tensor in start.items())
+
+
+def test_an_added_loss_is_followed_whatever_the_microbatch(iterate, new_policy):
+    class Narrowing(GRPO):
+        def extra_loss(self, decisions):
+            return 100 * decisions.entropy.mean((1, 2))
+
+    def deviation(algorithm):
+        policy = new_policy("residual")
+        (metrics,), _ = iterate(algorithm, policy, 1)
+        return policy.head.log_deviation.mean().item(), metrics["grad_norm"]
+
+    plain = deviation(GRPO(learning_rate=0.01))
+    whole = deviation(Narrowing(learning_rate=0.01))
+    assert whole[0] < plain[0] - 0.005
+    assert deviation(Narrowing(learning_rate=0.01, microbatch_size=5)) == pytest.approx(whole, rel=1e-3)
+
+
+def test_a_minibatch_of_whole_episodes_takes_one_step_for_each(new_policy, observe, make_episode):
+    policy = new_policy("gaussian")
+    samples = [policy.sample(observe(5, np.random.default_rng(seed)), False) for seed in range(8)]
+    episodes = [make_episode(True, [0] * 6, trace=each.trace, log_prob=each.log_prob) for each in samples]
+    algorithm = GRPO(epochs=1, max_kl=None, minibatch_size=2, minibatch_episodes=4)
+    algorithm.setup(policy, RunInfo())
+    assert algorithm.update(episodes, [np.ones(5)] * 8, np.random.default_rng(0))["updates"] == 2
+
+
+def test_running_out_of_memory_lowers_the_microbatch_and_changes_no_number(iterate, new_policy, monkeypatch):
+    def trained(room):
+        policy = new_policy("gaussian")
+        score = policy.score
+
+        def cramped(trace):
+            if len(trace["choice"]) > room:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return score(trace)
+
+        monkeypatch.setattr(policy, "score", cramped)
+        algorithm = GRPO(epochs=1, kl_penalty=0.1)
+        (metrics,), _ = iterate(algorithm, policy, 1)
+        return algorithm.rows_per_pass, metrics["grad_norm"]
+
+    size, gradient = trained(room=10)
+    assert 5 <= size <= 10
+    assert trained(room=1000) == (None, pytest.approx(gradient, rel=1e-4))
+    with pytest.raises(UserError, match="on a single row"):
+        trained(room=0)

@@ -3,10 +3,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from vla_rl import UserError
 from vla_rl.rollout import collect
-from vla_rl.sim import _stepping
+from vla_rl.sim._cpu import stepping
 from vla_rl.types import LIBERO_ACTIONS, EpisodeSpec, Sample
 
 
@@ -55,7 +56,7 @@ def test_with_overlap_one_lane_moves_while_the_actor_decides_for_the_other(make_
 
 def test_a_scene_that_blows_up_while_settling_is_a_failure_with_no_decisions(make_env, monkeypatch):
     env = make_env(num_envs=2)
-    monkeypatch.setattr(_stepping, "control_step", lambda *arguments: False)
+    monkeypatch.setattr(stepping, "control_step", lambda *arguments: False)
     episodes = collect(env, Wanderer(), [EpisodeSpec(0, 0, placement=987_000 + k) for k in range(3)])
     assert [(episode.diverged, episode.success, len(episode.executed)) for episode in episodes] == [
         (True, False, 0)
@@ -77,3 +78,30 @@ def test_conventions_are_compared_before_the_first_step(make_env, change, messag
     vars(actor).update(change)
     with pytest.raises(UserError, match=message):
         collect(make_env(cameras=["wrist"], image_size=32), actor, [EpisodeSpec(0, 0, placement=0)])
+
+
+def test_an_episode_holds_each_objects_pose_at_every_moment(make_env):
+    spec = EpisodeSpec(0, 0, placement=4)
+    (usual,) = collect(make_env(max_steps=8), Wanderer(), [spec])
+    (moved,) = collect(make_env(max_steps=8, shift={"basket_1": [0.1, 0]}), Wanderer(), [spec])
+    assert usual.objects["basket_1"].shape == (3, 7)
+    assert usual.until(1).objects["basket_1"].shape == (2, 7)
+    offset = moved.objects["basket_1"] - usual.objects["basket_1"]
+    np.testing.assert_allclose(offset[:, :3], [[0.1, 0, 0]] * 3, atol=1e-3)
+
+
+def test_the_actors_thread_uses_the_gpu_of_its_rank(make_env, monkeypatch):
+    on_gpu = threading.local()  # as CUDA's current device is
+    on_gpu.index = 3
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: vars(on_gpu).get("index", 0))
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: setattr(on_gpu, "index", index))
+    used = []
+
+    class Noting(Wanderer):
+        def sample(self, obs, greedy):
+            used.append((threading.current_thread() is threading.main_thread(), torch.cuda.current_device()))
+            return super().sample(obs, greedy)
+
+    collect(make_env(num_envs=2, max_steps=4, overlap=True), Noting(), [EpisodeSpec(0, 0, placement=4)])
+    assert used == [(False, 3)]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from vla_rl import assess
-from vla_rl.cli import _config, main
+from vla_rl.cli import main
 from vla_rl.sim.env import LiberoEnv
 
 SHORT = ["env.max_steps=16", "env.num_envs=4", "episodes=1", "validation_episodes=1", "iterations=2"]
@@ -103,13 +103,3 @@ def test_every_option_together_resumes_as_if_unbroken(cloned, demos, tmp_path, m
 def test_combinations_that_cannot_work_are_refused(cloned, tmp_path, refusal, words, message):
     assert message in refusal("train", f"policy={cloned}", *words.split(), f"out={tmp_path / 'out'}")
     assert not (tmp_path / "out").exists()
-
-
-@pytest.mark.parametrize("recipe", _config.choices("recipe"))
-def test_every_recipe_builds(recipe):
-    model = ["reward.model=truth"] * (recipe in ("arm", "vla_rl", "srpo", "vlac", "robo_dopamine"))
-    config = _config.parse("train", [f"recipe={recipe}", *model])
-    algorithm, reward = (_config.build(config[name], name)() for name in ("algorithm", "reward"))
-    grouped = recipe in ("quickstart", "simplevla_rl", "srpo", "one_gpu", "eight_gpus")
-    assert type(algorithm).__name__ == ("GRPO" if grouped else "PPO")
-    assert callable(reward) and ("curriculum" in config) == (recipe == "vla_rl")

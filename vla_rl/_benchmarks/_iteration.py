@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,70 +12,86 @@ from vla_rl._support.console import progress
 from vla_rl.algorithms import GRPO
 from vla_rl.evaluate import MakeEnv
 from vla_rl.policies import BasePolicy
+from vla_rl.protocols import Env
 from vla_rl.rollout import Replay, collect
 from vla_rl.types import Episode, EpisodeSpec, Observation, RunInfo, Sample
 
 _DECISIONS = 8  # in each episode, at most
 
 
+class _Envs(NamedTuple):
+    plain: Env
+    blind: Env  # with no cameras
+    overlapped: Env
+
+
 def time_iteration(
     policy: BasePolicy, make_env: MakeEnv, repeats: int, microbatch: int | None
 ) -> dict[str, list[float]]:
-    """Wall-clock samples, a repeat each, for one short episode in every row. The policy's weights do not move."""
-    algorithm, short = GRPO(learning_rate=0, max_kl=None, microbatch_size=microbatch), _DECISIONS * policy.horizon
+    """Return wall-clock samples, one a repeat, for one short episode in every row. The policy's weights do not move."""
+    algorithm = GRPO(learning_rate=0, max_kl=None, microbatch_size=microbatch)
     policy.prepare_training()
     algorithm.setup(policy, RunInfo())
+    max_steps = _DECISIONS * policy.horizon
     rounds = []
     with (
-        closing(make_env(max_steps=short)) as env,
-        closing(make_env(max_steps=short, cameras=())) as blind,
-        closing(make_env(max_steps=short, overlap=True)) as overlapped,
+        closing(make_env(max_steps=max_steps)) as plain,
+        closing(make_env(max_steps=max_steps, cameras=())) as blind,
+        closing(make_env(max_steps=max_steps, overlap=True)) as overlapped,
         progress("Timing an iteration", repeats + 1) as advance,
     ):
+        rows = plain.num_envs
         for repeat in range(repeats + 1):  # the first only warms up
-            specs = [EpisodeSpec(row % len(env.tasks), row, repeat * env.num_envs + row) for row in range(env.num_envs)]
-            rounds.append(_round(policy, algorithm, (env, blind, overlapped), specs))
+            specs = [EpisodeSpec(row % len(plain.tasks), row, placement=repeat * rows + row) for row in range(rows)]
+            rounds.append(_round(policy, algorithm, _Envs(plain, blind, overlapped), specs))
             advance()
     return {name: [entry[name] for entry in rounds[1:]] for name in rounds[0]}
 
 
-def _round(policy: BasePolicy, algorithm: GRPO, envs: tuple[Any, ...], specs: list[EpisodeSpec]) -> dict[str, float]:
-    (env, blind, overlapped), actor = envs, _Timed(policy)
-    for each in envs:  # settling a new placement is cached, so let no case pay for it
-        each.reset(options={"task": [spec.task for spec in specs], "placement": [spec.placement for spec in specs]})
+def _round(policy: BasePolicy, algorithm: GRPO, envs: _Envs, specs: list[EpisodeSpec]) -> dict[str, float]:
+    for env in envs:  # settling a new placement is cached, so let no case pay for it
+        env.reset(options={"task": [spec.task for spec in specs], "placement": [spec.placement for spec in specs]})
+    actor = _TimedActor(policy)
     episodes: list[Episode] = []
-    acting = _seconds(lambda: episodes.extend(collect(env, actor, specs)))
+    collecting = _seconds(lambda: episodes.extend(collect(envs.plain, actor, specs)))
     replay = Replay({episode.spec.seed: episode.executed for episode in episodes}, policy.horizon)
-    simulation = _seconds(lambda: collect(blind, replay, specs))
+    simulating = _seconds(lambda: collect(envs.blind, replay, specs))
+
     advantages = [np.full(len(episode.steps), (-1.0) ** row) for row, episode in enumerate(episodes)]
-    obs = actor.first
-    rows = [
-        Observation(
-            {name: frames[[row]] for name, frames in obs.images.items()}, obs.state[[row]], [text], obs.keys[[row]]
-        )
-        for row, text in enumerate(obs.instruction)
-    ]
+    updating = _seconds(lambda: algorithm.update(episodes, advantages, np.random.default_rng(0)))
+
+    rows = [_one_row(actor.first_obs, row) for row in range(len(actor.first_obs.state))]
+    row_by_row = _seconds(lambda: [policy.sample(row, False) for row in rows])
+    batched = _seconds(lambda: policy.sample(actor.first_obs, False))
+    overlapped = _seconds(lambda: collect(envs.overlapped, policy, specs))
     return {
-        "simulation_seconds": simulation,
-        "rendering_seconds": max(acting - actor.seconds - simulation, 0),  # noise can outweigh small frames
+        "simulation_seconds": simulating,
+        "rendering_seconds": max(collecting - actor.seconds - simulating, 0),  # noise can outweigh small frames
         "inference_seconds": actor.seconds,
-        "update_seconds": _seconds(lambda: algorithm.update(episodes, advantages, np.random.default_rng(0))),
-        "gain_from_batched_decoding": _seconds(lambda: [policy.sample(row, False) for row in rows])
-        / _seconds(lambda: policy.sample(obs, False)),
-        "gain_from_overlap": acting / _seconds(lambda: collect(overlapped, policy, specs)),
+        "update_seconds": updating,
+        "gain_from_batched_decoding": row_by_row / batched,
+        "gain_from_overlap": collecting / overlapped,
     }
 
 
-class _Timed:
-    first: Observation
+def _one_row(obs: Observation, row: int) -> Observation:
+    images = {camera: frames[[row]] for camera, frames in obs.images.items()}
+    return Observation(images, obs.state[[row]], [obs.instruction[row]], obs.keys[[row]])
+
+
+class _TimedActor:
+    first_obs: Observation
 
     def __init__(self, policy: BasePolicy) -> None:
-        self._policy, self.seconds = policy, 0.0
-        self.action_spec, self.cameras, self.image_size = policy.action_spec, policy.cameras, policy.image_size
+        self._policy = policy
+        self.action_spec = policy.action_spec
+        self.cameras = policy.cameras
+        self.image_size = policy.image_size
+        self.seconds = 0.0
 
     def sample(self, obs: Observation, greedy: bool) -> Sample:
         if not self.seconds:
-            self.first = obs
+            self.first_obs = obs
         began = time.perf_counter()
         sample = self._policy.sample(obs, greedy)  # it ends by copying to the host, so a GPU has finished
         self.seconds += time.perf_counter() - began

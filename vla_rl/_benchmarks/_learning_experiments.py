@@ -1,135 +1,72 @@
-"""The experiments behind the docs' figures, as chains of ordinary commands.
+"""The experiments on RL and steering."""
 
-A stopped experiment goes on from its last finished stage when it is started again with the same folder.
-"""
-
-import shlex
 import shutil
-import subprocess
-import sys
-import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-import numpy as np
+from vla_rl._benchmarks._stages import TASK, Result, shared_clone, stage, usual_progress_model
+from vla_rl._support.stats import outcomes, paired
 
-from vla_rl._support.console import say
-from vla_rl._support.files import read_json
-from vla_rl._support.stats import outcomes, paired, tally
-
-STANDARD_SUITES = ["libero_spatial", "libero_object", "libero_goal", "libero_10"]
-_SCRIPTS = Path(__file__).parents[1] / "scripts"
-_TASK = "libero_object/0"
-_THREE_TASKS = [_TASK, "libero_object/1", "libero_object/2"]
-_PPO = ["algorithm=ppo", "algorithm.episodes=32", "algorithm.critic_warmup=0", "algorithm.temperature=0.7"]
-_PPO += ["algorithm.gamma=0.97", "algorithm.gae_lambda=0.8"]
-_PROGRESS_TASKS = [_TASK, "libero_spatial/2", "libero_goal/0", "libero_goal/1", "libero_goal/7"]
-
-
-def _stage(out: Path, command: str, *words: str) -> dict[str, Any]:
-    """The command "rehearse" is the script of that name: a deployment on the simulated arm."""
-    if not (
-        (out / "result.json").exists() and read_json(out / "result.json", "Delete its folder.").get("finished", True)
-    ):
-        if (out / "latest" / "policy.safetensors").exists():
-            words = ("resume=true",)
-        elif out.exists():
-            out.rename(out.with_name(f"{out.name}-unfinished-{time.time_ns()}"))
-        arguments = [*words, f"out={out}"]
-        program = [sys.executable, "-P", "-m", "vla_rl", *command.split()]
-        program, shown = ([str(_SCRIPTS / command)], "scripts/") if command == "rehearse" else (program, "vla-rl ")
-        say(f"\n$ {shown}{command} {shlex.join(arguments)}")
-        if code := subprocess.Popen([*program, *arguments]).wait():
-            raise SystemExit(code)
-    return read_json(out / "result.json", "Delete its folder.")
+_THREE_TASKS = [TASK, "libero_object/1", "libero_object/2"]
+_BASKET_MOVED = "The basket is moved, so these are not LIBERO scores."
+_PPO = [
+    "algorithm=ppo",
+    "algorithm.critic_warmup=0",
+    "algorithm.temperature=0.7",
+    "algorithm.gamma=0.97",
+    "algorithm.gae_lambda=0.8",
+    "algorithm.value_features=false",
+]
+_SMALL_GRPO = ["algorithm.groups=2", "algorithm.sampling_rounds=1", "algorithm.reward_to_go=true"]
+_SHORT_EPISODES = [
+    "env.max_steps=128",
+    "patience=null",
+    "algorithm.minibatch_size=128",
+    "validate_every=6",
+    "validation_episodes=8",
+]
 
 
-def _learn(out: Path, seed: int, recipe: str) -> dict[str, Any]:
+def recover(out: Path, seed: int, recipe: str) -> Result:
     """Clone on the usual scene, move the basket, and recover by RL with no new demonstrations."""
-    _stage(out / "demos", "demos", f"env.tasks={_TASK}", "episodes=50", f"seed={seed}")
-    _stage(out / "cloned", "sft", f"data={out / 'demos'}", "steps=2000", f"seed={seed}")
-    unshifted = _stage(out / "cloned-unshifted", "eval", f"policy={out / 'cloned'}")
-    trained = _stage(out / "rl", "train", f"recipe={recipe}", f"policy={out / 'cloned'}", f"seed={seed}")
+    stage(out / "demos", "demos", f"env.tasks={TASK}", "episodes=50", f"seed={seed}")
+    stage(out / "cloned", "sft", f"data={out / 'demos'}", "steps=2000", f"seed={seed}")
+    unshifted = stage(out / "cloned-unshifted", "eval", f"policy={out / 'cloned'}")
+    trained = stage(out / "rl", "train", f"recipe={recipe}", f"policy={out / 'cloned'}", f"seed={seed}")
     shutil.copytree(out / "rl" / "checkpoint", out / "checkpoint", dirs_exist_ok=True)
     shutil.copy(out / "rl" / "report.html", out)
-    arms = {"cloned-unshifted": unshifted, "before": trained["before"], "after": trained["after"]}
-    kept = {key: trained[key] for key in ("before", "after", "gain", "protocol", "training_episodes")}
-    return kept | {
-        "arms": arms,
+    return {
+        **{key: trained[key] for key in ("before", "after", "gain", "protocol", "training_episodes")},
+        "arms": {"cloned-unshifted": unshifted, "before": trained["before"], "after": trained["after"]},
         "note": "Only cloned-unshifted is a LIBERO score: the basket is moved in the others.",
     }
 
 
-def _confirmed(recipe: str) -> Callable[[Path, int], dict[str, Any]]:
-    def experiment(out: Path, seed: int) -> dict[str, Any]:
-        from vla_rl.sim._render.egl import select_device
+def recover_and_confirm(out: Path, seed: int, recipe: str) -> Result:
+    """Run `recover`, and score its policy again in the official simulator."""
+    from vla_rl.sim.runtime import select_device
 
-        select_device()  # the last stage needs OpenGL: say so now, not in ten minutes
-        result = _learn(out, seed, recipe)
-        policy = f"policy={out / 'rl'}"
-        result["arms"]["after-official"] = _stage(
-            out / "official", "eval", policy, "setting=trained", "env.engine=official"
-        )
-        return result
-
-    return experiment
+    select_device()  # the last stage needs OpenGL: say so now, not in ten minutes
+    result = recover(out, seed, recipe)
+    words = [f"policy={out / 'rl'}", "setting=trained", "env.engine=official"]
+    result["arms"]["after-official"] = stage(out / "official", "eval", *words)
+    return result
 
 
-def _expert(out: Path, seed: int) -> dict[str, Any]:
-    """The expert is deterministic and the starts are fixed, so the seed plays no part."""
-    results = {suite: _stage(out / suite, "eval", "policy=scripted", f"env.tasks={suite}") for suite in STANDARD_SUITES}
-    return {"arms": {name: score for result in results.values() for name, score in result["tasks"].items()}}
-
-
-def _progress(out: Path, seed: int) -> dict[str, Any]:
-    """Fit a critic on five tasks, and audit it on placements that it has not seen."""
-    tasks = f"env.tasks={','.join(_PROGRESS_TASKS)}"
-    _stage(out / "demos", "demos", tasks, "episodes=20", "mistakes=20", f"seed={seed}")
-    _stage(out / "critic", "progress fit", f"data={out / 'demos'}", f"seed={seed}")
-    audit = _stage(out / "audit", "progress audit", f"model={out / 'critic'}", "episodes=5", f"seed={seed}")
-    arms = {kind: tally(np.arange(count["clips"]) < count["called_done"]) for kind, count in audit["kinds"].items()}
-    return {"arms": arms, "note": "Each line counts the clips that the critic called done.", "checks": audit["checks"]}
-
-
-def _curation(out: Path, seed: int) -> dict[str, Any]:
-    """Clone a spoiled data set with and without curation. The critic is fitted on other episodes."""
-    task, data, common = f"env.tasks={_TASK}", f"data={out / 'spoiled'}", ("steps=1000", f"seed={seed}")
-    _stage(out / "trusted", "demos", task, "episodes=5", "mistakes=8", f"seed={2 * seed + 1}")
-    _stage(out / "spoiled", "demos", task, "episodes=12", "mistakes=36", f"seed={2 * seed}")
-    _stage(out / "critic", "progress fit", f"data={out / 'trusted'}", f"seed={seed}")
-    _stage(out / "curation", "progress curate", data, f"model={out / 'critic'}", "frames=24")
-    _stage(out / "plain", "sft", data, *common)
-    _stage(out / "curated", "sft", data, f"curation={out / 'curation'}", *common)
-    score = _stage(out / "scores", "eval", f"policy={out / 'curated'}", f"compare={out / 'plain'}")
-    gain = score["compared"].pop("paired")
-    return {"arms": {"plain": score.pop("compared"), "curated": score}, "gain": gain}
-
-
-def _one_clone(out: Path) -> str:
-    """The same for every seed, as a paper's checkpoint is: clones differ widely in how far a scene may move."""
-    _stage(out / "demos", "demos", f"env.tasks={_TASK}", "episodes=30")
-    _stage(out / "cloned", "sft", f"data={out / 'demos'}", "steps=1000")
-    return f"policy={out / 'cloned'}"
-
-
-def _usual_critic(out: Path, seed: int) -> Path:
-    _stage(out / "videos", "demos", f"env.tasks={_TASK}", "episodes=10", "mistakes=12", f"seed={seed}")
-    _stage(out / "critic", "progress fit", f"data={out / 'videos'}", f"seed={seed}")
-    return out / "critic"
-
-
-def _process_rewards(out: Path, seed: int) -> dict[str, Any]:
-    """Both the can and the basket are moved, so two stages must be learned. The critic saw only the usual scene."""
-    seeded, policy, critic = f"seed={seed}", _one_clone(out), _usual_critic(out, seed)
-    common = [policy, "env.shift={alphabet_soup_1:[-0.04,0],basket_1:[0.095,0]}", seeded]
-    common += ["env.max_steps=128", "iterations=48", "patience=null", "algorithm.minibatch_size=128"]
-    common += ["validate_every=6", "validation_episodes=8", "episodes=20"]
-    grpo = ["algorithm.groups=2", "algorithm.sampling_rounds=1", "algorithm.temperature=0.7"]
-    grpo, ppo = [*grpo, "algorithm.reward_to_go=true"], [*_PPO, "algorithm.episodes=16"]
+def process_rewards(out: Path, seed: int) -> Result:
+    """Move both the can and the basket, so that two stages must be learned. The model saw only the usual scene."""
+    common = [
+        f"policy={shared_clone(out)}",
+        "env.shift={alphabet_soup_1:[-0.04,0],basket_1:[0.095,0]}",
+        *_SHORT_EPISODES,
+        "iterations=48",
+        "episodes=20",
+        f"seed={seed}",
+    ]
+    grpo = [*_SMALL_GRPO, "algorithm.temperature=0.7"]
+    ppo = [*_PPO, "algorithm.episodes=16"]
     halfway = ["reward=milestones", "reward.milestones=2", "reward.weight=0.5"]
-    learned = [*halfway, f"reward.model={critic}"]
+    learned = [*halfway, f"reward.model={usual_progress_model(out, seed)}"]
     arms = {
         "grpo-progress": grpo + learned,
         "grpo-sparse": grpo,
@@ -138,8 +75,10 @@ def _process_rewards(out: Path, seed: int) -> dict[str, Any]:
         "grpo-srpo": [*grpo, "reward=srpo", "reward.model=srpo:microsoft/resnet-18", "reward.model.image_size=64"],
         "truth": [*grpo, *halfway, "reward.model=truth"],
     }
-    runs = {name: _stage(out / name, "train", *common, *words) for name, words in arms.items()}
-    scores = {name: run["after"] | {key: run[key] for key in ("mean_success", "curve")} for name, run in runs.items()}
+    runs = {name: stage(out / name, "train", *common, *words) for name, words in arms.items()}
+    scores = {
+        name: {**run["after"], "mean_success": run["mean_success"], "curve": run["curve"]} for name, run in runs.items()
+    }
     return {
         "arms": scores,
         "before": runs["truth"]["before"],
@@ -148,112 +87,109 @@ def _process_rewards(out: Path, seed: int) -> dict[str, Any]:
     }
 
 
-def _few_demos(out: Path, seed: int) -> str:
-    """One policy for three tasks, from three demonstrations of each."""
-    _stage(out / "demos", "demos", f"env.tasks={','.join(_THREE_TASKS)}", "episodes=3", f"seed={seed}")
-    _stage(out / "cloned", "sft", f"data={out / 'demos'}", "steps=1000", f"seed={seed}")
-    return f"policy={out / 'cloned'}"
-
-
-def _steering(out: Path, seed: int) -> dict[str, Any]:
-    policy, seeded, warm = _few_demos(out, seed), f"seed={seed}", "temperature=0.5"
-    rollouts = ("rollouts=true", warm, "episodes=60", "env.max_steps=160", f"seed={seed + 1}")
-    _stage(out / "rollouts", "demos", policy, *rollouts)
-    data = f"data={out / 'demos'},{out / 'rollouts'}"
-    _stage(out / "vgps-critic", "critic", policy, data, "method=calql", warm, seeded)
-    _stage(out / "deas-critic", "critic", policy, data, "method=deas", seeded)
-    arms = {"greedy": [], "base": ["greedy=false", warm], "random": ["steering=random", warm]}
-    arms |= {name: [f"steering={out / f'{name}-critic'}", warm] for name in ("vgps", "deas")}
-    arms |= {f"vgps-{count}": [*arms["vgps"], f"candidates={count}"] for count in (4, 64) if seed == 0}
-    scores = {name: _stage(out / name, "eval", policy, *words, seeded) for name, words in arms.items()}
-    for score in scores.values():
-        score["gain"] = {
-            other: paired(outcomes(score), outcomes(scores[other])) for other in ("base", "random", "greedy")
-        }
+def steering(out: Path, seed: int) -> Result:
+    """Train two critics offline, and compare their picks with greedy decoding, one sample and a random pick."""
     from vla_rl._benchmarks._steering_cost import steering_cost  # brings torch
 
+    policy = f"policy={_clone_from_few_demos(out, seed)}"
+    seeded = f"seed={seed}"
+    temperature = "temperature=0.5"
+    rollouts = ["rollouts=true", temperature, "episodes=60", "env.max_steps=160", f"seed={seed + 1}"]
+    stage(out / "rollouts", "demos", policy, *rollouts)
+    data = f"data={out / 'demos'},{out / 'rollouts'}"
+    stage(out / "vgps-critic", "critic", policy, data, "method=calql", temperature, seeded)
+    stage(out / "deas-critic", "critic", policy, data, "method=deas", seeded)
+
+    arms = {
+        "greedy": [],
+        "base": ["greedy=false", temperature],
+        "random": ["steering=random", temperature],
+        "vgps": [f"steering={out / 'vgps-critic'}", temperature],
+        "deas": [f"steering={out / 'deas-critic'}", temperature],
+    }
+    if seed == 0:
+        for count in (4, 64):
+            arms[f"vgps-{count}"] = [*arms["vgps"], f"candidates={count}"]
+    scores = {name: stage(out / name, "eval", policy, *words, seeded) for name, words in arms.items()}
+    for score in scores.values():
+        baselines = ("base", "random", "greedy")
+        score["gain"] = {other: paired(outcomes(score), outcomes(scores[other])) for other in baselines}
     return {"arms": scores, "cost": steering_cost(out / "cloned", out / "vgps-critic")}
 
 
-def _several_tasks(out: Path, seed: int) -> dict[str, Any]:
-    """The papers' setting: few demonstrations, RL, and the official starts as they are."""
-    words = [_few_demos(out, seed), *_PPO, "reward=stage", f"seed={seed}"]
-    run = _stage(out / "rl", "train", *words, "iterations=12", "validate_every=4", "validation_episodes=8")
-    return {"arms": {name: run[name] for name in ("before", "after")}, "gain": run["gain"]}
+def several_tasks(out: Path, seed: int) -> Result:
+    """Follow the papers' setting: few demonstrations, RL, and the official starts as they are."""
+    words = [f"policy={_clone_from_few_demos(out, seed)}", *_PPO, "algorithm.episodes=32", "reward=stage"]
+    budget = ["iterations=12", "validate_every=4", "validation_episodes=8"]
+    run = stage(out / "rl", "train", *words, *budget, f"seed={seed}")
+    return {"arms": {"before": run["before"], "after": run["after"]}, "gain": run["gain"]}
 
 
-def _cost_limit(out: Path, seed: int) -> dict[str, Any]:
-    """A bottle is put where the hand knocks it, which hardly hinders the task. GRPO trains with and without a limit."""
+def cost_limit(out: Path, seed: int) -> Result:
+    """Put a bottle where the hand knocks it, which hardly hinders the task. Train with and without a limit."""
     shift = "env.shift={salad_dressing_1:[-0.19,-0.01]}"
-    words = [_one_clone(out), shift, "env.max_steps=128", f"seed={seed}"]
-    words += ["algorithm.groups=2", "algorithm.sampling_rounds=1", "algorithm.temperature=0.5", "iterations=36"]
-    words += ["algorithm.reward_to_go=true", "algorithm.minibatch_size=128", "patience=null"]
-    words += ["validate_every=6", "validation_episodes=8"]
-    limits = {"limited": ["algorithm.cost_limit=0.25"], "unlimited": []}
-    runs = {name: _stage(out / name, "train", *words, *more) for name, more in limits.items()}
-    arms = {"cloned": runs["limited"]["before"]} | {name: run["after"] for name, run in runs.items()}
-    sampled = ("env.max_steps=128", "greedy=false", "temperature=0.5", f"seed={seed}")
-    for name in ("cloned", *limits):  # the limit is on the policy as it explores
-        arms[f"{name}-sampled"] = _stage(out / f"{name}-sampled", "eval", f"policy={out / name}", shift, *sampled)
+    seeded = f"seed={seed}"
+    grpo = [*_SMALL_GRPO, "algorithm.temperature=0.5"]
+    words = [f"policy={shared_clone(out)}", shift, *_SHORT_EPISODES, *grpo, "iterations=36", seeded]
+    limited = stage(out / "limited", "train", *words, "algorithm.cost_limit=0.25")
+    unlimited = stage(out / "unlimited", "train", *words)
+
+    arms = {"cloned": limited["before"], "limited": limited["after"], "unlimited": unlimited["after"]}
+    sampled = [shift, "env.max_steps=128", "greedy=false", "temperature=0.5", seeded]
+    for name in list(arms):  # the limit is on the policy as it explores
+        arms[f"{name}-sampled"] = stage(out / f"{name}-sampled", "eval", f"policy={out / name}", *sampled)
     return {"arms": arms, "note": "A bottle is moved, so these are not LIBERO scores."}
 
 
-def _flow(out: Path, seed: int) -> dict[str, Any]:
-    """The quickstart's task, with a flow head that PPO trains through flow-SDE."""
-    _stage(out / "demos", "demos", f"env.tasks={_TASK}", "episodes=30", f"seed={seed}")
-    _stage(out / "cloned", "sft", f"data={out / 'demos'}", "policy.head=flow_sde", "steps=2000", f"seed={seed}")
-    run = _stage(out / "rl", "train", "recipe=quickstart_flow", f"policy={out / 'cloned'}", f"seed={seed}")
-    arms = {name: run[name] for name in ("before", "after")}
-    return {"arms": arms, "gain": run["gain"], "note": "The basket is moved, so these are not LIBERO scores."}
+def flow(out: Path, seed: int) -> Result:
+    """Repeat the quickstart's task with a flow head, which PPO trains through flow-SDE."""
+    seeded = f"seed={seed}"
+    stage(out / "demos", "demos", f"env.tasks={TASK}", "episodes=30", seeded)
+    stage(out / "cloned", "sft", f"data={out / 'demos'}", "policy.head=flow_sde", "steps=2000", seeded)
+    run = stage(out / "rl", "train", "recipe=quickstart_flow", f"policy={out / 'cloned'}", seeded)
+    return {"arms": {"before": run["before"], "after": run["after"]}, "gain": run["gain"], "note": _BASKET_MOVED}
 
 
-def _vlm(out: Path, seed: int) -> dict[str, Any]:
-    """Real pretrained weights through every command. It is too short to show any gain from RL."""
-    seeded, backbone = f"seed={seed}", "policy=HuggingFaceTB/SmolVLM-256M-Instruct"
-    _stage(out / "demos", "demos", f"env.tasks={_TASK}", "episodes=3", "env.image_size=128", seeded)
-    head = ["policy.head=gaussian", "policy.freeze_backbone=true"]
-    _stage(out / "cloned", "sft", f"data={out / 'demos'}", backbone, *head, "steps=1500", seeded)
-    words = [f"policy={out / 'cloned'}", "policy.freeze_backbone=false", "policy.lora=8", "reward=stage", seeded]
-    words += ["algorithm.groups=1", "algorithm.group_size=3", "algorithm.epochs=1", "algorithm.microbatch_size=4"]
-    _stage(out / "rl", "train", *words, "env.max_steps=32", "iterations=1", "episodes=1", "validation_episodes=1")
-    return {"arms": {"after": _stage(out / "scores", "eval", f"policy={out / 'rl' / 'latest'}", "episodes=3")}}
+def vlm(out: Path, seed: int) -> Result:
+    """Take real pretrained weights through every command. It is too short to show any gain from RL."""
+    seeded = f"seed={seed}"
+    stage(out / "demos", "demos", f"env.tasks={TASK}", "episodes=3", "env.image_size=128", seeded)
+    frozen = ["policy=HuggingFaceTB/SmolVLM-256M-Instruct", "policy.head=gaussian", "policy.freeze_backbone=true"]
+    stage(out / "cloned", "sft", f"data={out / 'demos'}", *frozen, "steps=1500", seeded)
+    adapted = [f"policy={out / 'cloned'}", "policy.freeze_backbone=false", "policy.lora=8"]
+    grpo = ["algorithm.groups=1", "algorithm.group_size=3", "algorithm.epochs=1", "algorithm.microbatch_size=4"]
+    budget = ["env.max_steps=32", "iterations=1", "episodes=1", "validation_episodes=1"]
+    stage(out / "rl", "train", *adapted, *grpo, *budget, "reward=stage", seeded)
+    return {"arms": {"after": stage(out / "scores", "eval", f"policy={out / 'rl' / 'latest'}", "episodes=3")}}
 
 
-def _arm(out: Path, seed: int) -> dict[str, Any]:
-    """One policy in the simulator and over ROS; then RL over ROS, with and without guidance. It runs in real time."""
-    policy, critic, shift = _one_clone(out), _usual_critic(out, seed), "env.shift={basket_1:[0.07,0]}"
-    direct = _stage(out / "direct", "eval", policy, shift, "env.max_steps=128")
+def arm(out: Path, seed: int) -> Result:
+    """Score one policy in the simulator and over ROS, then learn over ROS with and without guidance, in real time."""
+    cloned = shared_clone(out)
+    progress_model = usual_progress_model(out, seed)
+    shift = "env.shift={basket_1:[0.07,0]}"
+    direct = stage(out / "direct", "eval", f"policy={cloned}", shift, "env.max_steps=128")
 
-    def score(name: str, policy: str) -> dict[str, Any]:
-        return _stage(out / name, "rehearse", policy, shift, "max_steps=128", "starts=official", "episodes=50")
+    def score(name: str, policy: Path) -> Result:
+        words = [f"policy={policy}", shift, "max_steps=128", "starts=official", "episodes=50"]
+        return stage(out / name, "rehearse", *words)
 
-    def improve(name: str, guidance: float) -> dict[str, Any]:
-        words = [policy, shift, "max_steps=128", "recipe=arm", f"reward.model={critic}", "episodes=200", f"seed={seed}"]
-        _stage(out / f"{name}-training", "rehearse", *words, f"guidance={guidance}")
-        return score(name, f"policy={out / f'{name}-training'}")
+    def improve(name: str, guidance: float) -> Result:
+        words = [f"policy={cloned}", shift, "max_steps=128", "recipe=arm", f"reward.model={progress_model}"]
+        stage(out / f"{name}-training", "rehearse", *words, "episodes=200", f"seed={seed}", f"guidance={guidance}")
+        return score(name, out / f"{name}-training")
 
     with ThreadPoolExecutor(3) as pool:  # each has a network of its own, and mostly waits
-        runs = {"over-ros": pool.submit(score, "over-ros", policy)}
-        runs |= {
-            name: pool.submit(improve, name, share) for name, share in (("after-rl", 0), ("after-rl-guided", 0.25))
+        runs = {
+            "over-ros": pool.submit(score, "over-ros", cloned),
+            "after-rl": pool.submit(improve, "after-rl", 0),
+            "after-rl-guided": pool.submit(improve, "after-rl-guided", 0.25),
         }
-    arms = {"direct": direct} | {name: run.result() for name, run in runs.items()}
-    return {"arms": arms, "note": "The basket is moved, so these are not LIBERO scores."}
+    return {"arms": {"direct": direct} | {name: run.result() for name, run in runs.items()}, "note": _BASKET_MOVED}
 
 
-EXPERIMENTS: dict[str, Callable[[Path, int], dict[str, Any]]] = {
-    "quickstart": lambda out, seed: _learn(out, seed, "quickstart"),
-    "grpo": _confirmed("quickstart"),
-    "ppo": _confirmed("quickstart_ppo"),
-    "expert": _expert,
-    "expert-current": _expert,  # scripts/reproduce runs this one in the current tier
-    "progress": _progress,
-    "curation": _curation,
-    "process-rewards": _process_rewards,
-    "steering": _steering,
-    "several-tasks": _several_tasks,
-    "cost-limit": _cost_limit,
-    "flow": _flow,
-    "vlm": _vlm,
-    "arm": _arm,
-}
+def _clone_from_few_demos(out: Path, seed: int) -> Path:
+    """Clone one policy for three tasks, from three demonstrations of each."""
+    stage(out / "demos", "demos", f"env.tasks={','.join(_THREE_TASKS)}", "episodes=3", f"seed={seed}")
+    stage(out / "cloned", "sft", f"data={out / 'demos'}", "steps=1000", f"seed={seed}")
+    return out / "cloned"

@@ -1,0 +1,69 @@
+"""An experiment is a chain of ordinary commands, called stages.
+
+A stopped experiment goes on from its last finished stage when it is started again with the same folder.
+"""
+
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from vla_rl._support.console import say
+from vla_rl._support.files import read_json
+
+Result = dict[str, Any]
+
+STANDARD_SUITES = ["libero_spatial", "libero_object", "libero_goal", "libero_10"]
+TASK = "libero_object/0"
+_SCRIPTS = Path(__file__).parents[2] / "scripts"
+
+
+def stage(out: Path, command: str, *words: str) -> Result:
+    """Run a command into `out`, unless it has finished there already, and return its result.
+
+    The command "rehearse" is the script of that name: a deployment on the simulated arm.
+    """
+    if not _is_finished(out):
+        if command == "train" and (out / "latest" / "policy.safetensors").exists():
+            words = ("resume=true",)
+        elif out.exists():
+            out.rename(out.with_name(f"{out.name}-unfinished-{time.time_ns()}"))
+        _run(command, [*words, f"out={out}"])
+    return _result(out)
+
+
+def shared_clone(out: Path) -> Path:
+    """Clone one policy for every seed, as a paper's checkpoint is: clones differ widely in how far a scene may move."""
+    stage(out / "demos", "demos", f"env.tasks={TASK}", "episodes=30")
+    stage(out / "cloned", "sft", f"data={out / 'demos'}", "steps=1000")
+    return out / "cloned"
+
+
+def usual_progress_model(out: Path, seed: int) -> Path:
+    """Fit a progress model on the scene as it usually is."""
+    stage(out / "videos", "demos", f"env.tasks={TASK}", "episodes=10", "mistakes=12", f"seed={seed}")
+    stage(out / "critic", "progress fit", f"data={out / 'videos'}", f"seed={seed}")
+    return out / "critic"
+
+
+def _run(command: str, arguments: list[str]) -> None:
+    if command == "rehearse":
+        program = [str(_SCRIPTS / command)]
+        shown = f"scripts/{command}"
+    else:
+        program = [sys.executable, "-P", "-m", "vla_rl", *command.split()]
+        shown = f"vla-rl {command}"
+    say(f"\n$ {shown} {shlex.join(arguments)}")
+    status = subprocess.Popen([*program, *arguments]).wait()  # unlike `run`, this lets it save after Ctrl-C
+    if status:
+        raise SystemExit(status)
+
+
+def _is_finished(out: Path) -> bool:
+    return (out / "result.json").exists() and _result(out).get("finished", True)
+
+
+def _result(out: Path) -> Result:
+    return read_json(out / "result.json", "Delete its folder.")

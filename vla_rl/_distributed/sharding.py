@@ -1,7 +1,7 @@
 """One policy on several ranks: a copy on each, or with FSDP2 a share of the trained weights on each."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 

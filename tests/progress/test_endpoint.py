@@ -27,6 +27,10 @@ def stop(model, clip):
     return "".join(traceback.format_exception(caught.value))
 
 
+def any_answer(answer):
+    return True
+
+
 def test_a_real_server(smolvlm, grey_clip, answer_cache, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -43,7 +47,7 @@ def test_a_real_server(smolvlm, grey_clip, answer_cache, tmp_path):
             while not listening(port):
                 assert server.poll() is None and time.monotonic() < deadline, log.read_text()
                 time.sleep(0.2)
-            (answer,) = model._ask([query])
+            (answer,) = model._ask([query], any_answer)
             assert "red" in answer.text.lower() and model.usage["prompt_tokens"] > 64
             clip = grey_clip([0])
             assert "no log-probabilities" in stop(TOPReward(vlm=name, endpoint=url, new_turn=True), clip)
@@ -52,7 +56,7 @@ def test_a_real_server(smolvlm, grey_clip, answer_cache, tmp_path):
         finally:
             server.kill()
     resumed = GVL(vlm=name, endpoint=url, retries=0)
-    assert resumed._ask([query]) == [answer] and resumed.usage == {"queries": 1, "cached": 1}
+    assert resumed._ask([query], any_answer) == [answer] and resumed.usage == {"queries": 1, "cached": 1}
     assert "cannot be reached" in stop(resumed, grey_clip([0, 1]))
 
 
@@ -96,6 +100,13 @@ def test_retries_wait_as_long_as_the_server_says(scripted, grey_clip):
         ((500, f"crashed on {KEY}", {"Retry-After": "0.01"}), "crashed on [key]", 2),
         ((200, f"<html>{KEY}", {}), "did not answer as a chat endpoint", 1),
         ((200, '{"choices": [3]}', {}), "did not answer as a chat endpoint", 1),
+        ((200, '{"status": "ok"}', {}), "did not answer as a chat endpoint", 1),
+        ((403, "this key may not use the model", {}), "refused the key", 1),
+        ((402, '{"error": {"code": 402, "message": "Insufficient credits"}}', {}), "out of credit", 1),
+        ((429, '{"error": {"code": "insufficient_quota"}}', {}), "out of credit", 1),
+        ((429, "come back tomorrow", {"Retry-After": "86400"}), "come back tomorrow", 1),
+        ((400, "At most 1 image(s) may be provided in one prompt.", {}), "what the server supports", 1),
+        ((200, '{"error": {"code": 401, "message": "No auth"}}', {}), "refused the key", 1),
     ],
 )
 def test_faults_stop_the_run_at_once_and_keep_the_key(

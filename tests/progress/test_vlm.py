@@ -138,6 +138,23 @@ def test_threads_share_batches_and_failures(qwen, monkeypatch):
     assert all("Lower model.batch_size" in str(asked.exception()) for asked in ask_together())
 
 
+def test_a_reasoning_vlm_in_process_gets_more_tokens(qwen, tmp_path, grey_clip, answer_cache, monkeypatch):
+    template = shutil.copytree(qwen, tmp_path / "thinking") / "chat_template.jinja"
+    template.write_text(template.read_text().replace("assistant\n", "assistant\n<think>\n"))
+    model = VLAC(vlm=str(template.parent), device="cpu", reasoning_tokens=100)
+    said = model._backend.processor.tokenizer.encode("It is 3 cm nearer. " * 4 + "</think>\n\n25<|im_end|>")
+    limits = []
+
+    def recite(input_ids, max_new_tokens, **others):
+        limits.append(max_new_tokens)
+        return torch.cat([input_ids, torch.tensor([said[:max_new_tokens]] * len(input_ids))], 1)
+
+    monkeypatch.setattr(model._backend.model, "generate", recite)
+    assert model.progress(grey_clip([0, 1]), "stack").tolist() == [0, 0.25]
+    assert model.progress(grey_clip([2, 3]), "stack").tolist() == [0, 0.25]
+    assert limits == [12, 112, 112]
+
+
 def test_a_checkpoint_that_lacks_a_tensor_is_refused(qwen, tmp_path):
     shutil.copytree(qwen, tmp_path, dirs_exist_ok=True)
     tensors = load_file(f"{qwen}/model.safetensors")

@@ -141,5 +141,5 @@ def test_vlac_runs_on_it_and_new_weights_are_asked_anew(tmp_path, grey_clip, ans
         with pytest.raises(Unusable, match="it answered"):
             model.progress(grey_clip([0, 1, 2]), "stack")
         assert (model.usage["cached"], model.usage["unparsed"]) == (cached, 2)
-    long, short = model._ask([Query([text], Decoding(2)) for text in ("x" * 2000, "x")])
+    long, short = model._ask([Query([text], Decoding(2)) for text in ("x" * 2000, "x")], lambda answer: True)
     assert "the VLM takes 1024" in long.rejected and not short.rejected

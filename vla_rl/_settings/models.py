@@ -48,6 +48,9 @@ class VLMSettings(ModelSettings):
     """How to reach the VLM that a model asks."""
 
     vlm: str = setting("Qwen/Qwen3-VL-8B-Instruct", _VLM)
+    reasoning_tokens: int = setting(
+        8192, "further tokens for a VLM that reasons before it answers; 0 allows none", high=_MAX_TOKENS
+    )
     endpoint: str | None = setting(
         None, "the base URL of an OpenAI-compatible server; null runs the VLM in this process"
     )

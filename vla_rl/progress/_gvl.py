@@ -12,7 +12,7 @@ from vla_rl._support.errors import Unusable
 from vla_rl.progress._gvl_parser import parse
 from vla_rl.progress._vlm.model import VLMModel, success_score
 from vla_rl.progress._vlm.prompts import builtin_template, escape_tags, fill, read_template
-from vla_rl.progress._vlm.queries import Decoding, Query
+from vla_rl.progress._vlm.queries import Answer, Decoding, Query
 from vla_rl.types import Clip
 
 _SUCCESS_VOC = 0.5
@@ -43,7 +43,10 @@ class GVL(VLMModel, GVLSettings):
         numbers = range(first, first + len(order))
         prompt = self._prompt(clip, instruction, order, numbers, rng)
 
-        (answer,) = self._ask([Query(prompt, self._decoding(len(order)), clip.seed)])
+        def is_complete(answer: Answer) -> bool:
+            return not parse(answer.text, numbers, answer.truncated).failures
+
+        (answer,) = self._ask([Query(prompt, self._decoding(len(order)), clip.seed)], is_complete)
         percentages = parse(answer.text, numbers, answer.truncated)
         failures = Counter(f"frames_{cause}" for cause in percentages.failures.values())
         self._count(unparsed=1 if failures else 0, **failures)

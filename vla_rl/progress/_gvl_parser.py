@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from vla_rl.progress._vlm.queries import strip_reasoning
+
 _PERCENT = r"([-+]?(?:\d{1,9}(?:\.\d+)?|\.\d+)) ?%"
 _ABOUT = r"(?:~ ?|about |around |approximately |roughly )?"
 _LABEL = r"(?:task )?(?:completion|progress)(?: percentages?)? ?[:=] ?"
@@ -42,7 +44,7 @@ class Percentages:
 
 def parse(text: str, numbers: Sequence[int], truncated: bool = False) -> Percentages:
     """Return the percentage that `text` gives to each of these frame numbers. Other frames are ignored."""
-    text = re.sub(r"(?s)<think>.*?(?:</think>|\Z)", "", text).rpartition("</think>")[2]
+    text = strip_reasoning(text)
     if truncated:
         text = text.rpartition("\n")[0]  # the unfinished line may lack its real value
     stated = _stated_values(text)

@@ -1,5 +1,6 @@
 """The adapter of any progress model, a user's own included. Nothing else probes a progress model."""
 
+import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,6 +11,7 @@ import numpy as np
 from vla_rl._adapters.members import class_name, require_members
 from vla_rl._support.errors import Unusable, UserError, check_count
 from vla_rl.progress._base import BaseProgressModel
+from vla_rl.progress._cancellation import cancel_on
 from vla_rl.protocols import ProgressModel
 from vla_rl.types import Clip
 
@@ -120,7 +122,8 @@ class Judge(BaseProgressModel):
         if self.concurrency == 1:
             yield from map(work, items)
             return
-        pool = ThreadPoolExecutor(self.concurrency)
+        given_up = threading.Event()
+        pool = ThreadPoolExecutor(self.concurrency, initializer=cancel_on, initargs=(given_up,))
         waiting: deque[Future[Result]] = deque()
         try:
             for item in items:
@@ -129,7 +132,8 @@ class Judge(BaseProgressModel):
                     yield waiting.popleft().result()
             for future in waiting:
                 yield future.result()
-        finally:
+        finally:  # after an error or Ctrl-C, the threads must not go on asking
+            given_up.set()
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _count(self, member: str, low: int) -> int:

@@ -1,180 +1,220 @@
-"""A VLM behind an OpenAI-compatible chat endpoint."""
+"""A VLM behind an OpenAI-compatible chat endpoint: concurrency, retries, and what each failure costs."""
 
-import base64
-import io
-import json
-import os
+import random
 import re
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from contextlib import suppress
+from dataclasses import replace
+from email.utils import parsedate_to_datetime
 from typing import Any
-from urllib.parse import urlsplit
 
-import numpy as np
-from PIL import Image
+from vla_rl._support.console import say
+from vla_rl._support.errors import UserError
+from vla_rl.progress._cancellation import check_cancelled
+from vla_rl.progress._vlm.client import Client, user_message
+from vla_rl.progress._vlm.queries import Answer, AnswerCallback, Query, shorten
+from vla_rl.progress._vlm.replies import Cause, Failure
 
-from vla_rl._support.errors import UserError, read_key, require
-from vla_rl.progress._vlm.queries import Answer, Query, shorten
-
-# Servers give status 400 both for one bad request and for a set-up under which every request fails.
-BAD_SETUP = re.compile(
-    r"log.?prob|api.?key|unsupported (parameter|value)|unexpected field|unrecognized|unknown (name|parameter)"
-    r"|pinned|model.{0,80}(not found|not exist)|(invalid|unknown) model",
-    re.IGNORECASE,
+_POLL_SECONDS = 0.05  # how soon a waiting thread notices that its work was given up
+_FIRST_DELAY = 0.5
+_MAX_DELAY = 8.0
+_MAX_RETRY_AFTER = 120.0  # a server that asks for longer has a limit that waiting will not mend
+_NEW_LIMIT_NAME = re.compile(r"use.{1,3}max_completion_tokens", re.IGNORECASE)
+_FIXED_TEMPERATURE = re.compile(
+    r"unsupported.{0,20}temperature|temperature.{0,40}(not support|deprecated|only)", re.IGNORECASE
 )
+_CANNOT_CONTINUE = re.compile("continue_final_message|add_generation_prompt")
+_REMEDIES = {
+    Cause.RATE_LIMIT: "Lower model.concurrency, or raise model.retries. Answers so far are kept.",
+    Cause.SERVER: "See the server's log, and run again. Answers so far are kept.",
+    Cause.CREDIT: "The account is out of credit. Add some, and run again. Answers so far are kept.",
+    Cause.SETUP: "Check model.endpoint (it usually ends in /v1), model.vlm and what the server supports.",
+}
 
 
 class Endpoint:
-    """At most `concurrency` requests are in flight, however many threads ask."""
+    """A `Backend` with at most `concurrency` requests in flight, however many threads ask.
+
+    A failure that concerns one request gives a rejected answer. One that would meet every request raises `UserError`.
+    """
 
     def __init__(
         self, url: str, name: str, api_key_env: str | None, concurrency: int, timeout: float, retries: int
     ) -> None:
-        self._url, self._name, self._key = _checked(url), name, read_key(api_key_env, "model.api_key_env")
+        self._client = Client(url, api_key_env, timeout)
+        self._url = self._client.url
+        self._name = name
         self.identity = [self._url, name]
-        require("openai", "vlm")
-        import openai
+        self._retries = retries
+        self._slots = threading.Semaphore(concurrency)
+        self._jitter = random.Random()  # its own, so that a seeded run's draws do not depend on the server
+        # What the server has shown of itself so far.
+        self._lock = threading.Lock()
+        self._answers = 0
+        self._gives_log_probs = False
+        self._takes_temperature = True
+        self._limit_name = "max_tokens"
 
-        # Left alone, the library sends any host the key, organisation and headers of the OPENAI_* variables.
-        lines = os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()
-        ambient = ["OpenAI-Organization", "OpenAI-Project", *(line.partition(":")[0].strip() for line in lines)]
-        self._headers: dict[str, Any] = dict.fromkeys(ambient, openai.Omit())
-        self._headers["Authorization"] = f"Bearer {self._key}" if self._key else openai.Omit()
-        self._client = openai.OpenAI(
-            base_url=self._url,
-            api_key=self._key or "unused",
-            timeout=timeout,
-            max_retries=retries,
-            http_client=openai.DefaultHttpxClient(follow_redirects=False),  # frames go only where the user said
-        )
-        self._pool = ThreadPoolExecutor(concurrency, thread_name_prefix="endpoint")
-        self._limit_field = "max_tokens"
-
-    def answer(self, queries: Sequence[Query], keep: Sequence[Callable[[Answer], None]]) -> list[Answer]:
-        """Each answer is passed to its `keep` as soon as it is known."""
-        stopped = threading.Event()
-
-        def work(query: Query, store: Callable[[Answer], None]) -> Answer:
-            if stopped.is_set():
-                return Answer(rejected="not sent")  # never seen: the failure that stopped it is raised instead
-            try:
-                answer = self._request(query)
-                store(answer)
-            except BaseException:
-                stopped.set()
-                raise
-            return answer
-
+    def answer(self, queries: Sequence[Query], callbacks: Sequence[AnswerCallback]) -> list[Answer]:
+        """Return an answer for each query. Each is also passed to its callback as soon as it is known."""
+        stop = threading.Event()
+        futures: list[Future[Answer]] = []
         try:
-            return list(self._pool.map(work, queries, keep))
+            for query, callback in zip(queries, callbacks, strict=True):
+                if not self._take_slot(stop):
+                    break  # a request has failed, and its error is raised below
+                futures.append(Future())
+                # A daemon, so that a request in flight cannot hold up the program's end.
+                threading.Thread(target=self._work, args=(query, callback, futures[-1], stop), daemon=True).start()
+            return _results(futures)
         finally:
-            stopped.set()
+            stop.set()
 
-    def _request(self, query: Query) -> Answer:
-        import openai
+    def _take_slot(self, stop: threading.Event) -> bool:
+        check_cancelled()
+        while not self._slots.acquire(timeout=_POLL_SECONDS):
+            check_cancelled()
+            if stop.is_set():
+                return False
+        if stop.is_set():
+            self._slots.release()
+            return False
+        return True
 
-        settings, limit_field = query.decoding, self._limit_field
-        messages: list[Any] = [{"role": "system", "content": settings.system}] if settings.system else []
-        messages.append({"role": "user", "content": [_content(part) for part in query.prompt]})
-        options: dict[str, Any] = {"temperature": settings.temperature}
-        if settings.max_tokens:
-            options[limit_field] = settings.max_tokens
-        if settings.alternatives:
-            options |= {"logprobs": True, "top_logprobs": settings.alternatives}
-        if settings.open_ended:
-            options["extra_body"] = {"continue_final_message": True, "add_generation_prompt": False}
+    def _work(self, query: Query, callback: AnswerCallback, future: Future[Answer], stop: threading.Event) -> None:
         try:
-            response = self._client.chat.completions.with_raw_response.create(
-                model=self._name, messages=messages, extra_headers=self._headers, **options
-            )
-        except openai.APITimeoutError:
-            raise UserError(
-                f"{self._url} timed out on every try. Raise model.timeout, or lower model.concurrency."
-            ) from None
-        except openai.APIConnectionError:
-            raise UserError(f"{self._url} cannot be reached. Start the server, or check model.endpoint.") from None
-        except openai.APIStatusError as error:
-            status, body = error.status_code, error.response.text
-        else:
-            return self._read(response.text, bool(settings.alternatives))
-        if status == 400 and limit_field == "max_tokens" and re.search("use.{1,3}max_completion_tokens", body, re.I):
-            self._limit_field = "max_completion_tokens"  # some of OpenAI's models know only this name
-            return self._request(query)
-        if status in (400, 422) and re.search("continue_final_message|add_generation_prompt", body):
+            answer = self._ask(query, stop)
+            callback(answer)
+            future.set_result(answer)
+        except Exception as error:
+            future.set_exception(error)
+            stop.set()
+        finally:
+            self._slots.release()
+
+    def _ask(self, query: Query, stop: threading.Event) -> Answer:
+        answers_before = self._answers
+        retries = 0
+        while not stop.is_set():
+            request = self._request(query)
+            outcome = self._client.complete(request)
+            if isinstance(outcome, Answer):
+                return self._accept(query, outcome)
+            if self._adapt(request, outcome):
+                continue
+            delay = self._delay(outcome, retries)
+            if not outcome.is_transient or retries == self._retries or delay > _MAX_RETRY_AFTER:
+                return self._give_up(outcome, others_were_answered=self._answers > answers_before)
+            retries += 1
+            stop.wait(delay)
+        return Answer(rejected="it was given up")  # nobody waits for it
+
+    def _request(self, query: Query) -> dict[str, Any]:
+        decoding = query.decoding
+        messages = [user_message(query.prompt)]
+        if decoding.system:
+            messages.insert(0, {"role": "system", "content": decoding.system})
+        request: dict[str, Any] = {"model": self._name, "messages": messages}
+        if self._takes_temperature:
+            request["temperature"] = decoding.temperature
+        if decoding.max_tokens:
+            request[self._limit_name] = decoding.max_tokens
+        if decoding.alternatives:
+            request["logprobs"] = True
+            request["top_logprobs"] = decoding.alternatives
+        if decoding.open_ended:
+            request["extra_body"] = {"continue_final_message": True, "add_generation_prompt": False}
+        return request
+
+    def _accept(self, query: Query, answer: Answer) -> Answer:
+        with self._lock:
+            self._answers += 1
+        if any(answer.alternatives):
+            self._gives_log_probs = True
+        elif query.decoding.alternatives and answer.text:
+            if not self._gives_log_probs:
+                raise UserError(
+                    f"{self._url} gives no log-probabilities, which this model needs. "
+                    "Use a server that does, such as vLLM, or leave out model.endpoint to run in process."
+                )
+            return replace(answer, rejected="the answer came without log-probabilities")
+        return answer
+
+    def _adapt(self, request: dict[str, Any], failure: Failure) -> bool:
+        """Reasoning models refuse two usual parameters. Return whether requests now do without the refused one."""
+        if failure.status not in (400, 422):
+            return False
+        if "max_tokens" in request and _NEW_LIMIT_NAME.search(failure.body):
+            self._limit_name = "max_completion_tokens"
+            return True
+        if "temperature" in request and _FIXED_TEMPERATURE.search(failure.body):
+            with self._lock:
+                if self._takes_temperature:
+                    say(f"Warning: {self._name} refuses a temperature, so it samples at its own. Answers may vary.")
+                self._takes_temperature = False
+            return True
+        return False
+
+    def _delay(self, failure: Failure, retries: int) -> float:
+        """Seconds until the next try: as many as the server asks for, or else twice as many each time."""
+        asked = _retry_after(failure.retry_after)
+        if asked > 0:
+            return asked
+        doubled = _FIRST_DELAY * 2 ** min(retries, 10)
+        return min(doubled, _MAX_DELAY) * self._jitter.uniform(0.75, 1)
+
+    def _give_up(self, failure: Failure, others_were_answered: bool) -> Answer:
+        """Return a rejected answer if the failure concerns only this request, and otherwise stop the run."""
+        cause = failure.cause
+        said = f"status {failure.status}: {shorten(failure.body, 240)}"
+        if failure.status in (400, 422) and _CANNOT_CONTINUE.search(failure.body):
             raise UserError(f"{self._url} cannot continue the user's text, as vLLM can. Set model.new_turn=true.")
-        return self._refusal(status, body)
-
-    def _refusal(self, status: int, body: str) -> Answer:
-        if status in (401, 403):  # not quoted, since servers echo part of the key
-            sent = "the key" if self._key else "a request without a key"
-            raise UserError(f"{self._url} refused {sent} (status {status}). Check model.api_key_env and its variable.")
-        said = f"status {status}: {shorten(self._hide(body), 240)}"
-        if status in (400, 413, 422) and not BAD_SETUP.search(body):
+        if cause is Cause.REQUEST:
             return Answer(rejected=f"the server rejected the request ({said})")
-        if status == 429:
-            remedy = "Lower model.concurrency, or raise model.retries. Answers so far are kept."
-        elif status >= 500:
-            remedy = "See the server's log, and run again. Answers so far are kept."
-        else:
-            remedy = "Check model.endpoint (it usually ends in /v1), model.vlm and what the server supports."
-        raise UserError(f"{self._url} failed ({said}). {remedy}")
+        if cause is Cause.GENERATION or (cause is Cause.SERVER and others_were_answered):
+            return Answer(rejected=f"the server failed on the request ({said})")
+        if cause is Cause.TIMEOUT and others_were_answered:
+            return Answer(rejected="the request timed out on every try")
+        if cause is Cause.NOT_CHAT and self._answers:
+            return Answer(rejected=f"the reply was garbled ({shorten(failure.body)!r})")
 
-    def _read(self, body: str, logprobs: bool) -> Answer:
-        try:
-            reply = json.loads(body)
-            usage = reply.get("usage") or {}
-            counts: dict[str, Any] = {key: int(usage.get(key) or 0) for key in ("prompt_tokens", "completion_tokens")}
-            if not reply["choices"] or reply["choices"][0].get("finish_reason") == "content_filter":
-                return Answer(rejected="the server withheld its answer", **counts)
-            choice = reply["choices"][0]
-            text = choice["message"].get("content") or ""
-            if isinstance(text, list):
-                text = "".join(part.get("text", "") for part in text)
-            text = self._hide(text)
-            steps = (choice.get("logprobs") or {}).get("content") or []
-            tokens = [str(step["token"]) for step in steps]
-            tops = [[(str(x["token"]), float(x["logprob"])) for x in step.get("top_logprobs") or []] for step in steps]
-        except (ValueError, LookupError, TypeError, AttributeError):
+        if cause is Cause.TIMEOUT:
+            raise UserError(f"{self._url} timed out on every try. Raise model.timeout, or lower model.concurrency.")
+        if cause is Cause.UNREACHABLE:
+            raise UserError(f"{self._url} cannot be reached. Start the server, or check model.endpoint.")
+        if cause is Cause.KEY:  # the reply is not quoted, since servers echo part of the key
+            sent = "the key" if self._client.has_key else "a request without a key"
             raise UserError(
-                f"{self._url} did not answer as a chat endpoint does ({shorten(self._hide(body))!r}). "
-                "Check model.endpoint; it usually ends in /v1."
-            ) from None
-        if logprobs and not any(tops) and (text or not choice.get("logprobs")):
-            raise UserError(
-                f"{self._url} gives no log-probabilities, which this model needs. "
-                "Use a server that does, such as vLLM, or leave out model.endpoint to run in process."
+                f"{self._url} refused {sent} (status {failure.status}). Check model.api_key_env and its variable."
             )
-        return Answer(text, choice.get("finish_reason") == "length", tokens, tops, **counts)
-
-    def _hide(self, text: str) -> str:
-        # A stand-in key such as "0" is no secret, and hiding it would spoil the answers.
-        return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
-
-
-def _content(part: str | np.ndarray) -> dict[str, Any]:
-    if isinstance(part, str):
-        return {"type": "text", "text": part}
-    file = io.BytesIO()
-    Image.fromarray(part).save(file, "PNG", compress_level=1)  # lossless: the server sees what a local VLM would
-    return {
-        "type": "image_url",
-        "image_url": {"url": "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()},
-    }
+        if cause is Cause.NOT_CHAT:
+            raise UserError(
+                f"{self._url} did not answer as a chat endpoint does ({shorten(failure.body)!r}). "
+                "Check model.endpoint; it usually ends in /v1."
+            )
+        raise UserError(f"{self._url} failed ({said}). {_REMEDIES[cause]}")
 
 
-def _checked(url: object) -> str:
-    """A refused URL is not quoted, since it may hold a secret."""
-    try:
-        parts = urlsplit(str(url))
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid or re.search(r"\s", str(url)):
-        raise UserError("model.endpoint must be a base URL, such as http://localhost:8000/v1.")
-    if "@" in parts.netloc or parts.query or parts.fragment:
-        raise UserError(
-            "model.endpoint must hold no credentials or query, since results record it. "
-            "Put the key in an environment variable, and name that in model.api_key_env."
-        )
-    return str(url).rstrip("/").removesuffix("/chat/completions")
+def _results(futures: list[Future[Answer]]) -> list[Answer]:
+    """Raises the first error as soon as it is known."""
+    pending = set(futures)
+    while pending:
+        check_cancelled()
+        done, pending = wait(pending, _POLL_SECONDS, FIRST_EXCEPTION)
+        for future in done:
+            future.result()
+    return [future.result() for future in futures]
+
+
+def _retry_after(header: str | None) -> float:
+    """The header gives seconds or a date. 0 if it is absent or unreadable."""
+    if header is None:
+        return 0
+    with suppress(ValueError):
+        return float(header)
+    with suppress(ValueError):
+        return parsedate_to_datetime(header).timestamp() - time.time()
+    return 0

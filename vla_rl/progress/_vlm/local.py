@@ -14,11 +14,13 @@ from torch import Tensor
 
 from vla_rl._nn.vlms.loading import encode, load_vlm, to_model
 from vla_rl._support.errors import UserError
+from vla_rl.progress._cancellation import check_cancelled
 from vla_rl.progress._vlm.queries import Answer, AnswerCallback, Query
 
 # Models whose vision tower treats each image alone and hands on only its last layer, with the tower's name.
 _CACHEABLE_TOWERS = {"idefics3": "vision_model", "smolvlm": "vision_model", "internvl": "vision_tower"}
 _MAX_CACHED_IMAGES = 64  # about 3 MB each
+_OPENING_TOKENS = 8  # enough to hold <think> at a prompt's end
 
 
 @dataclass(eq=False)
@@ -66,6 +68,7 @@ class LocalVLM:
         """Whichever thread holds the model runs the oldest batch, which may be another thread's."""
         while not job.future.done():
             with self._model_lock:
+                check_cancelled()
                 if not job.future.done():
                     self._run_next_batch()
         return job.future.result()
@@ -114,21 +117,25 @@ class LocalVLM:
         except torch.OutOfMemoryError:
             raise UserError("The VLM ran out of memory. Lower model.batch_size, or use fewer frames.") from None
         for row, ids in enumerate(output[:, width:].tolist()):
-            yield self._decode(ids, sampler.alternatives[row], prompt_tokens=int(inputs["attention_mask"][row].sum()))
+            prompt = inputs["input_ids"][row][inputs["attention_mask"][row] == 1].tolist()
+            yield self._decode(prompt, ids, sampler.alternatives[row]).without_reasoning()
 
-    def _decode(self, ids: list[int], alternatives: list[list[tuple[int, float]]], prompt_tokens: int) -> Answer:
+    def _decode(self, prompt: list[int], ids: list[int], alternatives: list[list[tuple[int, float]]]) -> Answer:
         """`ids` are one row's new tokens, with padding after the token that stops it."""
         decode = self._tokenizer.decode
         end = next((position for position, token in enumerate(ids) if token in self._stop_tokens), len(ids))
         generated = min(end + 1, len(ids))
+        text = decode(ids[:end], skip_special_tokens=True)
+        if decode(prompt[-_OPENING_TOKENS:]).rstrip().endswith("<think>"):  # the chat template opened the block
+            text = f"<think>{text}"
         return Answer(
-            text=decode(ids[:end], skip_special_tokens=True),
+            text=text,
             truncated=end == len(ids),
             tokens=[decode([token]) for token in ids[:end]] if alternatives else [],
             alternatives=[
                 [(decode([token]), log_prob) for token, log_prob in position] for position in alternatives[:generated]
             ],
-            prompt_tokens=prompt_tokens,
+            prompt_tokens=len(prompt),
             completion_tokens=generated,
         )
 

@@ -4,6 +4,7 @@ import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from vla_rl._support.errors import Unusable
 from vla_rl.progress._base import BaseProgressModel
 from vla_rl.progress._vlm import cache
 from vla_rl.progress._vlm.endpoint import Endpoint
-from vla_rl.progress._vlm.queries import Answer, Backend, Query
+from vla_rl.progress._vlm.queries import Answer, Backend, Decoding, Query
 from vla_rl.types import Clip, Example
 
 
@@ -45,6 +46,7 @@ class VLMModel(VLMSettings, BaseProgressModel):
         """Reach the VLM. A subclass calls this after all its checks, since it may load gigabytes."""
         self._usage: Counter[str] = Counter()
         self._usage_lock = threading.Lock()
+        self._reasons = False  # whether the VLM has been seen to reason before it answers
         self._backend: Backend
         if self.endpoint is None:
             from vla_rl.progress._vlm.local import LocalVLM
@@ -60,31 +62,59 @@ class VLMModel(VLMSettings, BaseProgressModel):
         with self._usage_lock:
             self._usage.update(amounts)
 
-    def _ask(self, queries: Sequence[Query]) -> list[Answer]:
-        """Answers come from the cache where they can, and equal queries are sent once."""
+    def _ask(self, queries: Sequence[Query], is_usable: Callable[[Answer], bool]) -> list[Answer]:
+        """Answers come from the cache where they can, and equal queries are sent once. Only usable ones are stored."""
         paths = [cache.entry_path(self._backend.identity, query) for query in queries]
         answers: dict[Path, Answer] = {}
         unanswered: dict[Path, Query] = {}
         for path, query in zip(paths, queries, strict=True):
             stored = cache.load(path)
-            if stored is None:
-                unanswered[path] = query
-            else:
+            if stored is not None and is_usable(stored):  # a cache may hold unusable answers from earlier versions
                 answers[path] = stored
-        callbacks = [partial(self._on_answer, path) for path in unanswered]
-        fresh = self._backend.answer(list(unanswered.values()), callbacks)
-        answers.update(zip(unanswered, fresh, strict=True))
+            else:
+                unanswered[path] = query
+
+        allow_reasoning = self._reasons
+        answers.update(self._send(unanswered, is_usable, allow_reasoning))
+        if not allow_reasoning:
+            cut_off = {
+                path: query
+                for path, query in unanswered.items()
+                if self._may_need_more_tokens(query, answers[path]) and not is_usable(answers[path])
+            }
+            answers.update(self._send(cut_off, is_usable, allow_reasoning=True))
         self._count(queries=len(queries), cached=len(queries) - len(unanswered))
         return [answers[path] for path in paths]
 
-    def _on_answer(self, path: Path, answer: Answer) -> None:
-        self._count(prompt_tokens=answer.prompt_tokens, completion_tokens=answer.completion_tokens)
-        if not answer.rejected:
-            cache.store(path, answer)
+    def _send(
+        self, queries: dict[Path, Query], is_usable: Callable[[Answer], bool], allow_reasoning: bool
+    ) -> dict[Path, Answer]:
+        def on_answer(path: Path, answer: Answer) -> None:
+            self._count(prompt_tokens=answer.prompt_tokens, completion_tokens=answer.completion_tokens)
+            if not answer.rejected and is_usable(answer):
+                cache.store(path, answer)
+                self._reasons = self._reasons or answer.reasoned
+
+        to_send = list(queries.values())
+        if allow_reasoning:
+            to_send = [replace(query, decoding=self._with_reasoning(query.decoding)) for query in to_send]
+        answers = self._backend.answer(to_send, [partial(on_answer, path) for path in queries])
+        return dict(zip(queries, answers, strict=True))
+
+    def _with_reasoning(self, decoding: Decoding) -> Decoding:
+        if decoding.max_tokens is None or decoding.word:  # there is no limit, or only the very next token matters
+            return decoding
+        return replace(decoding, max_tokens=decoding.max_tokens + self.reasoning_tokens)
+
+    def _may_need_more_tokens(self, query: Query, answer: Answer) -> bool:
+        if not answer.truncated or self._with_reasoning(query.decoding) == query.decoding:
+            return False
+        # A server may pass reasoning on as plain text. In process, the chat template shows whether it is that.
+        return answer.reasoned or self.endpoint is not None
 
     def _ask_numbers(self, queries: Sequence[Query], read: Callable[[Answer], float]) -> Numbers:
         """`read` returns the number in an answer, or NaN if it has none."""
-        answers = self._ask(queries)
+        answers = self._ask(queries, is_usable=lambda answer: not math.isnan(read(answer)))
         values = np.array([math.nan if answer.rejected else read(answer) for answer in answers], dtype=float)
         unusable = [answer for answer, value in zip(answers, values, strict=True) if math.isnan(value)]
         self._count(unparsed=len(unusable))

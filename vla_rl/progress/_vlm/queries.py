@@ -1,10 +1,14 @@
 """What is asked of a VLM, and what comes back. The fields' names are part of the cache's format."""
 
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from vla_rl._nn.vlms import Prompt
+
+# A chat template may open the block itself, and an answer that was cut off never closes it.
+_REASONING = re.compile(r"\A.*</(?:think|thought)>|<(?:think|thought)>.*\Z", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,17 @@ class Answer:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     rejected: str | None = None  # why this one request got no answer
+    reasoned: bool = False  # the VLM spent tokens on reasoning before it answered
+
+    def without_reasoning(self) -> "Answer":
+        """Return the answer with only the text and tokens that follow its <think> block, if it has one."""
+        text = strip_reasoning(self.text)
+        ends = [position for position, token in enumerate(self.tokens) if "</think>" in token]
+        first = ends[-1] + 1 if ends else 0
+        reasoned = self.reasoned or text != self.text
+        return replace(
+            self, text=text, tokens=self.tokens[first:], alternatives=self.alternatives[first:], reasoned=reasoned
+        )
 
     def describe(self) -> str:
         """Return what went wrong or was said, for the end of an error message."""
@@ -59,6 +74,11 @@ class Backend(Protocol):
 
     def answer(self, queries: Sequence[Query], callbacks: Sequence[AnswerCallback]) -> list[Answer]:
         """Return an answer for each query. Each is also passed to its callback as soon as it is known."""
+
+
+def strip_reasoning(text: str) -> str:
+    """Return the text without a reasoning model's <think> block."""
+    return _REASONING.sub("", text)
 
 
 def shorten(text: str, limit: int = 120) -> str:

@@ -50,8 +50,25 @@ class Request:
 
 
 class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.inquiries.append((self.path, self.headers))
+        owner = "vllm" if self.server.vllm else "someone"
+        self.reply(200, json.dumps({"data": [{"id": "scripted", "owned_by": owner}]}), {})
+
+    def tokenize(self, parts):
+        """As vLLM does for a chat template that takes strings. A token is a character."""
+        if self.server.vllm == "behind a proxy":
+            return self.reply(404, "", {})
+        if self.server.vllm != "--interleave-mm-strings":
+            parts = sorted(parts, key=lambda part: part["type"] == "text")
+        text = "\n".join(part.get("text", "<image>") for part in parts)
+        self.reply(200, json.dumps({"tokens": list(text.encode())}), {})
+
     def do_POST(self):
         request = Request(self.headers, json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        if self.path == "/tokenize":
+            self.server.inquiries.append((self.path, self.headers))
+            return self.tokenize(request.body["messages"][0]["content"])
         self.server.requests.append(request)
         reply = self.server.script(request)
         if isinstance(reply, list):
@@ -63,7 +80,9 @@ class Handler(BaseHTTPRequestHandler):
             reply = {"message": {"content": reply}}
         if isinstance(reply, dict):
             reply = 200, json.dumps({"choices": [reply], "usage": {"prompt_tokens": 7, "completion_tokens": 2}}), {}
-        status, body, headers = reply
+        self.reply(*reply)
+
+    def reply(self, status, body, headers):
         try:
             self.send_response(status)
             for name, value in ({"Content-Type": "application/json"} | headers).items():
@@ -82,17 +101,19 @@ def scripted(answer_cache):
     """Make a model whose endpoint follows a script: for faults, and for answers that no small VLM can give.
 
     The script takes a Request, and returns a text, a list of {token: log-probability} with the chosen token first,
-    a whole choice, or (status, body, headers). The model's `requests` lists what the server received.
+    a whole choice, or (status, body, headers). The model's `requests` lists the chat requests that the server
+    received, and `inquiries` the others. With `vllm`, the server says that it is vLLM, and how it was started.
     """
     servers = []
 
-    def make(kind, script, **settings):
+    def make(kind, script, vllm=None, **settings):
         server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         server.script, server.requests = script, []
+        server.vllm, server.inquiries = vllm, []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         servers.append(server)
         model = kind(vlm="scripted", endpoint=f"http://127.0.0.1:{server.server_port}/v1", **settings)
-        model.requests = server.requests
+        model.requests, model.inquiries = server.requests, server.inquiries
         return model
 
     yield make

@@ -134,6 +134,23 @@ def test_a_rejected_request_costs_one_episode_and_is_not_cached(scripted, grey_c
     assert model.progress(grey_clip([0, 1]), "stack")[1] == 0.5
 
 
+def test_a_vllm_that_moves_images_to_the_front_is_refused(scripted, grey_clip, answer_cache):
+    assert "--interleave-mm-strings" in stop(scripted(VLAC, lambda r: "50", vllm="as it comes"), grey_clip(range(4)))
+    assert not answer_cache.exists()
+    images_first = scripted(TOPReward, lambda r: [{"True": len(r.levels) - 3}], vllm="as it comes")
+    assert images_first.progress(grey_clip([0, 1]), "stack").tolist() == [0, 1] and not images_first.inquiries
+
+
+@pytest.mark.parametrize(
+    ("vllm", "tokenized", "warnings"), [("--interleave-mm-strings", 2, 0), ("behind a proxy", 2, 1), (None, 0, 0)]
+)
+def test_the_order_of_images_is_checked_once_and_only_on_vllm(scripted, grey_clip, capsys, vllm, tokenized, warnings):
+    model = scripted(VLAC, lambda r: "50", vllm=vllm)
+    assert model.progress(grey_clip(range(4)), "stack")[-1] == 0.875
+    assert [path for path, _ in model.inquiries] == ["/v1/models"] + ["/tokenize"] * tokenized
+    assert capsys.readouterr().err.count("--interleave-mm-strings") == warnings
+
+
 def test_the_other_name_for_the_token_limit(scripted, grey_clip):
     refusal = 400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.", {}
     model = scripted(VLAC, lambda r: refusal if "max_tokens" in r.body else "50", concurrency=1)
@@ -149,8 +166,8 @@ def test_only_the_named_key_is_sent_and_none_is_stored(scripted, grey_clip, monk
     monkeypatch.setenv("MY_KEY", KEY)
     model = scripted(GVL, lambda r: f"Frame 1: 5%\n{r.headers['Authorization']}", api_key_env=variable)
     model.progress(grey_clip([0, 1]), "stack")
-    headers = model.requests[0].headers
-    assert "ambient" not in str(headers) and headers["Authorization"] == (variable and f"Bearer {KEY}")
+    for headers in (model.requests[0].headers, model.inquiries[0][1]):
+        assert "ambient" not in str(headers) and headers["Authorization"] == (variable and f"Bearer {KEY}")
     (entry,) = answer_cache.glob("*/*")
     assert KEY not in entry.read_text()
 

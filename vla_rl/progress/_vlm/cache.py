@@ -12,13 +12,18 @@ from vla_rl._support.files import cache_dir, write_text
 from vla_rl.progress._vlm.queries import Answer, Query
 
 
+def folder() -> Path:
+    """Return the folder that holds all answers."""
+    return cache_dir() / "vlm"
+
+
 def entry_path(identity: list[Any], query: Query) -> Path:
     """Return the file for the answer that the VLM of this `identity` gives to a query."""
     prompt = [_part_key(part) for part in query.prompt]
     decoding = replace(query.decoding, temperature=float(query.decoding.temperature))
     seed = int(query.seed) if decoding.temperature else 0  # it matters only when sampling
     key = _digest([identity, prompt, asdict(decoding), seed])
-    return cache_dir() / "vlm" / key[:2] / f"{key}.json"
+    return folder() / key[:2] / f"{key}.json"
 
 
 def load(path: Path) -> Answer | None:

@@ -15,6 +15,7 @@ from vla_rl._support.errors import UserError, read_key, require
 from vla_rl.progress._vlm.queries import Answer
 from vla_rl.progress._vlm.replies import Cause, Failure, read_error, read_reply
 
+_MAX_INQUIRY_SECONDS = 30.0
 _MIN_SECRET_LENGTH = 8  # a stand-in key such as "0" is no secret, and hiding it would spoil the answers
 
 
@@ -25,6 +26,7 @@ class Client:
         self.url = _base_url(url)
         self._key = read_key(api_key_env, "model.api_key_env")
         self.has_key = bool(self._key)
+        self._inquiry_timeout = min(timeout, _MAX_INQUIRY_SECONDS)
         require("openai", "vlm")
         import openai
 
@@ -54,6 +56,20 @@ class Client:
             retry_after = error.response.headers.get("Retry-After")
             return read_error(error.status_code, self._hide_key(error.response.text), retry_after)
         return read_reply(self._hide_key(response.text))
+
+    def inquire(self, url: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+        """Return the JSON object from a route that the server need not have, or an empty one. A `body` is posted."""
+        import openai
+
+        options: Any = {"headers": self._headers, "timeout": self._inquiry_timeout}
+        try:
+            if body is None:
+                reply = self._client.get(url, cast_to=object, options=options)
+            else:
+                reply = self._client.post(url, cast_to=object, body=body, options=options)
+        except (openai.APIError, ValueError):
+            return {}
+        return reply if isinstance(reply, dict) else {}
 
     def _hide_key(self, text: str) -> str:
         return text.replace(self._key, "[key]") if len(self._key) >= _MIN_SECRET_LENGTH else text

@@ -14,6 +14,7 @@ from typing import Any
 from vla_rl._support.console import say
 from vla_rl._support.errors import UserError
 from vla_rl.progress._cancellation import check_cancelled
+from vla_rl.progress._vlm import cache, image_order
 from vla_rl.progress._vlm.client import Client, user_message
 from vla_rl.progress._vlm.queries import Answer, AnswerCallback, Query, shorten
 from vla_rl.progress._vlm.replies import Cause, Failure
@@ -57,6 +58,7 @@ class Endpoint:
         self._gives_log_probs = False
         self._takes_temperature = True
         self._limit_name = "max_tokens"
+        self._moves_images: bool | None = None  # not yet known
 
     def answer(self, queries: Sequence[Query], callbacks: Sequence[AnswerCallback]) -> list[Answer]:
         """Return an answer for each query. Each is also passed to its callback as soon as it is known."""
@@ -132,6 +134,8 @@ class Endpoint:
     def _accept(self, query: Query, answer: Answer) -> Answer:
         with self._lock:
             self._answers += 1
+        if image_order.needs_order(query.prompt):
+            self._check_image_order()
         if any(answer.alternatives):
             self._gives_log_probs = True
         elif query.decoding.alternatives and answer.text:
@@ -142,6 +146,18 @@ class Endpoint:
                 )
             return replace(answer, rejected="the answer came without log-probabilities")
         return answer
+
+    def _check_image_order(self) -> None:
+        """Once the server has answered, and so is known to be up, but before any such answer is used."""
+        with self._lock:
+            if self._moves_images is None:
+                self._moves_images = image_order.moves_images(self._client, self._name)
+        if self._moves_images:
+            raise UserError(
+                f"{self._url} moves a prompt's images before its text, so the VLM cannot tell which is which. "
+                f"{image_order.REMEDY}, or serve a VLM whose chat template keeps their order. "
+                f"If earlier runs used this server, delete {cache.folder()} too."
+            )
 
     def _adapt(self, request: dict[str, Any], failure: Failure) -> bool:
         """Reasoning models refuse two usual parameters. Return whether requests now do without the refused one."""

@@ -92,3 +92,28 @@ def test_a_goal_and_template_of_the_users(scripted, grey_clip, tmp_path):
     template.write_text("{task}<image>")
     with pytest.raises(UserError, match="needs 8 of <image>, but has 1"):
         scripted(Dopamine, judge, template=str(template))
+
+
+def test_the_prompt_is_read_from_its_authors_program_without_running_it(scripted, grey_clip, tmp_path):
+    program = tmp_path / "inference.py"
+    program.write_text(f'raise SystemExit\nNAME = "x"\nPROMPT = """\nDo `{{task}}`{"<image>" * 8}\n"""\n')
+    model = scripted(Dopamine, judge, template=program, mode="forward")
+    model.progress(grey_clip([1, 2], examples=[[0, 90]]), "fold")
+    assert model.requests[0].text == "\nDo `fold`[1][90][1][1][1][2][2][2]\n"
+    for text, said in [("<!DOCTYPE html>", "is not Python"), ("A = '{task}'\nB = '{task}'", "has 2 string constants")]:
+        program.write_text(text)
+        with pytest.raises(UserError, match=said):
+            scripted(Dopamine, judge, template=program)
+
+
+def test_released_weights_with_our_prompt_are_warned_of(scripted, capsys, tmp_path):
+    def warnings(**settings):
+        Dopamine(endpoint=endpoint, **settings)
+        return capsys.readouterr().err
+
+    endpoint = scripted(Dopamine, judge).endpoint
+    template = tmp_path / "prompt.txt"
+    template.write_text("{task}" + "<image>" * 8)
+    assert "give it as model.template" in warnings() and "advise" not in warnings()
+    assert not warnings(template=template) and not warnings(vlm="Qwen/Qwen3-VL-8B-Instruct")
+    assert "advise tanhuajie2001/Robo-Dopamine-GRM-2.0" in warnings(vlm="x/Robo-Dopamine-GRM-3B", template=template)

@@ -125,13 +125,13 @@ def test_a_silent_server_times_out(scripted, grey_clip):
     assert "model.timeout" in stop(model, grey_clip([0, 1]))
 
 
-@pytest.mark.parametrize("refusal", [(400, "context too long", {}), {"finish_reason": "content_filter"}])
-def test_a_rejected_request_costs_one_episode_and_is_not_cached(scripted, grey_clip, refusal):
-    replies = [refusal, "Frame 1: 50%"]
+@pytest.mark.parametrize("refusal", [(400, "context too long", {}), {"finish_reason": "content_filter"}, ""])
+def test_gvl_asks_twice_before_it_loses_an_episode_and_caches_no_refusal(scripted, grey_clip, refusal):
+    replies = [refusal, refusal, refusal, "Frame 1: 50%"]
     model = scripted(GVL, lambda r: replies.pop(0))
-    with pytest.raises(Unusable, match=r"context too long|withheld"):
+    with pytest.raises(Unusable, match=r"context too long|withheld|answered ''"):
         model.progress(grey_clip([0, 1]), "stack")
-    assert model.progress(grey_clip([0, 1]), "stack")[1] == 0.5
+    assert model.progress(grey_clip([0, 1]), "stack")[1] == 0.5 and not replies
 
 
 def test_a_vllm_that_moves_images_to_the_front_is_refused(scripted, grey_clip, answer_cache):

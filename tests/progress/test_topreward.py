@@ -39,6 +39,7 @@ def test_prefixes_curve_and_raw_success(scripted, grey_clip):
     body = model.requests[0].body
     assert body["continue_final_message"] and not body["add_generation_prompt"] and body["max_tokens"] == 1
     assert model.success(grey_clip([9, 9]), "stack", progress) == pytest.approx(0.09)
+    assert model.success(grey_clip([4, 0, 9]), "stack", progress) == pytest.approx(0.06)
     assert np.isnan(model.success(grey_clip([9, 0]), "stack", progress))
 
 

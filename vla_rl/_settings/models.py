@@ -133,7 +133,7 @@ class VLACSettings(VLMSettings):
 class DopamineSettings(VLMSettings):
     """`model=dopamine`: Robo-Dopamine, which compares two states that several cameras see."""
 
-    vlm: str = setting("tanhuajie2001/Robo-Dopamine-GRM-3B", _VLM)
+    vlm: str = setting("tanhuajie2001/Robo-Dopamine-GRM-2.0-8B-Preview", _VLM)
     max_frames: int = setting(32, "three queries for each when fused, otherwise one", low=2, high=MAX_FRAMES)
     views: int = setting(3, "cameras: front, left wrist, right wrist", low=1, high=3)
     mode: str = setting(
@@ -148,7 +148,9 @@ class DopamineSettings(VLMSettings):
     )
     temperature: float = setting(0.0, "the authors sample at 0.1", high=100)
     max_tokens: int = setting(32, "in an answer", low=1, high=_MAX_TOKENS)
-    template: PathLike | None = setting(None, f"{_TEMPLATE}; the released checkpoints were tuned on the authors' own")
+    template: PathLike | None = setting(
+        None, f"{_TEMPLATE}; for released weights, their authors' examples/inference.py"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -14,6 +14,7 @@ from PIL import Image, ImageOps
 
 from vla_rl._settings.fields import PathLike
 from vla_rl._settings.models import DopamineSettings
+from vla_rl._support.console import say
 from vla_rl._support.errors import Unusable, UserError
 from vla_rl.progress._vlm.model import Numbers, VLMModel, score_steps, success_score
 from vla_rl.progress._vlm.prompts import escape_tags, fill, read_template
@@ -24,6 +25,8 @@ _MIN_PIXELS = 12_544  # in an image, as the released checkpoints are run
 _MAX_PIXELS = 76_800
 _VIEWS_OF_A_STATE = 3
 _SUCCESS_PROGRESS = 0.95
+_RELEASED_WEIGHTS = re.compile(r"dopamine.grm", re.IGNORECASE)
+_FIRST_RELEASE = re.compile(r"dopamine.grm.[38]b", re.IGNORECASE)
 _SCORE = re.compile(r"<score>\s*([-+]?\d+(?:\.\d+)?(?= ?%)|0) ?%?\s*</score>")
 
 
@@ -35,6 +38,7 @@ class Dopamine(VLMModel, DopamineSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._template = read_template(self.template, "dopamine", images=2 + 2 * _VIEWS_OF_A_STATE, slots=["task"])
+        self._warn_about_released_weights()
         # The scored episode's own last frame is never the goal: every failure would reach it.
         self._goal_image = None if self.goal is None else _read_image(self.goal)
         self.shots = 1 if self.goal is None else 0
@@ -62,6 +66,17 @@ class Dopamine(VLMModel, DopamineSettings):
     def success(self, clip: Clip, instruction: str, progress: np.ndarray) -> float:
         """Return more than 0.5 for a final progress of 0.95 or more."""
         return success_score(progress[-1], low=0, threshold=_SUCCESS_PROGRESS)
+
+    def _warn_about_released_weights(self) -> None:
+        if _FIRST_RELEASE.search(self.vlm):
+            say(
+                f"Warning: the authors of {self.vlm} found faults in its training data, and advise {DopamineSettings.vlm}."
+            )
+        if _RELEASED_WEIGHTS.search(self.vlm) and self.template is None:
+            say(
+                f"Warning: {self.vlm} was tuned on its authors' prompt, and gets a shorter one. Download "
+                "examples/inference.py from github.com/FlagOpen/Robo-Dopamine, and give it as model.template."
+            )
 
     # Each of the four estimates is [T - 1], for the frames after the first.
 

@@ -36,8 +36,27 @@ class GVL(VLMModel, GVLSettings):
             self.concurrency = self.batch_size  # only several clips can fill a batch
 
     def progress(self, clip: Clip, instruction: str) -> np.ndarray:
-        """Return [T]: the VLM's percentages as shares, in true order, with NaN for a frame that got none."""
+        """Return [T]: the VLM's percentages as shares, in true order, with NaN for a frame that got none.
+
+        If no answer comes at all, the VLM is asked once more, with the frames in another order.
+        """
         rng = np.random.default_rng(clip.seed)
+        values, answer = self._ask_shuffled(clip, instruction, rng)
+        if answer.rejected or not answer.text.strip():  # every frame rests on this one answer
+            values, answer = self._ask_shuffled(clip, instruction, rng)
+        if np.isnan(values[1:]).all():
+            raise Unusable(f"The VLM gave no usable percentage for any of {len(clip) - 1} frames: {answer.describe()}")
+        return values
+
+    def success(self, clip: Clip, instruction: str, progress: np.ndarray) -> float:
+        """Return more than 0.5 for a VOC of 0.5 or more. The anchor is left out, since the VLM was told its value."""
+        times = 1 + np.flatnonzero(np.isfinite(progress[1:]))
+        if len(np.unique(progress[times])) < 2:
+            return math.nan
+        return success_score(spearmanr(times, progress[times]).statistic, low=-1, threshold=_SUCCESS_VOC)
+
+    def _ask_shuffled(self, clip: Clip, instruction: str, rng: np.random.Generator) -> tuple[np.ndarray, Answer]:
+        """The progress [T] from one query in a new order, and the answer that it was read from."""
         order = 1 + rng.permutation(len(clip) - 1)
         first = 1 + sum(len(example.clip) for example in self._examples(clip))  # numbers run on from the examples'
         numbers = range(first, first + len(order))
@@ -50,20 +69,9 @@ class GVL(VLMModel, GVLSettings):
         percentages = parse(answer.text, numbers, answer.truncated)
         failures = Counter(f"frames_{cause}" for cause in percentages.failures.values())
         self._count(unparsed=1 if failures else 0, **failures)
-        if np.isnan(percentages.values).all():
-            raise Unusable(
-                f"The VLM gave no usable percentage for frames {first} to {numbers.stop - 1}: {answer.describe()}"
-            )
         values = np.zeros(len(clip))
         values[order] = percentages.values / 100
-        return values
-
-    def success(self, clip: Clip, instruction: str, progress: np.ndarray) -> float:
-        """Return more than 0.5 for a VOC of 0.5 or more. The anchor is left out, since the VLM was told its value."""
-        times = 1 + np.flatnonzero(np.isfinite(progress[1:]))
-        if len(np.unique(progress[times])) < 2:
-            return math.nan
-        return success_score(spearmanr(times, progress[times]).statistic, low=-1, threshold=_SUCCESS_VOC)
+        return values, answer
 
     def _decoding(self, frames: int) -> Decoding:
         max_tokens = self.max_tokens

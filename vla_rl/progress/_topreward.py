@@ -54,13 +54,18 @@ class TOPReward(VLMModel, TOPRewardSettings):
         return normalise(log_probs, self.min_span)
 
     def success(self, clip: Clip, instruction: str, progress: np.ndarray) -> float:
-        """Return the geometric mean of the probability of True over the last three prefixes."""
+        """Return the geometric mean of the probability of True over the last three prefixes.
+
+        A prefix without a value is left out, but the whole clip must have one.
+        """
         latest = self._latest.scored
         if latest is not None and latest.clip is clip and latest.instruction == instruction:
             log_probs = latest.log_probs[-_SUCCESS_PREFIXES:]
         else:
             log_probs = self._log_probs(clip, instruction, range(len(clip))[-_SUCCESS_PREFIXES:]).values
-        return float(np.exp(np.mean(log_probs)))
+        if np.isnan(log_probs[-1]):
+            return math.nan
+        return float(np.exp(np.nanmean(log_probs)))
 
     def _log_probs(self, clip: Clip, instruction: str, last_frames: range) -> Numbers:
         in_process = self.endpoint is None

@@ -1,5 +1,6 @@
 """Prompts of text and images, made from templates."""
 
+import ast
 import re
 from collections.abc import Sequence
 from importlib.resources import files
@@ -49,7 +50,8 @@ def builtin_template(name: str) -> str:
 def read_template(path: PathLike | None, default: str, images: int, slots: Sequence[str]) -> str:
     """Return the user's template exactly as it is written, or the built-in one named `default` if there is no path.
 
-    The user's must have `images` of <image>, and each of the `slots`.
+    The user's must have `images` of <image>, and each of the `slots`. From a Python file, which is never run, it is
+    the one string constant that has every slot.
     """
     if path is None:
         return builtin_template(default)
@@ -57,13 +59,31 @@ def read_template(path: PathLike | None, default: str, images: int, slots: Seque
         text = Path(path).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, ValueError, RuntimeError) as error:
         raise UserError(f"The template {path} cannot be read ({error}). Give a UTF-8 text file.") from None
+    marks = [f"{{{slot}}}" for slot in slots]
+    if Path(path).suffix == ".py":
+        text = _template_in_python(path, text, marks)
     if text.count("<image>") != images:
         raise UserError(f"The template {path} needs {images} of <image>, but has {text.count('<image>')}.")
-    marks = [f"{{{slot}}}" for slot in slots]
     absent = [mark for mark in marks if mark not in text]
     if absent:
         raise UserError(f"The template {path} lacks {' and '.join(absent)}.")
     return text
+
+
+def _template_in_python(path: PathLike, source: str, marks: list[str]) -> str:
+    try:
+        module = ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise UserError(f"The template {path} is not Python ({error}). Give the raw file, or a text file.") from None
+    assigned = [statement.value for statement in module.body if isinstance(statement, ast.Assign)]
+    strings = [node.value for node in assigned if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+    templates = [text for text in strings if all(mark in text for mark in marks)]
+    if len(templates) != 1:
+        raise UserError(
+            f"The template {path} has {len(templates)} string constants with {' and '.join(marks)}, and needs one. "
+            "Put the prompt in a text file."
+        )
+    return templates[0]
 
 
 def _join_texts(parts: Prompt) -> Prompt:

@@ -60,6 +60,10 @@ def test_the_critic_follows_the_instruction_and_streams_its_data(progress, film,
     there, back = critic.pair_scores(clip, np.array([[0, 4], [4, 0]]), "push the block right")
     assert there == pytest.approx(right[4]) and there + back <= 0
 
+    card = (fitted["out"] / "checkpoint/README.md").read_text()
+    assert "base_model: microsoft/resnet-18" in card and "push the block left" in card
+    assert fitted["device"]["precision"] == "float32"
+
     file = fitted["out"] / "checkpoint/progress.safetensors"
     with pytest.raises(UserError, match="holds no policy"):
         checkpoint.load_policy(file)

@@ -135,7 +135,24 @@ def test_threads_share_batches_and_failures(qwen, monkeypatch):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(backend.model, "generate", exhausted)
-    assert all("Lower model.batch_size" in str(asked.exception()) for asked in ask_together())
+    assert all("out of memory on a single prompt" in str(asked.exception()) for asked in ask_together())
+
+
+def test_a_batch_that_does_not_fit_is_halved(qwen, monkeypatch, capsys):
+    model = GVL(vlm=qwen, device="cpu")
+    queries = [Query(["a " * n], Decoding(2)) for n in range(1, 9)]
+    expected = generate(model, queries)
+    run, sizes = model._backend.model.generate, []
+
+    def small_card(**inputs):
+        sizes.append(len(inputs["input_ids"]))
+        if sizes[-1] > 2:
+            raise torch.OutOfMemoryError
+        return run(**inputs)
+
+    monkeypatch.setattr(model._backend.model, "generate", small_card)
+    assert generate(model, queries) == expected and sizes == [4, 2, 2, 2, 2]
+    assert "model.batch_size=2" in capsys.readouterr().err
 
 
 def test_a_reasoning_vlm_in_process_gets_more_tokens(qwen, tmp_path, grey_clip, answer_cache, monkeypatch):

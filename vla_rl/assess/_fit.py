@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from vla_rl._nn.devices import describe_placement, placement_in_words
 from vla_rl._output.report import Report
 from vla_rl._output.runs import CONFIG, check_unused, write_result
 from vla_rl._output.tracking import Tracker
@@ -84,11 +85,14 @@ def fit(
             device=device,
         )
         model.trained_on = conventions.scene if conventions else {}
+        placement = describe_placement(model.network)
+        assert placement
+        say(f"Fitting on {placement_in_words(placement)}.")
         metrics = _train(model, dataset, steps, rng, out)
 
     used = dataset.usable()
     failures = len(used) - len(dataset.successes())
-    result = {"episodes": len(used), "failures": failures, "steps": steps, "cameras": dataset.cameras}
+    result: dict[str, Any] = {"episodes": len(used), "failures": failures, "steps": steps, "cameras": dataset.cameras}
     report = Report("Fitting a progress model")
     report.table(list(result), [list(result.values())])
     report.curves(metrics, {"Loss": ["loss"]}, x="step")
@@ -98,7 +102,10 @@ def fit(
         say(f"Warning: {problem}")
     say(f"Fitted on {len(used)} of {len(dataset.reader.recordings)} episodes, into {out / 'checkpoint'}.")
     problems = [{"name": name, "problem": problem} for name, problem in dataset.problems.items()]
-    return write_result(out, "progress fit", {**result, "loss": metrics[-1]["loss"], "problems": problems})
+    result["loss"] = metrics[-1]["loss"]
+    result["problems"] = problems
+    result["device"] = describe_placement(model.network)
+    return write_result(out, "progress fit", result)
 
 
 class _Dataset:
@@ -186,6 +193,8 @@ def _train(
                     if len(losses) % _LOG_EVERY == 0 or len(losses) in (1, steps):
                         tracker.log({"loss": float(np.mean(losses[-_LOG_EVERY:]))}, len(losses))
                 pool = []
+        except torch.OutOfMemoryError:
+            raise UserError("Fitting ran out of GPU memory. Lower image_size, or give fewer cameras.") from None
         finally:
             if losses:
                 model.save(out / "checkpoint")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from vla_rl._nn.devices import check_large_model, resolve_device, weights_must_fit
 from vla_rl._support.errors import UserError
 from vla_rl.progress._sampling import resampled_frames
 
@@ -19,12 +20,14 @@ _IMAGENET_STD = [0.229, 0.224, 0.225]
 class Encoder:
     """A pretrained encoder. Frames are stretched to a square of `size`; None takes the size that it was trained at."""
 
-    def __init__(self, name: str, size: int | None, device: torch.device) -> None:
+    def __init__(self, name: str, size: int | None, device: str) -> None:
         self.name = name
-        self._device = device
+        self._device = resolve_device(device)
         model = _load(name)
         model = getattr(model, "vision_model", model)  # of CLIP, only the image half
-        self._model = model.eval().requires_grad_(False).to(device)
+        check_large_model(device, sum(weight.numel() for weight in model.parameters()), name)
+        with weights_must_fit(name):
+            self._model = model.eval().requires_grad_(False).to(self._device)
         self._arguments = inspect.signature(self._model.forward).parameters
         if "pixel_values" not in self._arguments and "pixel_values_videos" not in self._arguments:
             raise UserError(f"{name} reads no images. Give an image or video encoder, such as facebook/dinov2-small.")
@@ -37,8 +40,8 @@ class Encoder:
         self.clip_frames: int | None = getattr(config, "frames_per_clip", None) or getattr(config, "num_frames", None)
 
         preprocessing = _preprocessing(name)
-        self._mean = torch.tensor(preprocessing.get("image_mean", _IMAGENET_MEAN), device=device).view(-1, 1, 1)
-        self._std = torch.tensor(preprocessing.get("image_std", _IMAGENET_STD), device=device).view(-1, 1, 1)
+        self._mean = torch.tensor(preprocessing.get("image_mean", _IMAGENET_MEAN), device=self._device).view(-1, 1, 1)
+        self._std = torch.tensor(preprocessing.get("image_std", _IMAGENET_STD), device=self._device).view(-1, 1, 1)
         self.size: int = size or _native_size(config, preprocessing)
 
     @torch.no_grad()

@@ -6,7 +6,6 @@ import numpy as np
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import cdist
 
-from vla_rl._nn.devices import resolve_device
 from vla_rl._settings.fields import checked
 from vla_rl._settings.models import LatentDistanceSettings
 from vla_rl._support.errors import Unusable
@@ -44,7 +43,7 @@ class LatentDistance(BaseProgressModel):
         shots: int = LatentDistanceSettings.shots,
         device: str = LatentDistanceSettings.device,
     ) -> None:
-        self._encoder = Encoder(encoder, image_size, resolve_device(device))
+        self._encoder = Encoder(encoder, image_size, device)
         self.image_size = self._encoder.size
         self.shots = shots
         self._example_cache: dict[bytes, np.ndarray] = {}

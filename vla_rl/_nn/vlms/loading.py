@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from vla_rl._nn.devices import resolve_device
+from vla_rl._nn.devices import check_large_model, resolve_device, weights_must_fit
 from vla_rl._nn.vlms import Prompt, internvl, internvl_inputs
 from vla_rl._support.errors import UserError
 
@@ -20,15 +20,13 @@ _LOADING_FAULTS = {"missing_keys": "missing", "unexpected_keys": "extra", "misma
 def load_vlm(name: str, device: str | torch.device = "cpu", dtype: torch.dtype | None = None) -> tuple[Any, Any]:
     """Return the model and processor of a hub id or folder. Only safetensors are read, and none of its code runs.
 
-    Without a `dtype`, it is bfloat16 on a GPU that has it, and otherwise float32.
+    Without a `dtype`, it is float32 on the CPU and on a CUDA card that lacks bfloat16, and otherwise bfloat16.
     """
     import transformers  # slow
 
     transformers.logging.disable_progress_bar()
-    device = resolve_device(device)
-    if dtype is None:
-        has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported()
-        dtype = torch.bfloat16 if has_bfloat16 else torch.float32
+    target = resolve_device(device)
+    dtype = dtype or _default_dtype(target)
     if name.startswith("~"):
         name = str(Path(name).expanduser())
     try:
@@ -36,7 +34,6 @@ def load_vlm(name: str, device: str | torch.device = "cpu", dtype: torch.dtype |
         load = internvl.load if config.get("model_type") == "internvl_chat" else _load_native
         with torch.random.fork_rng([]):
             model, processor = load(name, dtype)
-        return model.to(device).eval(), processor
     except UserError:
         raise
     except Exception as error:  # transformers, the hub, safetensors and tokenizers share no narrower class
@@ -44,6 +41,9 @@ def load_vlm(name: str, device: str | torch.device = "cpu", dtype: torch.dtype |
             f"The VLM {name} cannot be loaded ({textwrap.shorten(str(error), 240)}). "
             "Check the name and the network, or give a folder."
         ) from error
+    check_large_model(device, model.num_parameters(), name)
+    with weights_must_fit(name):
+        return model.to(target).eval(), processor
 
 
 def encode(
@@ -85,6 +85,12 @@ def to_model(inputs: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
         name: tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
         for name, tensor in inputs.items()
     }
+
+
+def _default_dtype(device: torch.device) -> torch.dtype:
+    if device.type == "cpu" or (device.type == "cuda" and not torch.cuda.is_bf16_supported()):
+        return torch.float32
+    return torch.bfloat16
 
 
 def _control_tokens(tokenizer: Any) -> re.Pattern[str]:

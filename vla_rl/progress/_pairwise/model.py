@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from vla_rl._nn import storage
 from vla_rl._nn.devices import resolve_device
+from vla_rl._nn.model_card import write_card
 from vla_rl._nn.text import DEFAULT_ENCODER
 from vla_rl._settings.models import PairwiseSettings
 from vla_rl._support.errors import UserError
@@ -25,6 +26,7 @@ from vla_rl.types import Clip
 FORMAT = 1
 FILE = "progress.safetensors"
 _MADE_BY = "`vla-rl progress fit`"
+_CARD_INSTRUCTIONS = 20
 _SAME_MOMENT = 0.001  # a frame that differs from another in a smaller share of its pixels shows the same moment
 
 
@@ -60,15 +62,14 @@ class PairwiseCritic(BaseProgressModel):
             "vlm": vlm,
             "few_shot": few_shot,
         }
-        target = resolve_device(device)
         self.reader: GridReader | VLMReader
         if vlm:
-            self.reader = VLMReader(vlm, target)
+            self.reader = VLMReader(vlm, device)
         else:
-            frozen = Encoder(str(encoder), image_size, target)
+            frozen = Encoder(str(encoder), image_size, device)
             self.reader = GridReader(frozen, len(cameras), instructions, DEFAULT_ENCODER, _text_vectors)
         self.head = PairHead(few_shot)
-        self.network = nn.ModuleDict({"reader": self.reader, "head": self.head}).to(target).eval()
+        self.network = nn.ModuleDict({"reader": self.reader, "head": self.head}).to(resolve_device(device)).eval()
 
     @classmethod
     def load(cls, source: str | os.PathLike, device: str = PairwiseSettings.device) -> "PairwiseCritic":
@@ -86,9 +87,24 @@ class PairwiseCritic(BaseProgressModel):
         return model
 
     def save(self, folder: Path) -> None:
-        """Write what was learned into `folder`. The pretrained encoder or VLM is named, and not copied."""
+        """Write what was learned and a model card into `folder`. The pretrained model is named, and not copied."""
         header = {"format": FORMAT, "progress": "pairwise", "config": self._config, "trained_on": self.trained_on}
         storage.write(folder / FILE, header, self._learned_tensors())
+        base = self._config["vlm"] or self._config["encoder"]
+        facts = {
+            "Instructions": self._config["instructions"][:_CARD_INSTRUCTIONS],
+            "Cameras": self.cameras,
+            "Frames": f"{self.image_size} x {self.image_size} pixels",
+            "Pretrained model": base,
+        }
+        write_card(
+            folder,
+            "A pairwise progress model",
+            "It judges from video how far a robot has come with the tasks that it was fitted on.",
+            facts,
+            "vla-rl progress score model=OWNER/NAME data=VIDEO",
+            base_model=None if os.path.isabs(base) else base,
+        )
 
     @torch.no_grad()
     def progress(self, clip: Clip, instruction: str) -> np.ndarray:

@@ -22,7 +22,7 @@ class VLMReader(nn.Module):
     frames_per_pass = 8  # when scoring
     learning_rate = 2e-4
 
-    def __init__(self, name: str, device: torch.device) -> None:
+    def __init__(self, name: str, device: str) -> None:
         require("peft", "vlm")
         from peft import LoraConfig, inject_adapter_in_model
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from vla_rl._nn.vlms.loading import encode, load_vlm, to_model
+from vla_rl._support.console import say
 from vla_rl._support.errors import UserError
 from vla_rl.progress._cancellation import check_cancelled
 from vla_rl.progress._vlm.queries import Answer, AnswerCallback, Query
@@ -115,10 +116,24 @@ class LocalVLM:
                     logits_processor=[sampler],
                 )
         except torch.OutOfMemoryError:
-            raise UserError("The VLM ran out of memory. Lower model.batch_size, or use fewer frames.") from None
+            output = None  # it is tried again outside this block, whose traceback holds the failed pass's tensors
+        if output is None:
+            yield from self._generate_in_halves(queries)
+            return
         for row, ids in enumerate(output[:, width:].tolist()):
             prompt = inputs["input_ids"][row][inputs["attention_mask"][row] == 1].tolist()
             yield self._decode(prompt, ids, sampler.alternatives[row]).without_reasoning()
+
+    def _generate_in_halves(self, queries: list[Query]) -> Iterator[Answer]:
+        if len(queries) == 1:
+            raise UserError(
+                "The VLM ran out of memory on a single prompt. Use fewer or smaller frames, or a smaller model.vlm."
+            )
+        half = len(queries) // 2
+        self._batch_size = min(self._batch_size, half)
+        say(f"Warning: the VLM ran out of memory. It goes on with model.batch_size={self._batch_size}.")
+        for first in range(0, len(queries), half):
+            yield from self._generate(queries[first : first + half])
 
     def _decode(self, prompt: list[int], ids: list[int], alternatives: list[list[tuple[int, float]]]) -> Answer:
         """`ids` are one row's new tokens, with padding after the token that stops it."""

@@ -164,3 +164,15 @@ def test_an_answer_of_the_wrong_shape_stops_the_run(blocks, tmp_path):
 
     with pytest.raises(UserError, match=r"shape \[1\] for 25 frames"):
         assess.score(Short(), blocks, tmp_path / "out")
+
+
+@pytest.mark.parametrize("command", ["score", "curate", "bench", "audit"])
+def test_frames_are_turned_upright(progress, block_finder, film, tmp_path, command):
+    mirrored = film(tmp_path / "mirrored.mp4", np.linspace(1, 0, 13))
+    words = [f"data={mirrored}", block_finder, "instruction=push right", "orientation=mirrored"]
+    result = progress(command, *words)
+    if command == "audit":
+        assert result["checks"]["voc"]["value"] > 0.99
+    else:
+        scored = next(iter(result["models"].values())) if command == "bench" else result
+        assert scored["episodes"][0]["progress"] == pytest.approx(np.linspace(0, 1, 13), abs=0.02)

@@ -103,3 +103,13 @@ def test_a_vlm_is_fitted_through_lora_alone(progress, blocks, tmp_path):
     assert len(stored) == 8 and all(value.any() for value in stored.values())
     scored = progress("score", f"data={blocks / 'b.mp4'}", "instruction=push <image> right", f"model={fitted['out']}")
     assert scored["episodes"][0]["voc"] > 0.3
+
+
+def test_turned_videos_give_the_same_model_as_upright_ones(progress, film, tmp_path):
+    def weights(video, *words):
+        out = progress("fit", f"data={video}", "instruction=go", "steps=2", "image_size=32", *words)["out"]
+        return PairwiseCritic.load(out).head.level.weight
+
+    upright = film(tmp_path / "upright.mp4", [0, 0.5, 1], row=8)
+    rotated = film(tmp_path / "rotated.mp4", [1, 0.5, 0], row=40)
+    assert weights(upright).equal(weights(rotated, "orientation=rotated"))

@@ -6,6 +6,7 @@ from typing import Any
 
 from vla_rl._settings.fields import MAX_SEED, PathLike, Settings, setting
 from vla_rl._settings.models import MAX_FRAMES
+from vla_rl._settings.sft import ORIENTATIONS
 from vla_rl._support.errors import UserError, check_number
 
 DEFAULT_ENCODER = "microsoft/resnet-18"
@@ -24,6 +25,9 @@ class DataSettings(Settings):
     )
     instruction: str | None = setting(None, "the task, in words; null: the data's own")
     cameras: Sequence[str] | None = setting(None, "cameras to read; null: the model's own, or the main one")
+    orientation: str | None = setting(
+        None, "how the stored frames look: upright, mirrored, upside_down or rotated", choices=ORIENTATIONS
+    )
     seed: int = setting(0, "of every random choice", high=MAX_SEED)
 
     def __post_init__(self) -> None:
@@ -122,5 +126,7 @@ class AuditSettings(DataSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.data and (self.instruction or self.cameras):
-            raise UserError("instruction and cameras describe data=. Give that as well, or leave them out.")
+        if not self.data and (self.instruction or self.cameras or self.orientation):
+            raise UserError(
+                "instruction, cameras and orientation describe data=. Give that as well, or leave them out."
+            )

@@ -44,6 +44,7 @@ def audit(
     frames: int | None = AuditSettings.frames,
     instruction: str | None = AuditSettings.instruction,
     cameras: Sequence[str] | None = AuditSettings.cameras,
+    orientation: str | None = AuditSettings.orientation,
     examples: PathLike | None = AuditSettings.examples,
     seed: int = AuditSettings.seed,
 ) -> dict[str, Any]:
@@ -60,7 +61,7 @@ def audit(
     problems: list[dict[str, str]] = []
     sources = []
     if data:
-        reader = ClipReader(data, instruction, cameras, examples, seed)
+        reader = ClipReader(data, instruction, cameras, examples, seed, orientation)
         sources.append(recorded_trials(reader, judge, _RECORDINGS_PER_EPISODE * episodes, frames, problems))
     if make_env:
         example_reader = ClipReader(examples) if examples else None

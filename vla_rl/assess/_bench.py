@@ -74,6 +74,7 @@ def bench(
     price: Sequence[float] | None = ProgressBenchSettings.price,
     instruction: str | None = ProgressBenchSettings.instruction,
     cameras: Sequence[str] | None = ProgressBenchSettings.cameras,
+    orientation: str | None = ProgressBenchSettings.orientation,
     examples: PathLike | None = ProgressBenchSettings.examples,
     seed: int = ProgressBenchSettings.seed,
 ) -> dict[str, Any]:
@@ -83,7 +84,7 @@ def bench(
     """
     out = Path(out)
     check_unused(out, CONFIG)
-    reader = ClipReader(data, instruction, cameras, examples, seed, main_only=not cameras)
+    reader = ClipReader(data, instruction, cameras, examples, seed, orientation, main_only=not cameras)
     episodes = min(episodes, len(reader.recordings))
     outcomes = {recording.success for recording in reader.recordings[:episodes]}
     protocol = _Protocol(reader, episodes, frames, sampling, has_both_outcomes=True in outcomes and False in outcomes)
@@ -232,7 +233,7 @@ def _report(results: dict[str, ModelResult], verdict: str, reader: ClipReader) -
         scored = {name: entry for name, entry in zip(results, entries, strict=True) if entry["progress"]}
         if scored:
             frames = next(iter(scored.values()))["frames"]
-            pixels = recording.frames(recording.cameras[0], frames, _IMAGE_SIZE)
+            pixels = reader.read_cameras(recording, recording.cameras[:1], frames, _IMAGE_SIZE).frames
             curves = {name: np.array(entry["progress"], float) for name, entry in scored.items()}
             report.clip(pixels, curves, f"{recording.name}: {reader.instruction(recording)}")
 

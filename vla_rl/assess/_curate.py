@@ -41,6 +41,7 @@ def curate(
     sharpness: float = CurateSettings.sharpness,
     instruction: str | None = CurateSettings.instruction,
     cameras: Sequence[str] | None = CurateSettings.cameras,
+    orientation: str | None = CurateSettings.orientation,
     examples: PathLike | None = CurateSettings.examples,
     frames: int | None = CurateSettings.frames,
     videos: int = CurateSettings.videos,
@@ -54,7 +55,7 @@ def curate(
     out = Path(out)
     judge = Judge(model)
     check_unused(out, CONFIG)
-    reader = ClipReader(data, instruction, cameras, examples, seed)
+    reader = ClipReader(data, instruction, cameras, examples, seed, orientation)
     report = Report("Curation")
     choices = _choose(score_episodes(judge, reader, frames, videos, report), keep)
     stored = [_curation_entry(choice, sharpness) for choice in choices]

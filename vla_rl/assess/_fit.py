@@ -52,6 +52,7 @@ def fit(
     *,
     instruction: str | None = FitSettings.instruction,
     cameras: Sequence[str] | None = FitSettings.cameras,
+    orientation: str | None = FitSettings.orientation,
     labels: str = FitSettings.labels,
     encoder: str = FitSettings.encoder,
     image_size: int | None = FitSettings.image_size,
@@ -66,7 +67,7 @@ def fit(
     """
     out = Path(out)
     check_unused(out, CONFIG)
-    dataset = _Dataset(ClipReader(data, instruction, cameras, seed=seed), labels)
+    dataset = _Dataset(ClipReader(data, instruction, cameras, seed=seed, orientation=orientation), labels)
     clips = dataset.clips_per_episode * len(dataset.recordings)
     steps = steps or max(int(clips * _STEPS_PER_CLIP), _MIN_STEPS)
     largest_size = _MAX_VLM_IMAGE_SIZE if vlm else _MAX_IMAGE_SIZE

@@ -53,6 +53,7 @@ def score(
     *,
     instruction: str | None = ScoreSettings.instruction,
     cameras: Sequence[str] | None = ScoreSettings.cameras,
+    orientation: str | None = ScoreSettings.orientation,
     examples: PathLike | None = ScoreSettings.examples,
     frames: int | None = ScoreSettings.frames,
     videos: int = ScoreSettings.videos,
@@ -65,7 +66,7 @@ def score(
     out = Path(out)
     judge = Judge(model)
     check_unused(out, CONFIG)
-    reader = ClipReader(data, instruction, cameras, examples, seed)
+    reader = ClipReader(data, instruction, cameras, examples, seed, orientation)
     report = Report("Progress")
     scores = score_episodes(judge, reader, frames, videos, report)
 

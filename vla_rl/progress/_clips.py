@@ -10,6 +10,7 @@ import numpy as np
 from vla_rl._settings.fields import PathLike
 from vla_rl._support.errors import Unusable
 from vla_rl.data import Recording, read_episodes
+from vla_rl.data._layout import FLIPS  # TRANSITIONAL
 from vla_rl.progress._judge import Judge
 from vla_rl.progress._sampling import even_frames
 from vla_rl.types import Clip, Example
@@ -19,7 +20,8 @@ class ClipReader:
     """Reads clips and example episodes from the recordings in `data`.
 
     `instruction` replaces the recordings' own, and `cameras` the model's choice. With `main_only`, a clip has one
-    camera. Examples come from `examples`, or else from `data`.
+    camera. Examples come from `examples`, or else from `data`. `orientation` says how the stored frames look, and clips
+    are turned upright. It does not apply to those `examples` that record their own conventions.
     """
 
     def __init__(
@@ -29,6 +31,7 @@ class ClipReader:
         cameras: Sequence[str] | str | None = None,
         examples: PathLike | None = None,
         seed: int = 0,
+        orientation: str | None = None,
         main_only: bool = False,
     ) -> None:
         if isinstance(cameras, str):
@@ -38,6 +41,7 @@ class ClipReader:
         self.seed = seed
         self._instruction = " ".join((instruction or "").split())
         self._given_examples = read_episodes(examples) if examples else None
+        self._flips = FLIPS[orientation or "upright"]
         self._main_only = main_only
 
     def instruction(self, recording: Recording) -> str:
@@ -56,6 +60,8 @@ class ClipReader:
         if not cameras:
             raise Unusable(f"{recording.name} has no camera.")
         views = {camera: recording.frames(camera, frames, size) for camera in cameras}
+        if self._flips and not self._is_upright_example(recording):
+            views = {camera: np.flip(pixels, self._flips).copy() for camera, pixels in views.items()}
         return Clip(views, truth=_true_progress(recording, frames))
 
     def read(self, recording: Recording, frames: np.ndarray, judge: Judge, default_size: int | None = None) -> Clip:
@@ -100,6 +106,9 @@ class ClipReader:
             if len(found) == judge.shots:
                 break
         return tuple(found)
+
+    def _is_upright_example(self, recording: Recording) -> bool:
+        return recording.conventions is not None and recording in (self._given_examples or ())
 
     def _candidates(self, instruction: str, judge: Judge) -> list[Recording]:
         # Examples that the user gave for a single task need not be worded as the episodes are.

@@ -69,9 +69,7 @@ class Dopamine(VLMModel, DopamineSettings):
 
     def _warn_about_released_weights(self) -> None:
         if _FIRST_RELEASE.search(self.vlm):
-            say(
-                f"Warning: the authors of {self.vlm} found faults in its training data, and advise {DopamineSettings.vlm}."
-            )
+            say(f"Warning: {self.vlm} had faulty training data. Its authors advise {DopamineSettings.vlm}.")
         if _RELEASED_WEIGHTS.search(self.vlm) and self.template is None:
             say(
                 f"Warning: {self.vlm} was tuned on its authors' prompt, and gets a shorter one. Download "

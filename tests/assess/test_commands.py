@@ -1,6 +1,7 @@
 """score, bench and curate, with models whose right answers are known."""
 
 import json
+import re
 import threading
 import time
 
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from vla_rl import UserError, assess
 from vla_rl.assess._bench import sample_frames
 from vla_rl.cli import _config, main
+from vla_rl.progress import FrameCounter
 
 
 def test_bad_episodes_are_listed_and_the_rest_scored(progress, block_finder, blocks, film):
@@ -95,6 +97,18 @@ def test_the_bench_counts_cost_and_keeps_concurrency_bounded(blocks, tmp_path):
     assert model.peak <= 2 and result["episodes"][0]["progress"][1] is None
 
 
+def test_the_bench_says_how_many_episodes_a_score_rests_on_and_keeps_each_models_colour(blocks, tmp_path, capsys):
+    class Patchy:
+        def progress(self, clip, instruction):
+            return np.linspace(0, 1, len(clip)) if clip.seed in (0, 4) else np.full(len(clip), np.nan)
+
+    assess.bench({"patchy": Patchy(), "counter": FrameCounter()}, blocks, tmp_path / "out", seed=0, frames=3)
+    report = (tmp_path / "out/report.html").read_text()
+    assert "Success accuracy 0.50 (0.00 to 1.00) on 2 of 5" in capsys.readouterr().err and " on 2 of 5" in report
+    colours = re.findall(r"color:(#\w+)\">counter<", report)
+    assert len(colours) == 5 and len(set(colours)) == 1
+
+
 @given(st.integers(2, 400), st.integers(2, 40), st.sampled_from(["random", "even"]), st.integers(0, 99))
 def test_sampled_frames_are_distinct_and_start_at_the_anchor(length, count, sampling, seed):
     frames = sample_frames(length, count, sampling, seed)
@@ -110,6 +124,8 @@ def test_curation_drops_failures_and_discounts_setbacks(progress, block_finder, 
     assert stored["a.mp4"]["weights"] == pytest.approx([np.exp(5 / 24)] * 25, abs=1e-3)
     weights = np.array(stored["c.mp4"]["weights"])
     assert weights[15:25].max() < 1 < weights[:15].min() and stored["d.mp4"]["weights"] is None
+    report = (result["out"] / "report.html").read_text()
+    assert "Kept. a.mp4" in report and "Dropped. d.mp4" in report and report.count('class="clip"') == 5
     assert progress("curate", f"data={blocks}", block_finder, "keep=0.4")["kept"] == 2
 
 

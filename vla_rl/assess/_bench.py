@@ -105,7 +105,7 @@ def bench(
         verdict += f" Could not be run: {', '.join(failed)}."
     for name, result in results.items():
         measured = [key for key in _METRICS if result[key]["episodes"]]
-        figures = [f"{_METRICS[key]} {describe_estimate(result[key])}" for key in measured]
+        figures = [f"{_METRICS[key]} {_with_count(result, key)}" for key in measured]
         say(f"{name}: {', '.join(figures) or 'nothing was scored'}")
     say(verdict)
     _report(results, verdict, reader).write(out)
@@ -234,7 +234,8 @@ def _report(results: dict[str, ModelResult], verdict: str, reader: ClipReader) -
         if scored:
             frames = next(iter(scored.values()))["frames"]
             pixels = reader.read_cameras(recording, recording.cameras[:1], frames, _IMAGE_SIZE).frames
-            curves = {name: np.array(entry["progress"], float) for name, entry in scored.items()}
+            curves = {name: np.full(len(frames), np.nan) for name in results}  # every model, so each keeps its colour
+            curves.update({name: np.array(entry["progress"], float) for name, entry in scored.items()})
             report.clip(pixels, curves, f"{recording.name}: {reader.instruction(recording)}")
 
     problems = []
@@ -246,9 +247,17 @@ def _report(results: dict[str, ModelResult], verdict: str, reader: ClipReader) -
     return report
 
 
+def _with_count(result: ModelResult, key: str) -> str:
+    """An episode without a value is left out, so a score may rest on few."""
+    estimate = result[key]
+    if not estimate["episodes"]:
+        return describe_estimate(estimate)
+    return f"{describe_estimate(estimate)} on {estimate['episodes']} of {len(result['episodes'])}"
+
+
 def _table_row(name: str, result: ModelResult) -> list[str]:
     cost = result["cost"]
     tokens = cost.get("prompt_tokens", 0) + cost.get("completion_tokens", 0)
-    estimates = [describe_estimate(result[key]) for key in _METRICS]
+    estimates = [_with_count(result, key) for key in _METRICS]
     counts = [result["undefined_voc"], result["parse_failure_rate"], round(cost["seconds"]), tokens, cost["money"]]
     return [name, *estimates, *(table_cell(count) for count in counts)]

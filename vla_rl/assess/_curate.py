@@ -15,7 +15,7 @@ from vla_rl._settings.assess import CurateSettings
 from vla_rl._settings.fields import PathLike, checked
 from vla_rl._support.console import say
 from vla_rl._support.files import write_json
-from vla_rl.assess._score import EpisodeScore, add_episode_table, score_episodes
+from vla_rl.assess._score import EpisodeScore, add_clip, add_episode_table, score_episodes
 from vla_rl.data import CURATION_FORMAT
 from vla_rl.progress import ClipReader, Judge
 from vla_rl.protocols import ProgressModel
@@ -57,7 +57,7 @@ def curate(
     check_unused(out, CONFIG)
     reader = ClipReader(data, instruction, cameras, examples, seed, orientation)
     report = Report("Curation")
-    choices = _choose(score_episodes(judge, reader, frames, videos, report), keep)
+    choices = _choose(score_episodes(judge, reader, frames, videos=0, report=report), keep)
     stored = [_curation_entry(choice, sharpness) for choice in choices]
     write_json(out / "curation.json", {"format": CURATION_FORMAT, "data": str(data), "episodes": stored}, indent=None)
 
@@ -73,6 +73,7 @@ def curate(
 
     advice = f"Give sft curation={out}" if kept else "To keep the better half, add keep=0.5."
     say(f"{summary}. {advice}")
+    _show_clips(report, judge, reader, choices, videos)
     report.heading("Best first")
     report.paragraph(f"{summary}.")
     add_episode_table(report, result["episodes"], more_keys=("quality", "keep"))
@@ -106,6 +107,16 @@ def _choose(scores: list[EpisodeScore], share: float | None) -> list[_Choice]:
         for rank, choice in enumerate(ranked):
             choice.keep = rank < share * len(ranked)
     return choices
+
+
+def _show_clips(report: Report, judge: Judge, reader: ClipReader, choices: list[_Choice], videos: int) -> None:
+    """Their frames are read again, since the choice is known only when all have been scored."""
+    by_name = {choice.episode.name: choice for choice in choices}
+    scored = [recording for recording in reader.recordings if by_name[recording.name].episode.progress]
+    for recording in scored[:videos]:
+        choice = by_name[recording.name]
+        clip = reader.read(recording, np.array(choice.episode.frames), judge)
+        add_clip(report, choice.episode, clip.frames, prefix="Kept. " if choice.keep else "Dropped. ")
 
 
 def _curation_entry(choice: _Choice, sharpness: float) -> dict[str, Any]:

@@ -96,14 +96,19 @@ def score_episodes(
             scores.append(episode)
             if pixels is not None and shown < videos:
                 shown += 1
-                caption = f"{episode.name}: {episode.instruction}. VOC {table_cell(episode.voc)}"
-                report.clip(pixels, {"progress": np.array(episode.progress, float)}, caption)
+                add_clip(report, episode, pixels)
             if episode.problem and warnings < _MAX_WARNINGS:
                 warnings += 1
                 prefix = "" if episode.name in episode.problem else f"{episode.name}: "
                 say(f"Warning: {prefix}{episode.problem}")
             advance()
     return scores
+
+
+def add_clip(report: Report, episode: EpisodeScore, pixels: np.ndarray, prefix: str = "") -> None:
+    """Add an episode's video and curve to the report."""
+    caption = f"{prefix}{episode.name}: {episode.instruction}. VOC {table_cell(episode.voc)}"
+    report.clip(pixels, {"progress": np.array(episode.progress, float)}, caption)
 
 
 def add_episode_table(report: Report, entries: Sequence[dict[str, Any]], more_keys: Sequence[str] = ()) -> None:

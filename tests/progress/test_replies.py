@@ -6,12 +6,14 @@ import os
 import signal
 import threading
 import time
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from email.utils import formatdate
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from vla_rl._support.cancellation import cancel_on
 from vla_rl.progress import GVL, VLAC, Dopamine, Judge, TOPReward
 from vla_rl.progress._vlm import cache
 from vla_rl.progress._vlm.queries import Answer
@@ -196,3 +198,11 @@ def test_ctrl_c_ends_retries_and_leaves_nothing_to_wait_for(scripted, grey_clip,
     sent = len(model.requests)
     time.sleep(0.5)
     assert len(model.requests) == sent
+
+
+def test_a_background_thread_can_be_called_off_while_its_model_retries(scripted, grey_clip):
+    called_off = threading.Event()
+    judge = Judge(scripted(VLAC, lambda r: called_off.set() or (503, "", {"Retry-After": "30"}), retries=1))
+    with ThreadPoolExecutor(1, initializer=cancel_on, initargs=(called_off,)) as background:
+        scoring = background.submit(list, judge.map(lambda clip: judge.progress(clip, "stack"), [grey_clip([0, 1])]))
+        assert isinstance(scoring.exception(timeout=20), CancelledError)

@@ -18,9 +18,6 @@ from vla_rl.progress._sampling import resampled_frames as resampled_frames
 from vla_rl.progress._topreward import TOPReward
 from vla_rl.progress._vlac import VLAC
 
-Episodes = ClipReader  # TRANSITIONAL
-evenly = even_frames  # TRANSITIONAL
-
 __all__ = [
     "GVL",
     "VLAC",

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from vla_rl._adapters.members import class_name, require_members
+from vla_rl._support.cancellation import await_results, cancel_on
 from vla_rl._support.errors import Unusable, UserError, check_count
 from vla_rl.progress._base import BaseProgressModel
-from vla_rl.progress._cancellation import cancel_on
 from vla_rl.protocols import ProgressModel
 from vla_rl.types import Clip
 
@@ -129,9 +129,9 @@ class Judge(BaseProgressModel):
             for item in items:
                 waiting.append(pool.submit(work, item))
                 if len(waiting) >= 2 * self.concurrency:
-                    yield waiting.popleft().result()
+                    yield from await_results([waiting.popleft()])
             for future in waiting:
-                yield future.result()
+                yield from await_results([future])
         finally:  # after an error or Ctrl-C, the threads must not go on asking
             given_up.set()
             pool.shutdown(wait=False, cancel_futures=True)

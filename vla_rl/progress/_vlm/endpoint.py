@@ -5,21 +5,20 @@ import re
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from email.utils import parsedate_to_datetime
 from typing import Any
 
+from vla_rl._support.cancellation import POLL_SECONDS, await_results, check_cancelled
 from vla_rl._support.console import say
 from vla_rl._support.errors import UserError
-from vla_rl.progress._cancellation import check_cancelled
 from vla_rl.progress._vlm import cache, image_order
 from vla_rl.progress._vlm.client import Client, user_message
 from vla_rl.progress._vlm.queries import Answer, AnswerCallback, Query, shorten
 from vla_rl.progress._vlm.replies import Cause, Failure
 
-_POLL_SECONDS = 0.05  # how soon a waiting thread notices that its work was given up
 _FIRST_DELAY = 0.5
 _MAX_DELAY = 8.0
 _MAX_RETRY_AFTER = 120.0  # a server that asks for longer has a limit that waiting will not mend
@@ -71,13 +70,13 @@ class Endpoint:
                 futures.append(Future())
                 # A daemon, so that a request in flight cannot hold up the program's end.
                 threading.Thread(target=self._work, args=(query, callback, futures[-1], stop), daemon=True).start()
-            return _results(futures)
+            return await_results(futures)
         finally:
             stop.set()
 
     def _take_slot(self, stop: threading.Event) -> bool:
         check_cancelled()
-        while not self._slots.acquire(timeout=_POLL_SECONDS):
+        while not self._slots.acquire(timeout=POLL_SECONDS):
             check_cancelled()
             if stop.is_set():
                 return False
@@ -212,17 +211,6 @@ class Endpoint:
                 "Check model.endpoint; it usually ends in /v1."
             )
         raise UserError(f"{self._url} failed ({said}). {_REMEDIES[cause]}")
-
-
-def _results(futures: list[Future[Answer]]) -> list[Answer]:
-    """Raises the first error as soon as it is known."""
-    pending = set(futures)
-    while pending:
-        check_cancelled()
-        done, pending = wait(pending, _POLL_SECONDS, FIRST_EXCEPTION)
-        for future in done:
-            future.result()
-    return [future.result() for future in futures]
 
 
 def _retry_after(header: str | None) -> float:

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from vla_rl._nn.vlms.loading import encode, load_vlm, to_model
+from vla_rl._support.cancellation import check_cancelled
 from vla_rl._support.console import say
 from vla_rl._support.errors import UserError
-from vla_rl.progress._cancellation import check_cancelled
 from vla_rl.progress._vlm.queries import Answer, AnswerCallback, Query
 
 # Models whose vision tower treats each image alone and hands on only its last layer, with the tower's name.

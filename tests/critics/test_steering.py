@@ -115,6 +115,15 @@ def test_steering_by_a_trained_critic_beats_a_random_pick(method, trials, new_po
     np.testing.assert_array_equal(apart.sample(obs, True).actions, shared.sample(obs, True).actions)
 
 
+@pytest.mark.parametrize(("space", "distinct"), [("joint_position", 4), ("joint_delta", 1), ("end_effector_delta", 1)])
+def test_targets_beyond_one_differ_and_changes_beyond_one_do_not(new_policy, observe, space, distinct):
+    policy = new_policy("residual")
+    policy.action_spec = replace(LIBERO_ACTIONS, space=space)
+    critic, obs = QCritic(policy, 1), observe(1, np.random.default_rng(0))
+    values = {critic.q(obs, np.full((1, 1, 2, 7), command)).item() for command in (1.0, 1.3, 2.0, 2.7)}
+    assert len(values) == distinct
+
+
 @pytest.mark.parametrize("head", ["token", "gaussian", "residual"])
 def test_candidates_come_from_one_pass_and_begin_with_the_plain_sample(head, new_policy, observe):
     policy, passes, obs = new_policy(head), [], observe(3, np.random.default_rng(0))

@@ -15,7 +15,7 @@ from vla_rl._nn.devices import resolve_device
 from vla_rl._nn.model_card import write_card
 from vla_rl.critics._networks import TwinQ
 from vla_rl.policies import Mini
-from vla_rl.types import Observation, on_host
+from vla_rl.types import ActionSpec, Observation, on_host
 
 FORMAT = 1
 FILE = "critic.safetensors"
@@ -76,7 +76,9 @@ class QCritic(nn.Module):
     def scale(self, actions: Tensor) -> Tensor:
         """Return actions in the environment's units as the Q networks read them."""
         centre, spread = self.policy.action_scaling
-        actions = actions.float().clamp(-1, 1)  # the environment clips, so a chunk that asks for more is no different
+        actions = actions.float()
+        if _is_clipped(self.action_spec):  # so a chunk that asks for more is no different
+            actions = actions.clamp(-1, 1)
         return (actions - centre) / spread
 
     def shares_backbone_with(self, actor: object) -> bool:
@@ -88,6 +90,11 @@ class QCritic(nn.Module):
         ours = _backbone_tensors(self.policy)
         theirs = _backbone_tensors(actor)
         return ours.keys() == theirs.keys() and all(theirs[name].equal(ours[name].to(theirs[name])) for name in ours)
+
+
+def _is_clipped(action_spec: ActionSpec) -> bool:
+    """Return whether environments cut these commands at 1. They do so to changes, and not to targets."""
+    return "delta" in action_spec.space or action_spec.space == "native"
 
 
 def _backbone_tensors(policy: Mini) -> dict[str, Tensor]:

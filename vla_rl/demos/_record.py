@@ -16,6 +16,7 @@ from vla_rl._settings.demos import DemosSettings
 from vla_rl._support.console import progress, say
 from vla_rl._support.errors import UserError
 from vla_rl._support.files import atomic
+from vla_rl._support.memory import free_memory
 from vla_rl.data import LeRobotWriter
 from vla_rl.demos._actors import Disturbed, Unrolled
 from vla_rl.evaluate import MakeEnv, add_video
@@ -27,6 +28,7 @@ from vla_rl.types import RESERVED_PLACEMENTS, Episode, EpisodeSpec
 # A task is given up once it has had this many attempts for each success, beyond a first allowance.
 _ATTEMPTS_PER_SUCCESS = 5
 _FIRST_ATTEMPTS = 20
+_MEMORY_SHARE = 0.5  # of what is free, for the frames of the episodes under way
 
 
 def record_demos(
@@ -94,7 +96,7 @@ class _Recorder:
         self._writer = writer
         self._settings = settings
         self._actor = Unrolled(expert) if settings.rollouts else Disturbed(expert, settings.disturbance)
-        self._batch_size = env.num_envs
+        self._batch_size = _episodes_that_fit(env)
         self.tasks: dict[str, dict[str, int]] = {}  # the episodes kept and the attempts, for each
         self.attempts: list[dict[str, float]] = []  # the metrics of each
         self.failures = 0  # among the episodes that were written
@@ -160,3 +162,23 @@ class _Recorder:
         self._writer.add(episode.instruction, columns, images)
         if not episode.success:
             self.failures += 1
+
+
+def _episodes_that_fit(env: EnvAdapter) -> int:
+    """Return how many episodes to play at a time, each of which keeps its frames until it is written."""
+    steps = max((limit for limit in env.step_limits if limit), default=0)
+    frame_bytes = sum(3 * (env.frame_size(camera) or 0) ** 2 for camera in env.cameras)
+    episode_bytes = (steps + 1) * frame_bytes
+    if episode_bytes == 0:  # the environment does not declare its frames
+        return env.num_envs
+    budget = _MEMORY_SHARE * free_memory()
+    spare = 2  # one for the copy that is made as an episode ends, and one for the last that was written
+    fitting = int(budget // episode_bytes) - spare
+    if fitting < 1:
+        raise UserError(
+            f"Recording an episode of {steps} steps needs {(1 + spare) * episode_bytes / 1e9:.1f} GB of memory, and "
+            f"{budget / 1e9:.1f} GB can be spared. Lower env.image_size or env.max_steps, or use fewer cameras."
+        )
+    if fitting < env.num_envs:
+        say(f"Playing {fitting} episodes at a time, since the frames of {env.num_envs} would not fit in memory.")
+    return min(fitting, env.num_envs)

@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from vla_rl import UserError
 from vla_rl.data import read_episodes
 from vla_rl.demos import _record, record_demos
+from vla_rl.rollout import collect
 from vla_rl.types import LIBERO_ACTIONS, Sample
 
 EPISODE_BYTES = 3 * 16 * 16 * 3  # two steps, so three frames
@@ -37,3 +40,25 @@ def test_no_more_episodes_run_at_once_than_memory_holds(make_env, tmp_path, monk
     assert (most, fewer) == (3, 2) and states == same_states
     with pytest.raises(UserError, match=r"Lower env\.image_size"):
         record(2)
+
+
+def test_a_task_that_is_given_up_costs_no_other_its_recordings(make_env, tmp_path, monkeypatch):
+    def only_these_succeed(*tasks):
+        def play(*args, **kwargs):
+            return [replace(episode, success=episode.spec.task in tasks) for episode in collect(*args, **kwargs)]
+
+        monkeypatch.setattr(_record, "collect", play)
+
+    def two_tasks():
+        return make_env(["libero_object/0", "libero_object/1"], cameras=["wrist"], image_size=16, max_steps=1)
+
+    monkeypatch.setattr(_record, "_FIRST_ATTEMPTS", 2)
+    only_these_succeed(0)
+    result = record_demos(Wobbly(), two_tasks, tmp_path / "one", episodes=1)
+    (_, solved), (name, unsolved) = result["tasks"].items()
+    assert (solved, unsolved) == ({"episodes": 1, "attempts": 1}, {"episodes": 0, "attempts": 2})
+    assert result["given_up"] == [name] and result["episodes"] == len(read_episodes(tmp_path / "one")) == 1
+    only_these_succeed()
+    with pytest.raises(UserError, match="in 0 of 2 tries"):
+        record_demos(Wobbly(), two_tasks, tmp_path / "none", episodes=1)
+    assert not (tmp_path / "none/dataset").exists()

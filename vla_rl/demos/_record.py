@@ -28,6 +28,7 @@ from vla_rl.types import RESERVED_PLACEMENTS, Episode, EpisodeSpec
 # A task is given up once it has had this many attempts for each success, beyond a first allowance.
 _ATTEMPTS_PER_SUCCESS = 5
 _FIRST_ATTEMPTS = 20
+_REMEDY = "Lower disturbance, or leave the task out."
 _MEMORY_SHARE = 0.5  # of what is free, for the frames of the episodes under way
 
 
@@ -68,6 +69,8 @@ def record_demos(
                 for _ in recorder.record(task):
                     advance()
         writer.close()
+        if len(recorder.given_up) == len(recorder.tasks):
+            raise UserError(f"{next(iter(recorder.given_up.values()))} {_REMEDY}")
         label = "With pushes" if disturbance and not rollouts else "Undisturbed"
         add_video(film, env, recorder.last_spec, recorder.last_actions, label)
 
@@ -77,12 +80,18 @@ def record_demos(
     report = Report("Demonstrations")
     rows = [[name, counts["episodes"], counts["attempts"]] for name, counts in recorder.tasks.items()]
     report.table(["Task", "Kept", "Attempts"], rows)
+    for reason in recorder.given_up.values():
+        report.paragraph(f"{reason} It was given up.")
+        say(f"Warning: a task was given up. {reason} {_REMEDY}")
     report.append("An episode", film)
     report.write(out)
     totals = {"episodes": writer.episodes, "failures": recorder.failures, "frames": writer.frames}
     in_words = ", ".join(f"{count} {name}" for name, count in totals.items() if count)
     say(f"Recorded {in_words}, in {out / 'dataset'}")
-    return write_result(out, "demos", {**totals, "tasks": recorder.tasks, "scene": env.scene})
+    result = {**totals, "tasks": recorder.tasks, "scene": env.scene}
+    if recorder.given_up:
+        result["given_up"] = list(recorder.given_up)
+    return write_result(out, "demos", result)
 
 
 class _Recorder:
@@ -98,13 +107,15 @@ class _Recorder:
         self._actor = Unrolled(expert) if settings.rollouts else Disturbed(expert, settings.disturbance)
         self._batch_size = _episodes_that_fit(env)
         self.tasks: dict[str, dict[str, int]] = {}  # the episodes kept and the attempts, for each
+        self.given_up: dict[str, str] = {}  # the reason, for each such task
         self.attempts: list[dict[str, float]] = []  # the metrics of each
         self.failures = 0  # among the episodes that were written
 
     def record(self, task: int) -> Iterator[None]:
         """Record one task, and yield after each episode that is written."""
         yield from self._record_expert(task)
-        yield from self._record_mistakes(task)
+        if self._env.task_names[task] not in self.given_up:
+            yield from self._record_mistakes(task)
 
     def _record_expert(self, task: int) -> Iterator[None]:
         name = self._env.task_names[task]
@@ -112,8 +123,8 @@ class _Recorder:
         tried = 0
         while kept < self._settings.episodes:
             if tried >= _FIRST_ATTEMPTS + _ATTEMPTS_PER_SUCCESS * kept:
-                cause = f"The expert solved {name} in {kept} of {tried} tries."
-                raise UserError(f"{cause} Lower disturbance, or leave the task out.")
+                self.given_up[name] = f"The expert solved {name} in {kept} of {tried} tries."
+                return
             count = min(self._settings.episodes - kept, self._batch_size)
             placements = [self._placement(task, attempt) for attempt in range(tried, tried + count)]
             for episode in self._play(self._actor, task, placements):

@@ -241,3 +241,22 @@ def test_damage_anywhere_gives_a_message_and_never_a_crash(make_set, version):
                     for camera in episode.cameras:
                         episode.frames(camera, [0, 9])
         path.write_bytes(sound)
+
+
+EPISODES = "meta/episodes/chunk-000/file-000.parquet"
+
+
+def change_episodes(root, **columns):
+    pd.read_parquet(root / EPISODES).assign(**columns).to_parquet(root / EPISODES)
+
+
+def test_rows_are_found_where_a_stale_file_index_does_not_point(make_set, numbers):
+    root = make_set("v3.0")
+    table = pq.read_table(root / "data/chunk-000/file-001.parquet")
+    pq.write_table(table.slice(0, 10), root / "data/chunk-000/file-001.parquet")
+    pq.write_table(table.slice(10), root / "data/chunk-000/file-002.parquet")
+    (root / "data/chunk-000/file-000.parquet").write_bytes(b"cut")
+    change_episodes(root, **{"data/file_index": [1, 1, 7]})
+    for index, episode in enumerate(read_episodes(root)):
+        assert episode.column("action")[:, 0].tolist() == list(range(10 * index, 10 * index + 10))
+        assert numbers(episode.frames("wrist_image", [9])) == [10 * index + 9]

@@ -163,9 +163,21 @@ class _Episode(Recording):
         return values.mean(axis=1)
 
     def _rows(self, expected: int | None = None) -> Rows:
-        name = self._meta.data_file(self._row)
+        """lerobot reads all data files as one table, so nobody notices when a converter leaves `file_index` stale."""
+        try:
+            return self._rows_in(self._meta.data_file(self._row), expected)
+        except Unusable:
+            if self._meta.shares_files:
+                for name in self._meta.files_by_episode.get(self._row["episode_index"], ()):
+                    with suppress(Unusable):
+                        return self._rows_in(name, expected)
+            raise
+
+    def _rows_in(self, name: str, expected: int | None) -> Rows:
         with reading(name):
             rows = Rows(self._meta.store.fetch(name), self._row["episode_index"])
+        if len(rows) == 0:
+            raise Unusable(f"{name} has no rows of {self.name}. {REMEDY}")
         if expected not in (None, len(rows)):
             raise Unusable(f"{name} has {len(rows)} rows of {self.name}, whose length is {expected}. {REMEDY}")
         return rows

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from vla_rl._support.console import say
 from vla_rl._support.errors import Unusable, UserError
 from vla_rl._support.files import read_json
-from vla_rl.data._lerobot.parquet import read_records
+from vla_rl.data._lerobot.parquet import episodes_in, read_records
 from vla_rl.data._lerobot.store import Store
 from vla_rl.data._names import order_cameras
 from vla_rl.data._recording import Conventions, reading
@@ -79,6 +80,16 @@ class Meta:
         """The text of each task, by its index."""
         rows = self._read_table(TASKS if self.shares_files else "meta/tasks.jsonl")
         return {row["task_index"]: row.get("task", row.get("__index_level_0__")) for row in rows}
+
+    @cached_property
+    def files_by_episode(self) -> dict[int, list[str]]:
+        """The data files that really hold each episode's rows. Finding them opens every one."""
+        files = defaultdict(list)
+        for name in self.store.glob("data/*/*.parquet"):
+            with suppress(Unusable), reading(name):
+                for episode in episodes_in(self.store.fetch(name)):
+                    files[episode].append(name)
+        return dict(files)
 
     def maximum(self, column: str) -> float | None:
         """Return the column's greatest value in the whole data set, if the statistics give it."""

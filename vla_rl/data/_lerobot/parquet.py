@@ -63,6 +63,12 @@ class Rows:
             yield group, rows[groups == group] - self._group_starts[group]
 
 
+def episodes_in(path: Path) -> list[int]:
+    """Return the episodes that have rows in this file, if it says."""
+    episodes = _read_contents(FileVersion.of(path)).episodes
+    return [] if episodes is None else np.unique(episodes).tolist()
+
+
 def read_records(path: Path) -> list[dict[str, Any]]:
     """Return a table of metadata, without the statistics that are most of its bulk."""
     with pq.ParquetFile(path) as file:

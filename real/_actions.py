@@ -7,6 +7,7 @@ from vla_rl.real._profile import Profile
 from vla_rl.types import ActionSpec
 
 _POINTING_DOWN = np.array([1.0, 0, 0, 0])
+_HOMING_GAIN = 2.0  # the speed, for each metre or radian that is left
 
 
 class Actions:
@@ -57,6 +58,14 @@ class Actions:
         """Return the position that an operator's input asks for. Each axis is from -1 to 1."""
         full = self._limits.step if self._absolute else self._scale
         return self._limits.moved(origin, axes * full)
+
+    def homing_target(self, home: np.ndarray, position: np.ndarray, origin: np.ndarray) -> np.ndarray:
+        """Return the next target on the way home. It goes on until the arm is there, whatever holds the arm back."""
+        section = self._profile.actions
+        if section.origin == "measured" and self._profile.command.type != "twist":
+            return home  # small deltas from the measured position would leave it short
+        velocity = self._limits.shortened(_HOMING_GAIN * self._limits.offset(position, home), self._limits.speed)
+        return self._limits.moved(origin, velocity / section.rate_hz)
 
     def state(self, position: np.ndarray, angles: dict[str, float]) -> np.ndarray:
         """Return the policy's state: position and axis-angle, or the joints; then the fingers."""

@@ -52,6 +52,7 @@ def check_arm(link: Link) -> dict[str, dict[str, float]]:
     _refuse(*[_timing_fault(profile, stream) for stream in streams])
     _refuse(_joints_fault(link, joint_stream.joints))
     _refuse(_state_fault(link))
+    _refuse(_tool_fault(link))
     _refuse(_guard_fault(link))
     _refuse(_frames_fault(link))
     return {stream.topic: {"rate_hz": stream.rate_hz, "delay": float(np.median(stream.delays))} for stream in streams}
@@ -82,6 +83,8 @@ def _wiring_faults(profile: Profile, streams: list[_Stream], endpoints: list["En
         return [f"No ROS topic is published on {where}. Start the arm, or check those two keys of the profile."]
 
     faults = [_publisher_fault(stream.topic, stream.kind, publishers) for stream in streams]
+    if profile.command.feedback and profile.command.feedback != profile.pose:
+        faults.append(_publisher_fault(profile.command.feedback, POSE, publishers))
     if profile.joy:
         faults.append(_publisher_fault(profile.joy.topic, JOY, publishers))
     faults.append(_subscriber_fault(profile.command.topic, COMMAND_TYPES[profile.command.type], subscribers))
@@ -172,9 +175,16 @@ def _state_fault(link: Link) -> str | None:
     return f"{fault}. Mend the profile, or move the arm by its own tools." if fault else None
 
 
+def _tool_fault(link: Link) -> str | None:
+    fault = link.arm.tool_fault()
+    return f"{fault}. Set the profile's pose to the controller's own." if fault else None
+
+
 def _guard_fault(link: Link) -> str | None:
     if link.status is None or link.status.profile != link.profile.digest:
         return "The guard runs with another profile or release. Pack it again with `vla-rl guard`, and restart it."
+    if link.status.interlock:
+        return f"{link.status.interlock}. Start the arm and activate its controller, or mend the profile."
     return None
 
 

@@ -26,6 +26,7 @@ _CONFIG = """<CycloneDDS><Domain Id="any">{}
 <Compatibility><IgnoreTypeInformation>1.15</IgnoreTypeInformation></Compatibility>
 <Internal><SocketReceiveBufferSize max="4MB"/></Internal></Domain></CycloneDDS>"""
 _ANY = core.SampleState.Any | core.ViewState.Any | core.InstanceState.Any
+_MAX_DEPTH = 128
 _FOREVER = 2**62  # nanoseconds
 
 
@@ -57,9 +58,15 @@ class DdsNode:
 
     def subscribe(self, topic: str, kind: str, callback: Callable[[Any], None], *, reliable: bool, depth: int) -> None:
         """Have `poll` call `callback` with each new message."""
-        reader: DataReader = DataReader(self._participant, self._topic(topic, kind), _qos(reliable, depth))
-        self._waiting.attach(core.ReadCondition(reader, _ANY))
-        self._readers.append((reader, callback))
+        self._read(topic, kind, callback, _qos(reliable, depth))
+
+    def subscribe_latched(self, topic: str, kind: str, callback: Callable[[Any], None]) -> None:
+        """Have `poll` call `callback` with a topic's stored message, and then with each new one."""
+        self._read(topic, kind, callback, Qos(Policy.Durability.TransientLocal, base=_qos(True, 4)))
+
+    def service_client(self, name: str, kind: str, callback: Callable[[Any], None]) -> Callable[[], None]:
+        """Refuse: DDS vendors frame services differently."""
+        raise UserError(f"Only guard.pyz can call {name}. Run that, and set guard=false.")
 
     def publisher(self, topic: str, kind: str, *, reliable: bool = True, depth: int = 1) -> Publish:
         """Return a function that publishes a message."""
@@ -71,7 +78,7 @@ class DdsNode:
         if seconds > 0:
             self._waiting.wait(round(seconds * 1e9))
         for reader, callback in self._readers:
-            for sample in reader.take(16):
+            for sample in reader.take(_MAX_DEPTH):
                 if sample.sample_info.valid_data:
                     callback(sample.message)
 
@@ -84,6 +91,11 @@ class DdsNode:
     def count_publishers(self, topic: str) -> int:
         """Return how many publishers a topic has."""
         return sum(endpoint.publishes and endpoint.topic == topic for endpoint in self.endpoints())
+
+    def _read(self, topic: str, kind: str, callback: Callable[[Any], None], qos: Qos) -> None:
+        reader: DataReader = DataReader(self._participant, self._topic(topic, kind), qos)
+        self._waiting.attach(core.ReadCondition(reader, _ANY))
+        self._readers.append((reader, callback))
 
     def _discover(self, reader: Any, publishes: bool) -> None:
         for sample in reader.take(1024):

@@ -73,8 +73,11 @@ class ArmEnv(VectorEnv):
 
     def limited(self, action: np.ndarray) -> np.ndarray:
         """Return what the limits would leave of an action, if it were the first."""
-        target = self._link.arm.limiter.limit(self._actions.target(action, self.position))
-        return self._actions.action(target, self._actions.closes(action), self.position)
+        limiter = self._link.arm.limiter
+        origin = limiter.origin
+        target = limiter.limit(self._actions.target(action, origin))
+        limiter.restart()  # since it was not sent
+        return self._actions.action(target, self._actions.closes(action), origin)
 
     def checked_chunk(self, actions: Any) -> np.ndarray:
         """Return [H, A], from [1, H, A]."""

@@ -4,31 +4,45 @@ It starts stopped. Nothing on its command topic can arm it. Each command quotes 
 sent since it was last armed, so an old one is known by the guard's own clock.
 """
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any
 
 from vla_rl.real._driver import TICK, Driver
-from vla_rl.real._messages import PROTOCOL, Command, Status, Stop, decode_command, encode
+from vla_rl.real._interlocks import Interlock
+from vla_rl.real._messages import PROTOCOL, Command, Status, Stop, StopKind, decode_command, encode
 from vla_rl.real._node import JOY, TEXT, Node, Publish
 from vla_rl.real._profile import Profile
 from vla_rl.real._state import ArmState
+from vla_rl.real._tracking import Tracking
 
 
 class Guard:
     """Passes commands on to the driver while it is armed, and holds the arm at the first fault.
 
     Call `tick` every `TICK` seconds. `grip` sends a goal to the gripper's action, if the profile has one.
+    While `grip_is_busy`, no other goal is sent.
     """
 
-    def __init__(self, node: Node, profile: Profile, log: Callable[[str], None], grip: Publish | None = None) -> None:
+    def __init__(
+        self,
+        node: Node,
+        profile: Profile,
+        log: Callable[[str], None],
+        grip: Publish | None = None,
+        grip_is_busy: Callable[[], bool] = lambda: False,
+    ) -> None:
         self._node = node
         self._profile = profile
         self._digest = profile.digest
         self._log = log
         self._state = ArmState(node, profile)
         self._driver = Driver(node, profile, self._state)
+        self._tracking = Tracking(profile, self._state)
+        self._interlocks = [Interlock(node, section, profile.timeouts.data) for section in profile.interlocks]
         self._grip = grip
+        self._grip_is_busy = grip_is_busy
         if profile.gripper and profile.gripper.topic:
             self._grip = node.publisher(profile.gripper.topic, profile.gripper.type)
 
@@ -38,6 +52,7 @@ class Guard:
         self._commanded_at = 0.0
         self._gripper_closed: bool | None = None
         self._arm_button_down = True  # one that is stuck down at the start arms nothing
+        self._joy_heard_at = -math.inf
         self._ticks = 0
 
         self._publish_status = node.publisher(profile.topic("status"), TEXT, reliable=False)
@@ -52,46 +67,81 @@ class Guard:
 
     def arm(self) -> str | None:
         """Arm the guard, at a person's request. Return the cause, if that is refused."""
-        refusal = "the arm is moving" if self._driver.moving else self._fault()
+        refusal = self._refusal()
         if refusal:
             self._log(f"Not armed: {refusal}.")
             return refusal
         self.armed_at = time.monotonic()
         self._commander = None
         self._gripper_closed = None
+        self._driver.restart()
+        self._tracking.restart()
         self._log("Armed.")
         return None
 
-    def stop(self, reason: str) -> None:
+    def stop(self, reason: str, kind: StopKind = "ordinary") -> None:
         """Hold the arm where it is until it is armed again. The gripper keeps what it holds."""
-        self._driver.hold()
-        if self.armed:
-            self.armed_at = None
-            self._stop_reason = reason
-            self._log(f"Stopped: {reason}.")
+        if not self.armed:
+            return
+        self._driver.stop(kind)
+        self.armed_at = None
+        self._stop_reason = reason
+        self._log(f"Stopped: {reason}.")
 
     def tick(self) -> None:
         """Look for faults, keep the driver supplied, and report at every other tick."""
+        for interlock in self._interlocks:
+            interlock.tick()
         if self.armed:
-            self._watch()
+            self._stop_at(self._fault() or self._silence())
+        self._stop_at(self._tracking_fault())
         self._driver.tick()
         self._ticks += 1
         if self._ticks % 2:
             self._report()
 
-    def _watch(self) -> None:
-        fault = self._fault()
-        silence = time.monotonic() - self._commanded_at
+    def _stop_at(self, fault: Stop | None) -> None:
         if fault:
-            self.stop(fault)
-        elif self._driver.moving and silence > self._profile.timeouts.watchdog - TICK:  # the next tick is too late
-            self.stop("commands stopped coming")
+            self.stop(fault.stop, fault.kind)
 
-    def _fault(self) -> str | None:
-        topic = self._profile.command.topic
-        if self._node.count_publishers(topic) > 1:
-            return f"another node publishes on {topic}"
-        return self._state.fault()
+    def _refusal(self) -> str | None:
+        if self._driver.moving:
+            return "the arm is moving"
+        fault = self._fault()
+        self._stop_at(fault)
+        return fault.stop if fault else self._state.tool_fault()
+
+    def _fault(self) -> Stop | None:
+        """What forbids any motion."""
+        profile = self._profile
+        if self._node.count_publishers(profile.command.topic) > 1:
+            return Stop(f"another node publishes on {profile.command.topic}")
+        driver_fault = self._state.reading_fault() or self._interlock_fault()
+        if driver_fault:
+            return Stop(driver_fault, "stalled")
+        joy_silence = time.monotonic() - self._joy_heard_at
+        if profile.joy and "stop" in profile.joy.buttons and joy_silence > profile.timeouts.data:
+            return Stop(f"{profile.joy.topic} is silent, so its stop button is dead")
+        state_fault = self._state.fault()
+        return Stop(state_fault) if state_fault else None
+
+    def _interlock_fault(self) -> str | None:
+        faults = [interlock.fault() for interlock in self._interlocks]
+        return next(filter(None, faults), None)
+
+    def _silence(self) -> Stop | None:
+        seconds = time.monotonic() - self._commanded_at
+        if self._driver.moving and seconds > self._profile.timeouts.watchdog - TICK:  # the next tick is too late
+            return Stop("commands stopped coming")
+        return None
+
+    def _tracking_fault(self) -> Stop | None:
+        """The arm is also followed for a moment after a stop, since its sag shows as it settles."""
+        target = self._driver.target
+        if target is None or not (self.armed or self._driver.may_be_under_way):
+            self._tracking.restart()
+            return None
+        return self._tracking.check(target)
 
     def _report(self) -> None:
         status = Status(
@@ -101,6 +151,8 @@ class Guard:
             armed_at=self.armed_at,
             reason=None if self.armed else self._stop_reason,
             commander=self._commander,
+            interlock=None if self.armed else self._interlock_fault(),
+            sag=self._state.limiter.sag.tolist(),
         )
         self._publish_status(encode(status))
 
@@ -109,18 +161,16 @@ class Guard:
             return
         command = decode_command(message.data, self._profile.limits)
         if isinstance(command, Stop):
-            self.stop(command.stop)
+            self._stop_at(command)
             return
         if not self._is_fresh(command):
             return
         if self._commander not in (None, command.commander):
             self.stop("a second commander sent a command")
             return
-        fault = self._fault()
-        if fault:
-            self.stop(fault)
-            return
-        self._obey(command)
+        self._stop_at(self._fault())
+        if self.armed:
+            self._obey(command)
 
     def _is_fresh(self, command: Command) -> bool:
         """Whether it was made since the last arming, and within the watchdog's time."""
@@ -133,20 +183,21 @@ class Guard:
         self._commander = command.commander
         self._commanded_at = time.monotonic()
         if command.target is None:
-            self._driver.hold()
+            self._driver.rest()
             return
-        self._driver.move(command.target)
+        self._tracking.note_command(self._driver.move(command.target))
         if command.closed is not None:
             self._set_gripper(command.closed)
 
     def _set_gripper(self, closed: bool) -> None:
         gripper = self._profile.gripper
-        if gripper and self._grip and closed != self._gripper_closed:
+        if gripper and self._grip and closed != self._gripper_closed and not self._grip_is_busy():
             self._gripper_closed = closed
             self._grip(gripper.close if closed else gripper.open)
 
     def _on_joy(self, message: Any) -> None:
         assert self._profile.joy
+        self._joy_heard_at = time.monotonic()
         pressed = self._profile.joy.pressed(message)
         if "stop" in pressed:
             self.stop("the stop button was pressed")

@@ -13,6 +13,8 @@ _MODULES = (
     "real/_driver.py",
     "real/_guard.py",
     "real/_guard_node.py",
+    "real/_interlocks.py",
+    "real/_limiter.py",
     "real/_limits.py",
     "real/_messages.py",
     "real/_node.py",
@@ -22,6 +24,7 @@ _MODULES = (
     "real/_rclpy.py",
     "real/_rotations.py",
     "real/_state.py",
+    "real/_tracking.py",
 )
 
 

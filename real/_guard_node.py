@@ -13,7 +13,7 @@ from vla_rl.real._guard import Guard
 from vla_rl.real._operator import has_keyboard
 from vla_rl.real._profile import GripperSection, Profile
 from vla_rl.real._profile_checks import make_profile
-from vla_rl.real._rclpy import RclpyNode, filled, ros_type
+from vla_rl.real._rclpy import GripperAction, RclpyNode, filled, ros_type
 
 TERMINAL_HELP = "Type arm and Enter to arm; Enter alone stops."
 _LAST_TICKS = 8  # so that the hold leaves before the process does
@@ -77,12 +77,15 @@ def _run(profile: Profile) -> None:
 def _start_guard(node: Any, profile: Profile) -> Guard:
     ros = RclpyNode(node)
     log = node.get_logger().info
-    grip = None
-    if profile.gripper:
-        _check_gripper(profile.gripper)
-        if profile.gripper.action:
-            grip = ros.action_client(profile.gripper.action, profile.gripper.type, lambda cause: guard.stop(cause))
-    guard: Guard = Guard(ros, profile, log, grip)
+    gripper = profile.gripper
+    if gripper:
+        _check_gripper(gripper)
+    guard: Guard
+    if gripper and gripper.action:
+        action = GripperAction(node, gripper.action, gripper.type, lambda cause: guard.stop(cause))
+        guard = Guard(ros, profile, log, action.send, action.is_busy)
+    else:
+        guard = Guard(ros, profile, log)
     ros.offer_trigger(profile.topic("arm"), guard.arm)
     ros.offer_trigger(profile.topic("stop"), lambda: guard.stop("the stop service was called"))
     node.create_timer(TICK, guard.tick)

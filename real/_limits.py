@@ -1,9 +1,10 @@
-"""How far a command may take the arm from where it really is. The link and the guard each apply this.
+"""Where an arm may be sent, and the geometry of its positions.
 
 A position is a pose [7] (metres, then a quaternion) or joint angles [n]. An offset is [6] (metres, then a rotation
 vector, both in the base frame) or [n].
 """
 
+import functools
 from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -24,6 +25,13 @@ class Limits:
     high: np.ndarray
     step: np.ndarray  # [6] or [n], like an offset
     speed: np.ndarray  # likewise, in a second
+    rotation: float  # radians that the hand may turn from its usual orientation
+    axes: tuple[str, ...]  # a name for each number of an offset
+
+    @functools.cached_property
+    def unit(self) -> np.ndarray:
+        """A small offset, by which noise and sag are judged: a millimetre, or five milliradians."""
+        return np.repeat([1e-3, 5e-3], 3) if self.cartesian else np.full(len(self.step), 5e-3)
 
     @property
     def position_size(self) -> int:
@@ -64,11 +72,21 @@ class Limits:
         inside[:bounded] = position[:bounded].clip(self.low, self.high)
         return inside
 
-    def escaped(self, position: np.ndarray) -> bool:
-        """Return whether the arm is outside. A controller overshoots, so it is allowed one step more than targets."""
+    def escape(self, position: np.ndarray) -> str | None:
+        """Return how the arm is outside, if it is. A controller overshoots, so it has one step more than targets."""
         bounded = len(self.low)
-        excess = np.abs(position - self.clipped(position))[:bounded]
-        return bool((excess > self.step[:bounded]).any())
+        outside = np.abs(position - self.clipped(position))[:bounded] > self.step[:bounded]
+        if not outside.any():
+            return None
+        axis = int(outside.argmax())
+        return f"{self.axes[axis]} is {position[axis]:.3f}, not from {self.low[axis]:g} to {self.high[axis]:g}"
+
+    def describe(self, offset: np.ndarray) -> str:
+        """Return an offset's greatest part in words, such as "-12 mm along z"."""
+        axis = int(np.abs(offset / self.unit).argmax())
+        if self.cartesian and axis < 3:
+            return f"{1000 * offset[axis]:+.0f} mm along {self.axes[axis]}"
+        return f"{offset[axis]:+.3f} rad in {self.axes[axis]}"
 
 
 class _Visit(NamedTuple):
@@ -88,6 +106,16 @@ class Trail:
         """The newest position."""
         return self._visits[-1].position
 
+    @property
+    def earliest(self) -> np.ndarray:
+        """The oldest position."""
+        return self._visits[0].position
+
+    @property
+    def seconds(self) -> float:
+        """The time between the two."""
+        return self._visits[-1].time - self._visits[0].time
+
     def add(self, now: float, position: np.ndarray) -> None:
         """Note a position, and forget those before the one that held when the window began."""
         self._visits.append(_Visit(now, position))
@@ -106,23 +134,3 @@ class Trail:
         cosine = np.abs(past[:, 3:] @ self.latest[3:]).min()
         radians = 2 * np.arccos(min(cosine, 1))
         return np.repeat([metres, radians], 3)
-
-
-class Limiter:
-    """Cuts targets to the limits, given where the arm has been."""
-
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
-        self._measured = Trail(limits)
-
-    def measure(self, now: float, position: np.ndarray) -> None:
-        """Note where the arm is."""
-        self._measured.add(now, position)
-
-    def limit(self, target: np.ndarray) -> np.ndarray:
-        """Return a target toward the nearest allowed point: within a step, and within what the speed limit leaves."""
-        limits = self._limits
-        here = self._measured.latest
-        left = limits.speed * SPEED_WINDOW - self._measured.reach()
-        wanted = limits.offset(here, limits.clipped(target))
-        return limits.moved(here, limits.shortened(wanted, left.clip(0, limits.step)))

@@ -8,13 +8,17 @@ import numpy as np
 
 from vla_rl._support.errors import UserError, require
 from vla_rl.real import _images
-from vla_rl.real._messages import Command, Status, Stop, decode_status, encode
+from vla_rl.real._messages import Command, Status, Stop, StopKind, decode_status, encode
 from vla_rl.real._node import TEXT, Publish, read_stamp
 from vla_rl.real._profile import Profile
 from vla_rl.real._state import ArmState, Freshness
 
 if TYPE_CHECKING:
     from vla_rl.real._dds import DdsNode
+
+# A gripper may have a publisher of its own on the joints' topic. Its few messages must outlast the arm's many, for a
+# whole tick.
+_SHARED_JOINT_QUEUE = 128
 
 
 def require_ros_extra() -> None:
@@ -91,7 +95,7 @@ class Camera:
 
 class _OwnStop(NamedTuple):
     armed_at: float | None  # of the arming that it ended
-    reason: str
+    stop: Stop
 
 
 class Link:
@@ -102,13 +106,13 @@ class Link:
     def __init__(self, node: "DdsNode", profile: Profile, cameras: tuple[str, ...], image_size: int) -> None:
         self.node = node
         self.profile = profile
-        self.arm = ArmState(node, profile)
+        self.arm = ArmState(node, profile, _SHARED_JOINT_QUEUE) if profile.fingers else ArmState(node, profile)
         self.cameras = {name: Camera(profile, profile.cameras[name], image_size) for name in cameras}
         self.status: Status | None = None
         self._status_at = -np.inf
         self._digest = profile.digest
         self._name = uuid.uuid4().hex[:8]
-        self._own_stop = _OwnStop(None, "")
+        self._own_stop = _OwnStop(None, Stop(""))
         for camera in self.cameras.values():
             node.subscribe(camera.topic, _images.message_type(camera.topic), camera.receive, reliable=False, depth=1)
         node.subscribe(profile.topic("status"), TEXT, self._on_status, reliable=False, depth=1)
@@ -125,13 +129,13 @@ class Link:
         if status.armed_at is None:
             return status.reason
         if status.armed_at == self._own_stop.armed_at:
-            self.stop(self._own_stop.reason)  # again, since the guard has not heard it yet
-            return self._own_stop.reason
+            self._publish(encode(self._own_stop.stop))  # again, since the guard has not heard it yet
+            return self._own_stop.stop.stop
         if status.commander not in (None, self._name):
             return "another process commands the arm, or last did"
         fault = self._own_fault(status)
         if fault:
-            self.stop(fault)
+            self.stop(fault, "stalled" if self.arm.reading_fault() else "ordinary")
         return fault
 
     def frames(self) -> dict[str, np.ndarray]:
@@ -148,12 +152,12 @@ class Link:
         """Bring the arm to rest, with no need to arm it again."""
         self._command(None, None)
 
-    def stop(self, reason: str) -> None:
+    def stop(self, reason: str, kind: StopKind = "ordinary") -> None:
         """Stop the guard, unless another process commands it."""
         if self.status and self.status.commander not in (None, self._name):
             return
-        self._own_stop = _OwnStop(self.status.armed_at if self.status else None, reason)
-        self._publish(encode(Stop(reason)))
+        self._own_stop = _OwnStop(self.status.armed_at if self.status else None, Stop(reason, kind))
+        self._publish(encode(self._own_stop.stop))
 
     def _own_fault(self, status: Status) -> str | None:
         if time.monotonic() - self._status_at > self.profile.timeouts.data:
@@ -171,6 +175,11 @@ class Link:
 
     def _on_status(self, message: Any) -> None:
         status = decode_status(message.data)
-        if status:
-            self.status = status
-            self._status_at = time.monotonic()
+        if status is None:
+            return
+        if self.status is None or status.armed_at != self.status.armed_at:
+            self.arm.limiter.restart()
+        if status.profile == self._digest:
+            self.arm.limiter.sag = np.array(status.sag)
+        self.status = status
+        self._status_at = time.monotonic()

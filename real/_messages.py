@@ -2,14 +2,16 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 from vla_rl.real import _rotations
 from vla_rl.real._limits import Limits
 
-PROTOCOL = 1
+PROTOCOL = 2
+# "stalled": the driver may not be acting on commands. "runaway": the arm has left its target.
+StopKind = Literal["ordinary", "stalled", "runaway"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Status:
     armed_at: float | None  # None while it is stopped
     reason: str | None  # why it is stopped
     commander: str | None  # whose commands it has obeyed since it was armed
+    interlock: str | None  # why the arm's own driver says that it cannot be commanded
+    sag: list[float]  # as `Limiter.sag`
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Stop:
     """A request to stop. It is obeyed from anyone, however old."""
 
     stop: str  # the reason
+    kind: StopKind = "ordinary"
 
 
 def encode(message: Status | Command | Stop) -> dict[str, str]:
@@ -60,7 +65,9 @@ def decode_command(text: str, limits: Limits) -> Command | Stop:
     try:
         fields = json.loads(text)
         if "stop" in fields:
-            return Stop(str(fields["stop"])[:200])
+            reason = str(fields["stop"])[:300]
+            kind = fields.get("kind")
+            return Stop(reason, kind if kind in get_args(StopKind) else "ordinary")
         return Command(
             commander=str(fields["commander"]),
             time=float(fields["time"]),

@@ -19,6 +19,12 @@ class Node(Protocol):
     def subscribe(self, topic: str, kind: str, callback: Callable[[Any], None], *, reliable: bool, depth: int) -> None:
         """Call `callback` with each new message. Stored ones would be old, and are not asked for."""
 
+    def subscribe_latched(self, topic: str, kind: str, callback: Callable[[Any], None]) -> None:
+        """Call `callback` with a topic's stored message, and then with each new one."""
+
+    def service_client(self, name: str, kind: str, callback: Callable[[Any], None]) -> Callable[[], None]:
+        """Return a function that sends an empty request, without waiting. `callback` gets each answer."""
+
     def publisher(self, topic: str, kind: str, *, reliable: bool = True, depth: int = 1) -> Publish:
         """Return a function that publishes a message."""
 

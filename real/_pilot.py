@@ -1,14 +1,14 @@
 """The thread that moves one arm, a step at each tick of its clock, whatever the policy is doing.
 
-Between episodes it waits to be armed, goes home, and lets the operator reset the scene. In an episode it plays the
-policy's chunks, and asks for the next one early enough that it arrives as this one ends.
+Between episodes it waits to be armed, checks the arm's first motion, goes home, and lets the operator reset the scene.
+In an episode it plays the policy's chunks, and asks for the next one early enough that it arrives as this one ends.
 """
 
 import json
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,7 +17,9 @@ import numpy as np
 from vla_rl._support.errors import UserError
 from vla_rl.real._actions import Actions
 from vla_rl.real._episode import ArmEpisode, ArmObservation, ArmStep
+from vla_rl.real._first_motion import FirstMotionFailed, first_motion
 from vla_rl.real._link import Link
+from vla_rl.real._messages import StopKind
 from vla_rl.real._node import TEXT
 from vla_rl.real._operator import Input, InputDevice
 
@@ -79,6 +81,8 @@ class Pilot:
         self._moving = False
         self._gripper_closed: bool | None = None
         self._homing_since = 0.0
+        self._needs_first_motion = link.profile.first_motion
+        self._first_motion: Iterator[np.ndarray] | None = None  # while it is under way
 
         self._offered: ArmObservation | None = None  # for the policy, until it takes it
         self._request: _Request | None = None
@@ -201,6 +205,9 @@ class Pilot:
             return
         if self._phase == "idle":
             return
+        if self._needs_first_motion:
+            self._check_first_motion()
+            return
         if self._phase == "homing" and operator.axes is None:
             self._go_home()
             return
@@ -260,7 +267,7 @@ class Pilot:
         if self._request:
             self._request.steps_since += 1
         self._gripper_closed = self._actions.closes(action)
-        self._move(self._actions.target(action, self._link.arm.position), human=False)
+        self._move(self._actions.target(action, self._link.arm.limiter.origin), human=False)
 
     def _overrule_policy(self) -> None:
         self._plan.clear()
@@ -273,22 +280,36 @@ class Pilot:
         if axes is None:
             self._rest()
         else:
-            self._move(self._actions.guided_target(axes, self._link.arm.position), human=True)
+            self._move(self._actions.guided_target(axes, self._link.arm.limiter.origin), human=True)
+
+    def _check_first_motion(self) -> None:
+        if self._first_motion is None:
+            self._tell("Checking that the arm follows, by a few millimetres on each axis.")
+            self._first_motion = first_motion(self._profile, self._link.arm)
+        try:
+            self._move(next(self._first_motion), human=False)
+        except FirstMotionFailed as failure:
+            self._stop(failure.stop.stop, failure.stop.kind)
+        except StopIteration:
+            self._needs_first_motion = False
+            self._homing_since = time.monotonic()
+            self._rest()
 
     def _go_home(self) -> None:
         """In a straight line, under the same limits as any motion. The gripper is left as it is."""
         home = self._profile.home
         limits = self._profile.limits
-        if home is None or (limits.distances(self._link.arm.position, home) <= _AT_HOME * limits.step).all():
+        arm = self._link.arm
+        if home is None or (limits.distances(arm.position, home) <= _AT_HOME * limits.step).all():
             self._phase = "waiting"
         elif time.monotonic() - self._homing_since > _HOME_SECONDS:
             self._stop(f"the arm was not home after {_HOME_SECONDS} s")
         else:
             self._tell("Going home.")
-            self._move(home, human=False)
+            self._move(self._actions.homing_target(home, arm.position, arm.limiter.origin), human=False)
 
     def _move(self, target: np.ndarray, human: bool) -> None:
-        origin = self._link.arm.position
+        origin = self._link.arm.limiter.origin
         sent = self._link.send(target, self._gripper_closed)
         self._moving = True
         if self._phase == "running":
@@ -300,14 +321,15 @@ class Pilot:
             self._moving = False
             self._link.rest()
 
-    def _stop(self, reason: str) -> None:
-        self._link.stop(reason)
+    def _stop(self, reason: str, kind: StopKind = "ordinary") -> None:
+        self._link.stop(reason, kind)
         self._interrupt(reason)
 
     def _interrupt(self, reason: str) -> None:
         """The guard is stopped. End the episode, and start from home once it is armed again."""
         self._moving = False
         self._gripper_closed = None
+        self._first_motion = None
         self._homing_since = time.monotonic()
         if not self.episode.ended:
             self.episode.stopped = reason

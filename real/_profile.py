@@ -24,6 +24,7 @@ class CommandSection:
 
     type: str  # a key of COMMAND_TYPES
     topic: str
+    feedback: str | None  # a topic on which the controller gives the pose of the tool that it moves
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class ActionsSection:
     space: str
     rate_hz: float
     scale: np.ndarray  # metres or radians for a command of 1
+    origin: str  # what a delta starts from: the last target, or the measured position
     gripper_closed: float
     gripper_open: float
 
@@ -55,6 +57,20 @@ class TimeoutsSection:
     watchdog: float  # with no command
     data: float  # with no new state or frame
     policy: float  # with no chunk
+    stall: float  # with no motion toward a target that is a step ahead
+
+
+@dataclass(frozen=True)
+class InterlockSection:
+    """A value from the arm's own driver, which must be one of `allowed`. It comes on a topic or from a service."""
+
+    name: str
+    type: str
+    field: str  # a dotted path
+    allowed: list[bool | int | str]
+    topic: str | None = None
+    service: str | None = None
+    latched: bool = False  # the topic is published only when it changes
 
 
 @dataclass(frozen=True)
@@ -93,6 +109,8 @@ class Profile:
     timeouts: TimeoutsSection
     home: np.ndarray | None
     joy: JoySection | None
+    interlocks: list[InterlockSection]
+    first_motion: bool
     values: dict[str, Any]  # as written, with all that it extends
 
     @property
@@ -101,6 +119,18 @@ class Profile:
         guarded = {key: value for key, value in self.values.items() if key not in _UNKNOWN_TO_GUARD}
         return hashlib.sha256(json.dumps(guarded, sort_keys=True).encode()).hexdigest()[:12]
 
+    @property
+    def keeps_target(self) -> bool:
+        """Whether deltas add to the last target. If not, they start from the measured position."""
+        return self.actions.origin == "target"
+
     def topic(self, name: str) -> str:
         """Return the full name of one of the guard's topics or services."""
         return f"{self.namespace}/{name}"
+
+
+def load_profile(source: str) -> Profile:  # TRANSITIONAL
+    """Return `vla_rl.real.load_profile(source)`."""
+    from vla_rl.real import _profile_file
+
+    return _profile_file.load_profile(source)

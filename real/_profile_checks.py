@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl._support.errors import UserError, check_choice, check_count, check_number
+from vla_rl._support.errors import UserError, check_choice, check_count, check_flag, check_number
 from vla_rl.real import _rotations
 from vla_rl.real._limits import Limits
 from vla_rl.real._profile import (
@@ -15,6 +15,7 @@ from vla_rl.real._profile import (
     ActionsSection,
     CommandSection,
     GripperSection,
+    InterlockSection,
     JoySection,
     Profile,
     TimeoutsSection,
@@ -33,20 +34,31 @@ DEFAULTS: dict[str, Any] = {
     "pose": None,
     "cameras": None,
     "image_size": 224,
-    "command": {"type": None, "topic": None},
+    "command": {"type": None, "topic": None, "feedback": None},
     "gripper": {"topic": None, "action": None, "type": None, "open": None, "close": None},
-    "actions": {"space": None, "rate_hz": None, "scale": None, "gripper_closed": 1.0, "gripper_open": -1.0},
-    "limits": dict.fromkeys(("workspace", "joints", "step", "speed", "turn", "turn_speed")),
-    "timeouts": {"watchdog": 0.25, "data": 0.5, "policy": 1.0},
+    "actions": {
+        "space": None,
+        "rate_hz": None,
+        "scale": None,
+        "origin": None,
+        "gripper_closed": 1.0,
+        "gripper_open": -1.0,
+    },
+    "limits": dict.fromkeys(("workspace", "joints", "step", "speed", "turn", "turn_speed", "rotation")),
+    "timeouts": {"watchdog": 0.25, "data": 0.5, "policy": 1.0, "stall": 0.5},
     "home": None,
     "joy": {"topic": None, "axes": None, "gains": None, "buttons": None},
+    "interlocks": None,
+    "first_motion": True,
 }
 _SPACES = ("end_effector_delta", "joint_delta", "joint_position")
 # The highest values that a profile may give. They catch millimetres and degrees.
 _POSE_CAPS = {"step": 0.2, "speed": 2, "turn": 1, "turn_speed": 8}
 _JOINT_CAPS = {"step": 0.5, "speed": 4}
 _POSITION_CAP = 13
-_TIMEOUT_CAPS = {"watchdog": 1, "data": 1, "policy": 10}
+_TIMEOUT_CAPS = {"watchdog": 1, "data": 1, "policy": 10, "stall": 60}
+_ROTATION = 1.57  # the default range: a quarter of a turn each way
+_INTERLOCK_KEYS = ("topic", "service", "type", "field", "allowed", "latched")
 
 
 def make_profile(given: dict[str, Any]) -> Profile:
@@ -57,6 +69,7 @@ def make_profile(given: dict[str, Any]) -> Profile:
     check_count("domain", values["domain"], 0, 232)
     check_count("image_size", values["image_size"], 16, 1024)
     _check_text("network", values["network"], r"[\w.:-]+", "loopback, or a network interface such as eth0")
+    check_flag("first_motion", values["first_motion"])
     check_choice("actions.space", values["actions"]["space"], _SPACES)
     cartesian = values["actions"]["space"] == "end_effector_delta"
     command = _command(values["command"], cartesian)
@@ -75,12 +88,14 @@ def make_profile(given: dict[str, Any]) -> Profile:
         cameras=values["cameras"],
         image_size=values["image_size"],
         command=command,
-        actions=_actions(values["actions"], len(limits.step), timeouts.watchdog),
+        actions=_actions(values["actions"], len(limits.step), command, timeouts.watchdog),
         gripper=_gripper(values["gripper"]),
         limits=limits,
         timeouts=timeouts,
         home=_home(values["home"], limits),
         joy=_joy(values["joy"], len(limits.step)),
+        interlocks=_interlocks(values["interlocks"]),
+        first_motion=values["first_motion"],
         values=values,
     )
 
@@ -109,6 +124,10 @@ def _command(given: dict[str, Any], cartesian: bool) -> CommandSection:
     if cartesian == (given["type"] == "trajectory"):
         raise UserError("End-effector actions need command.type pose or twist, and joint actions need trajectory.")
     _check_topic("command.topic", given["topic"])
+    if given["feedback"] is not None:
+        _check_topic("command.feedback", given["feedback"])
+        if not cartesian:
+            raise UserError("command.feedback is a pose, which joint actions do not use. Set it to null.")
     return CommandSection(**given)
 
 
@@ -140,19 +159,24 @@ def _limits(given: dict[str, Any], joints: list[str], cartesian: bool) -> Limits
     missing = [f"limits.{key}" for key in needed if given[key] is None]
     if missing:
         raise UserError(f"No arm moves without limits. Measure and set {', '.join(missing)}.")
+    enforced = [*needed, "rotation"] if cartesian else needed
     for key, value in given.items():
-        if value is not None and key not in needed:
+        if value is not None and key not in enforced:
             raise UserError(f"limits.{key} would not be enforced for these actions. Set it to null.")
     low, high = _ranges(f"limits.{ranges_key}", given[ranges_key], list("xyz") if cartesian else joints)
     for key, cap in caps.items():
         check_number(f"limits.{key}, in metres or radians,", given[key], 1e-4, cap)
+    rotation = _ROTATION if given["rotation"] is None else given["rotation"]
+    check_number("limits.rotation, in radians,", rotation, 0, 3.15)
     if cartesian:
+        axes: tuple[str, ...] = ("x", "y", "z", "roll", "pitch", "yaw")
         step = np.repeat([given["step"], given["turn"]], 3)
         speed = np.repeat([given["speed"], given["turn_speed"]], 3)
     else:
+        axes = tuple(joints)
         step = np.full(len(joints), given["step"])
         speed = np.full(len(joints), given["speed"])
-    return Limits(cartesian, low, high, step.astype(float), speed.astype(float))
+    return Limits(cartesian, low, high, step.astype(float), speed.astype(float), rotation, axes)
 
 
 def _ranges(key: str, given: Any, axes: list[str]) -> np.ndarray:
@@ -168,7 +192,7 @@ def _ranges(key: str, given: Any, axes: list[str]) -> np.ndarray:
     return np.array(ranges).T
 
 
-def _actions(given: dict[str, Any], size: int, watchdog: float) -> ActionsSection:
+def _actions(given: dict[str, Any], size: int, command: CommandSection, watchdog: float) -> ActionsSection:
     check_number("actions.rate_hz", given["rate_hz"], 1, 100)
     if watchdog * given["rate_hz"] < 2:
         raise UserError("The watchdog would stop the arm between two commands. Raise timeouts.watchdog or the rate.")
@@ -179,7 +203,17 @@ def _actions(given: dict[str, Any], size: int, watchdog: float) -> ActionsSectio
     scale = _numbers("actions.scale", given["scale"], size, 10)
     if (scale <= 0).any():
         raise UserError("actions.scale must be above 0: the metres or radians of a command of 1.")
-    return ActionsSection(**{**given, "scale": scale})
+    return ActionsSection(**{**given, "scale": scale, "origin": _origin(given["origin"], command)})
+
+
+def _origin(given: Any, command: CommandSection) -> str:
+    """A twist of zero holds an arm by itself. Steering one by twists to a fixed target would make a slow one swing."""
+    if given is None:
+        return "measured" if command.type == "twist" else "target"
+    check_choice("actions.origin", given, ("target", "measured"))
+    if given == "target" and command.type == "twist":
+        raise UserError("A driver that takes twists keeps no target. Leave out actions.origin.")
+    return given
 
 
 def _gripper(given: dict[str, Any]) -> GripperSection | None:
@@ -226,6 +260,37 @@ def _joy(given: dict[str, Any], size: int) -> JoySection | None:
     axes = _numbers("joy.axes", given["axes"] or list(range(size)), size, 255)
     gains = _numbers("joy.gains", given["gains"] or [1] * size, size, 1)
     return JoySection(given["topic"], axes.astype(int), gains, buttons)
+
+
+def _interlocks(given: Any) -> list[InterlockSection]:
+    if given is None:
+        return []
+    if not isinstance(given, dict):
+        raise UserError("interlocks must give each interlock a name, as docs/profiles.md shows.")
+    return [_interlock(name, section) for name, section in given.items()]
+
+
+def _interlock(name: Any, given: Any) -> InterlockSection:
+    _check_text("The name of an interlock", name, r"\w+", "a word")
+    key = f"interlocks.{name}"
+    if not isinstance(given, dict) or ("topic" in given) == ("service" in given):
+        raise UserError(f"{key} must hold topic or service, and type, field and allowed.")
+    for inner in given:
+        check_choice("key", f"{key}.{inner}", [f"{key}.{known}" for known in _INTERLOCK_KEYS])
+    check_flag(f"{key}.latched", given.get("latched", False))
+    if "topic" in given:
+        _check_topic(f"{key}.topic", given["topic"])
+        _check_type(f"{key}.type", given.get("type"), "msg")
+    else:
+        _check_topic(f"{key}.service", given["service"])
+        _check_type(f"{key}.type", given.get("type"), "srv")
+        if given.get("latched"):
+            raise UserError(f"{key}.latched is for a topic. Leave it out.")
+    _check_text(f"{key}.field", given.get("field"), r"\w+(\.\w+)*", "a field's name, such as data")
+    allowed = given.get("allowed")
+    if not (isinstance(allowed, list) and allowed and all(isinstance(value, bool | int | str) for value in allowed)):
+        raise UserError(f"{key}.allowed must be a list of flags, whole numbers or words, not {allowed!r}.")
+    return InterlockSection(name, **given)
 
 
 def _numbers(key: str, value: Any, count: int, most: float) -> np.ndarray:

@@ -65,7 +65,7 @@ def run_simulated_arm(
     arm = _SimulatedArm(node, profile, scene)
     operator = None
     joystick = None
-    if profile.joy:  # with a person at the keyboard, it is there but silent
+    if profile.joy:
         joystick = _Joystick(node, profile.joy)
     if joystick and scripted:
         operator = _ScriptedOperator(node, profile, joystick, guidance, rng)
@@ -85,6 +85,8 @@ def run_simulated_arm(
         arm.advance()
         if operator:
             operator.act(arm)
+        elif joystick:
+            joystick.idle()
         arm.publish()
 
 
@@ -160,8 +162,14 @@ class _Joystick:
     """Publishes the profile's Joy topic."""
 
     def __init__(self, node: Node, joy: JoySection) -> None:
+        self._node = node
         self._joy = joy
         self._publish = node.publisher(joy.topic, JOY, reliable=False)
+
+    def idle(self) -> None:
+        """Stand in for a joystick that nobody touches, unless there is a real one."""
+        if self._node.count_publishers(self._joy.topic) <= 1:
+            self.hold()
 
     def hold(self, *buttons: str, motion: np.ndarray | float = 0.0) -> None:
         """Publish one message, in which these buttons are down."""

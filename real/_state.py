@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from vla_rl.real import _rotations
-from vla_rl.real._limits import Limiter
+from vla_rl.real._limiter import Limiter
 from vla_rl.real._node import JOINT_STATE, POSE, Node, read_pose, read_stamp
 from vla_rl.real._profile import Profile
+
+_SAME_TOOL = 5  # in `Limits.unit`s
 
 
 class Freshness:
@@ -31,23 +33,53 @@ class Freshness:
 
 
 class ArmState:
-    """The newest joints and pose. Joints are matched by name, and may come in several messages."""
+    """The newest joints and pose. Joints are matched by name, and may come in several messages.
+
+    `joint_queue` is how many of those are kept between two reads.
+    """
 
     position: np.ndarray  # the last valid one
 
-    def __init__(self, node: Node, profile: Profile) -> None:
+    def __init__(self, node: Node, profile: Profile, joint_queue: int = 4) -> None:
         self._profile = profile
-        self.limiter = Limiter(profile.limits)
+        self.limiter = Limiter(profile)
         self.angles = dict.fromkeys(profile.joints + profile.fingers, np.nan)
         self._joint_freshness = {name: Freshness() for name in self.angles}
         self._pose_freshness = Freshness()
         self._pose_fault: str | None = None
-        node.subscribe(profile.joint_states, JOINT_STATE, self._on_joints, reliable=False, depth=4)
+        node.subscribe(profile.joint_states, JOINT_STATE, self._on_joints, reliable=False, depth=joint_queue)
         if profile.pose:
             node.subscribe(profile.pose, POSE, self._on_pose, reliable=False, depth=1)
+        self._feedback: Any = None
+        if profile.command.feedback and profile.command.feedback != profile.pose:
+            node.subscribe(profile.command.feedback, POSE, self._on_feedback, reliable=False, depth=1)
 
     def fault(self) -> str | None:
         """Return why the arm must not move, if its state gives a reason."""
+        fault = self.reading_fault()
+        if fault:
+            return fault
+        escape = self._profile.limits.escape(self.position)
+        return f"the arm is outside its limits: {escape}" if escape else None
+
+    def tool_fault(self) -> str | None:
+        """Return how the controller's pose differs from the profile's, if it does. The arm must be still.
+
+        The first pose that is sent would move the arm by that much at once, and no command could take it back.
+        """
+        profile = self._profile
+        topic = profile.command.feedback
+        if topic in (None, profile.pose):
+            return None
+        if self._feedback is None or time.time() - read_stamp(self._feedback) > profile.timeouts.data:
+            return f"{topic} is stale"
+        offset = profile.limits.offset(self.position, read_pose(self._feedback))
+        if (profile.limits.lengths(offset) <= _SAME_TOOL * profile.limits.unit).all():
+            return None
+        return f"{topic} differs from {profile.pose} by {profile.limits.describe(offset)}: they have different tools"
+
+    def reading_fault(self) -> str | None:
+        """Return why the state cannot be trusted, if there is a reason."""
         profile = self._profile
         for name, freshness in self._joint_freshness.items():
             if freshness.age > profile.timeouts.data:
@@ -56,11 +88,10 @@ class ArmState:
             return f"{profile.pose} is stale"
         if not np.isfinite(list(self.angles.values())).all():
             return f"{profile.joint_states} holds NaN"
-        if self._pose_fault:
-            return self._pose_fault
-        if profile.limits.escaped(self.position):
-            return "the arm is outside its limits"
-        return None
+        return self._pose_fault
+
+    def _on_feedback(self, message: Any) -> None:
+        self._feedback = message
 
     def _on_joints(self, message: Any) -> None:
         stamp = read_stamp(message)
@@ -90,4 +121,4 @@ class ArmState:
 
     def _measured(self, position: np.ndarray) -> None:
         self.position = position
-        self.limiter.measure(time.monotonic(), position)
+        self.limiter.measure(position)

@@ -103,6 +103,7 @@ class Rig:
     def __init__(self, stack, python, folder, command="pose", edit=None, **settings):
         self._stack, self.prefix, self.events = stack, f"/t{uuid.uuid4().hex[:8]}", []
         self.values = profile_values(command, self.prefix)
+        self.values["first_motion"] = "physics" in settings  # it takes seconds, so only an arm with dynamics has it
         if edit:
             edit(self.values)
         self.file, self.out = folder / f"{self.prefix[1:]}.yaml", folder / "run"

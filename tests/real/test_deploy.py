@@ -127,7 +127,8 @@ def test_the_recording_holds_what_was_sent_and_who_sent_it(new_rig):
     assert np.allclose(actions[human], [0, -0.5, 0, 1], atol=1e-4) and human.any()
     assert np.allclose(actions[~human], [1, 0, 0, 1], atol=1e-4)
     received = np.array([target for _, target in rig.logged("command")])
-    assert np.abs((state + 0.004 * actions[:, :3])[:, None] - received).max(2).min(1).max() < 1e-6
+    offsets = np.cumsum(0.004 * actions[:, :3], 0)  # from the target before the episode's first
+    assert any(np.abs((first + offsets)[:, None] - received).max(2).min(1).max() < 1e-6 for first in received)
     assert episode.frames("wrist", [0])[0].mean((0, 1)) == pytest.approx([221, 101, 21], abs=4)
     assert [order for _, order in rig.logged("grip")] == [1]
 

@@ -1,6 +1,10 @@
-"""Each fault strikes a moving arm. The guard and the mock driver are real rclpy processes."""
+"""Each fault strikes a moving arm. The guard and the mock driver are real rclpy processes.
+
+With VLA_RL_TEST_ARM=compliant, every arm has dynamics and carries a load. test_dynamics.py always runs both.
+"""
 
 import json
+import os
 import re
 import signal
 import subprocess
@@ -11,11 +15,18 @@ import numpy as np
 import psutil
 import pytest
 
+from vla_rl.cli import main
 from vla_rl.data import read_episodes
+from vla_rl.real._link import Link, open_node
+from vla_rl.real._node import header
+from vla_rl.real._profile_checks import make_profile
 
 WATCHDOG, DATA, POLICY = 0.25, 0.5, 1.0  # the default time-outs
 CHUNK = 0.4  # seconds of actions that were sound when they were made
 SCHEDULING = 0.3  # allowed to a busy machine; test_guard.py has the exact times
+LOADED = {"physics": {"payload": 0.3}}
+COMPLIANT = os.environ.get("VLA_RL_TEST_ARM") == "compliant"
+SETTLING = 0.5 if COMPLIANT else 0  # seconds for which a spring swings
 
 
 @pytest.fixture
@@ -23,7 +34,7 @@ def moving(new_rig):
     """A rig in its second episode, and the policy's process."""
 
     def make(command="twist", **settings):  # a twist is the worst case: left alone, it never ends
-        rig = new_rig(command, **settings)
+        rig = new_rig(command, **(LOADED if COMPLIANT else {}) | settings)
         policy = rig.deploy()
         rig.begin()
         rig.moves(0.005)
@@ -44,7 +55,7 @@ def assert_holds(rig, struck, seconds, reason):
     moved = np.flatnonzero(np.abs(np.diff(places, axis=0)).max(1) > 1e-4)
     took = times[moved[-1] + 1] - struck if len(moved) else 0
     print(f"Still after {took:.2f} s: {reason}")
-    assert took < seconds + SCHEDULING
+    assert took < seconds + SCHEDULING + SETTLING
     assert not rig.armed
 
 
@@ -130,10 +141,13 @@ def test_the_policy_gives_nan(moving):
 @pytest.mark.parametrize("command", ["twist", "pose"])
 def test_targets_leave_the_workspace(moving, command):
     rig, policy = moving(command, edit=lambda values: values["limits"]["workspace"].update(x=[0, 0.42]))
+    overshoot = 0.005 if command == "twist" else 1e-9
+    if COMPLIANT:
+        overshoot = 0.01  # a step, beyond which the guard would stop it
     rig.tell(policy, action=1e6)
     rig.wait(lambda: rig.x > 0.419)
-    time.sleep(0.5)
-    assert max(place[0] for _, place in rig.logged("position")) < (0.425 if command == "twist" else 0.42 + 1e-9)
+    time.sleep(0.5 + SETTLING)
+    assert max(place[0] for _, place in rig.logged("position")) < 0.42 + overshoot
     assert rig.armed
     rig.press("failure")
     rig.begin(3)
@@ -162,6 +176,59 @@ def test_a_second_process_commands_the_guard(moving):
     assert_holds(rig, struck, WATCHDOG, "a second commander")
     assert min(speed[0] for _, speed in rig.logged("command")) > -0.1  # the rival would have gone back at 0.2
     assert_goes_on_once_armed(rig, policy, "a second commander")
+
+
+def test_interlocks_on_a_service_and_a_latched_topic(new_rig, capsys):
+    def add_interlocks(values):
+        prefix = values["namespace"].removesuffix("/guard")
+        controller = {"service": f"{prefix}/controller_state", "type": "std_srvs/srv/Trigger", "field": "message"}
+        program = {"topic": f"{prefix}/running", "type": "std_msgs/msg/Bool", "field": "data", "latched": True}
+        values["interlocks"] = {
+            "controller": controller | {"allowed": ["active"]},
+            "program": program | {"allowed": [True]},
+        }
+
+    rig = new_rig("pose", edit=add_interlocks, controller="inactive", running=True, **LOADED)
+    rig.wait(lambda: "inactive" in ((rig.last("status") or {}).get("interlock") or ""))
+    words = [f"robot={rig.file}", "policy=operator", "instruction=go", "dry_run=true", f"out={rig.out}"]
+    assert main(["deploy", *words]) == 2
+    assert "is 'inactive', not 'active'" in capsys.readouterr().err
+    assert not rig.logged("command")
+
+    rig.tell(controller="active")
+    rig.deploy()
+    rig.begin()
+    rig.moves()
+    rig.tell(braked=True, running=False)
+    rig.wait(lambda: not rig.armed, 10)
+    assert "running is False" in rig.last("status")["reason"]
+    time.sleep(0.3)
+    braked_at = rig.x
+    rig.tell(braked=False, running=True)
+    rig.press("start")
+    time.sleep(0.7)
+    assert rig.x == pytest.approx(braked_at, abs=0.002) and not rig.armed
+
+
+def test_a_gripper_that_aborts_its_goal_stops_the_arm(new_rig):
+    rig = new_rig(gripper_aborts=True)
+    rig.deploy()
+    rig.begin(start=False)
+    rig.wait(lambda: not rig.armed or rig.press("start"))
+    assert "aborted a goal" in rig.last("status")["reason"] and len(rig.logged("grip")) == 1
+
+
+def test_a_grippers_few_joint_states_outlast_the_arms_many(ros_python, values):
+    profile = make_profile(values("trajectory", "/split") | {"fingers": ["finger"]})
+    link = Link(open_node(profile), profile, (), 16)
+    publish = open_node(profile).publisher(profile.joint_states, "sensor_msgs/msg/JointState", depth=128)
+    for _ in range(5):  # ticks of 0.1 s, at 1 kHz
+        time.sleep(0.05)
+        publish({"header": header(), "name": ["finger"], "position": [0.04]})
+        for _ in range(100):
+            publish({"header": header(), "name": list("abc"), "position": [0.0] * 3})
+        link.node.poll()
+    assert link.arm.fault() is None
 
 
 def test_ctrl_c(moving):

@@ -28,13 +28,16 @@ class Bench:
 
     def __init__(self, values, patch):
         self.now, self.callbacks, self.sent, self.publishers, self.live = 100.0, {}, defaultdict(list), 1, True
-        for module in ("_guard", "_node", "_state"):
+        for module in ("_driver", "_guard", "_limiter", "_node", "_state", "_tracking"):
             clock = {"monotonic": lambda: self.now, "time": lambda: self.now, "time_ns": lambda: round(self.now * 1e9)}
             patch.setattr(f"vla_rl.real.{module}.time", SimpleNamespace(**clock))
         self.kind = values["command"]["type"]
         self.position = np.array([0.99, 0, -0.99] + [1.0, 0, 0, 0] * (self.kind != "trajectory"))
-        self.guard = Guard(self, make_profile(values), lambda text: None, self.sent["grip"].append)
+        self.gripper_is_busy = False
+        grip = self.sent["grip"].append
+        self.guard = Guard(self, make_profile(values), lambda text: None, grip, lambda: self.gripper_is_busy)
         self.drives, self.path = self.sent["/mock/drive"], []
+        self.down = (0,)  # the arm button, stuck from the start
         self.run(2)
 
     def subscribe(self, topic, kind, callback, **qos):
@@ -54,6 +57,7 @@ class Bench:
             self.path.append(self.position)
             if self.live:
                 self.report(self.position)
+            self.buttons(*self.down)
             self.guard.tick()
 
     def report(self, position):
@@ -79,6 +83,7 @@ class Bench:
         self.callbacks["/mock/guard/command"](SimpleNamespace(data=text))
 
     def buttons(self, *down):
+        self.down = down
         self.callbacks["/mock/joy"](SimpleNamespace(buttons=[int(number in down) for number in range(8)]))
 
     @property
@@ -107,10 +112,12 @@ bursts = st.tuples(st.tuples(numbers, numbers, numbers), turns, st.integers(1, 1
 
 @pytest.mark.parametrize("kind", ["pose", "twist", "trajectory"])
 @settings(max_examples=40)
-@given(st.lists(bursts, max_size=6))
-def test_no_sequence_of_commands_gets_past_the_limits(values, kind, sequence):
+@given(st.lists(bursts, max_size=6), st.sampled_from([None, "measured"]))
+def test_no_sequence_of_commands_gets_past_the_limits(values, kind, sequence, origin):
     with pytest.MonkeyPatch.context() as patch:
-        bench = Bench(values(kind), patch)
+        profile = values(kind)
+        profile["actions"]["origin"] = origin
+        bench = Bench(profile, patch)
         for place, turn, times, ticks in sequence:
             for _ in range(times):
                 if not bench.armed:
@@ -186,7 +193,7 @@ def test_stale_or_unsound_state_stops_it_and_refuses_arming(moving):
     moving.report(moving.position * np.nan)
     assert "NaN" in moving.guard.arm()
     moving.report(moving.position + 0.1 * np.eye(7)[0])
-    assert "outside" in moving.guard.arm()
+    assert "outside its limits: x is 1.0" in moving.guard.arm()
 
 
 @pytest.mark.parametrize(
@@ -205,6 +212,17 @@ def test_an_unsound_command_stops_it_for_good(moving, fields):
 def test_text_that_is_no_command_stops_it(moving, text):
     moving.say(text)
     assert not moving.armed
+
+
+def test_the_gripper_gets_one_goal_at_a_time(moving):
+    moving.command(closed=True)
+    moving.gripper_is_busy = True
+    for closed in (False, True, False):
+        moving.command(closed=closed)
+    assert moving.sent["grip"] == [{"order": 1}]
+    moving.gripper_is_busy = False
+    moving.command(closed=False)
+    assert moving.sent["grip"] == [{"order": 1}, {"order": 0}]
 
 
 def test_the_gripper_gets_only_changes_and_keeps_its_grasp_in_a_stop(moving):

@@ -1,3 +1,4 @@
+import ast
 import subprocess
 import sys
 import zipfile
@@ -90,6 +91,10 @@ def test_the_packed_guard_needs_nothing_of_ours_or_torch(values, tmp_path):
     (tmp_path / "arm.yaml").write_text(yaml.safe_dump(values()))
     assert main(["guard", f"robot={tmp_path / 'arm.yaml'}", f"out={tmp_path / 'guard'}"]) == 0
     with zipfile.ZipFile(app := tmp_path / "guard" / "guard.pyz") as packed:
-        assert not any(b"import torch" in packed.read(name) for name in packed.namelist())
+        trees = [ast.parse(packed.read(name), feature_version=(3, 10)) for name in packed.namelist()]
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    imported = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    imported += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names == {"vla_rl", "numpy", "rclpy"}
     done = subprocess.run([sys.executable, app], capture_output=True, text=True)
     assert (done.returncode, done.stderr.split(".")[0]) == (2, "Error: rclpy is missing")

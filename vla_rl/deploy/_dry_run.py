@@ -12,7 +12,7 @@ from vla_rl._output.runs import write_result
 from vla_rl._support.console import say
 from vla_rl._support.errors import UserError
 from vla_rl.protocols import Actor
-from vla_rl.real import ArmEnv
+from vla_rl.real import ArmEnv, Profile
 from vla_rl.types import Observation
 
 
@@ -53,7 +53,7 @@ def report_dry_run(out: Path, envs: list[ArmEnv], checks: list[dict[str, Any]]) 
         report.heading(f"{env.profile.namespace}, domain {env.profile.domain}")
         report.table(["", ""], list(lines.items()))
         for camera, frame in env.observe().frames.items():
-            report.video(frame[None].repeat(2, 0), 1, f"{camera}, as the policy sees it")
+            report.still(frame, f"{camera}, as the policy sees it")
     say("Every check passed, and nothing was moved.")
     report.write(out)
     return write_result(out, "deploy", {"dry_run": True, "checks": checks})
@@ -77,7 +77,19 @@ def _findings(env: ArmEnv, found: dict[str, Any]) -> dict[str, str]:
         "its first action": _numbers(found["first_action"]),
         "within the limits": _numbers(found["first_action_limited"]),
         "before each episode": homing,
+        "not checked": "; ".join(_unchecked(profile)),
     }
+
+
+def _unchecked(profile: Profile) -> list[str]:
+    """What only motion can show, or what the profile gives no means to check."""
+    later = "a first motion will, once it is armed" if profile.first_motion else "first_motion is off"
+    unchecked = [f"that the arm follows ({later})"]
+    if not profile.interlocks:
+        unchecked.append("that its controller is active and its hardware runs (the profile has no interlocks)")
+    if profile.command.type == "pose" and not profile.command.feedback:
+        unchecked.append("that the controller moves the tool that is measured (the profile has no command.feedback)")
+    return unchecked
 
 
 def _numbers(values: Any) -> str:

@@ -66,16 +66,22 @@ class RecordedEpisode:
     def read_steps(self) -> list[ArmStep]:
         """Return its steps, with their frames."""
         recording = self.recording
-        states = recording.column("state")
-        actions = recording.column("action")
-        human = recording.column("human").ravel()
-        times = recording.column("time").ravel()
+        states = self._column("state")
+        actions = self._column("action")
+        human = self._column("human").ravel()
+        times = self._column("time").ravel()
         images = {camera: recording.frames(camera, range(len(actions))) for camera in recording.cameras}
         steps = []
         for index, action in enumerate(actions):
             observation = ArmObservation({camera: frames[index] for camera, frames in images.items()}, states[index])
             steps.append(ArmStep(observation, action, bool(human[index]), float(times[index])))
         return steps
+
+    def _column(self, name: str) -> np.ndarray:
+        values = self.recording.column(name)
+        if values is None:
+            raise UserError(f"The run's data set has lost its column {name}. Give a new folder as out=.")
+        return values
 
 
 class ArmLog:
@@ -199,7 +205,9 @@ class ArmLog:
         report.paragraph(summary)
         for success, frames in self._films.items():
             report.video(frames, round(self._rate_hz), f"The last {'success' if success else 'failure'}")
-        means = [{"episodes": end, "success": np.mean(unaided[:end][-_WINDOW:])} for end in range(1, len(unaided) + 1)]
+        means = [
+            {"episodes": end, "success": float(np.mean(unaided[:end][-_WINDOW:]))} for end in range(1, len(unaided) + 1)
+        ]
         report.curves(means, {f"Success with no help, over the last {_WINDOW}": ("success",)}, x="episodes")
         report.curves(updates, _PANELS, x="episodes")
         rows = [asdict(outcome) for outcome in self._outcomes]

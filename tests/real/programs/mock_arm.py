@@ -1,6 +1,7 @@
 """An arm's driver, camera and joystick as one rclpy node. It has no limit or time-out of its own.
 
 Its argument and each line of its input are JSON that updates `settings`. It logs all that it is told and does.
+With `physics`, the arguments of a `CompliantArm`, it has dynamics.
 """
 
 import json
@@ -10,11 +11,12 @@ import time
 
 import numpy as np
 import rclpy
+from dynamics import CompliantArm
 from geometry_msgs.msg import PoseStamped, TwistStamped
 from rclpy.action import ActionServer
 from rclpy.qos import DurabilityPolicy, QoSProfile, qos_profile_sensor_data
 from sensor_msgs.msg import Image, JointState, Joy
-from std_msgs.msg import String
+from std_msgs.msg import Bool, String
 from std_srvs.srv import Trigger
 from test_msgs.action import Fibonacci
 from trajectory_msgs.msg import JointTrajectory
@@ -24,6 +26,7 @@ KINDS = {"pose": PoseStamped, "twist": TwistStamped, "trajectory": JointTrajecto
 settings = {"skew": 0, "camera": "live", "buttons": [], "axes": [0.0] * 6, "stored": False} | json.loads(sys.argv[1])
 prefix, kind = settings["prefix"], settings["command"]
 position, velocity, target = np.array([0.3, 0.0, 0.3]), np.zeros(3), None  # metres, or the three joints' radians
+compliant = CompliantArm(kind, position, **settings["physics"]) if "physics" in settings else None
 rng = np.random.default_rng(0)
 
 
@@ -39,18 +42,31 @@ def on_command(message):
         target = np.array([getattr(message.pose.position, axis) for axis in "xyz"])
     else:
         target = np.array([message.points[0].positions[message.joint_names.index(name)] for name in "abc"])
-    log("command", (velocity if kind == "twist" else target).tolist())
+    values = velocity if kind == "twist" else target
+    log("command", values.tolist())
+    if compliant:
+        compliant.command(values)
 
 
 def on_grip(goal):
     log("grip", goal.request.order)
-    goal.succeed()
+    if settings.get("gripper_aborts"):
+        goal.abort()
+    else:
+        goal.succeed()
     return Fibonacci.Result()
 
 
 def tick():
     global position
-    position = position + (velocity * PERIOD if target is None else 0.6 * (target - position))
+    if compliant:
+        compliant.braked = settings.get("braked", False)
+        compliant.advance(PERIOD)
+        position = compliant.position
+    else:
+        position = position + (velocity * PERIOD if target is None else 0.6 * (target - position))
+    if "running" in settings:
+        running.publish(Bool(data=settings.pop("running")))
     log("position", position.tolist())
     joints, pose, image = JointState(name=list("cab"), position=position[[2, 0, 1]].tolist()), PoseStamped(), Image()
     for message in (joints, pose, image):
@@ -73,6 +89,11 @@ def tick():
         arming.call_async(Trigger.Request()).add_done_callback(lambda done: log("armed", done.result().success))
 
 
+def on_state_request(request, response):
+    response.message = settings["controller"]
+    return response
+
+
 def listen():
     for line in sys.stdin:
         settings.update(json.loads(line))
@@ -91,6 +112,10 @@ for name in ("status", "episode"):
     node.create_subscription(String, topic, note, qos_profile_sensor_data)
 gripper = ActionServer(node, Fibonacci, f"{prefix}/gripper", on_grip)
 arming = node.create_client(Trigger, f"{prefix}/guard/arm")
+if "controller" in settings:
+    node.create_service(Trigger, f"{prefix}/controller_state", on_state_request)
+latched = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
+running = node.create_publisher(Bool, f"{prefix}/running", latched)
 node.create_timer(PERIOD, tick)
 threading.Thread(target=listen, daemon=True).start()
 rclpy.spin(node)

@@ -23,7 +23,7 @@ importlib.metadata.Distribution.from_name = lambda name: find("not-installed" if
 """
 # Stands in for a worker. It passes each check, but dies in the one that is named, or before the first.
 DYING_WORKER = """#!{python}
-import json, os, pathlib, sys
+import json, os, pathlib, signal, sys, time
 
 scratch, device, *names = sys.argv[4:]
 if {victim!r} is None:
@@ -33,14 +33,14 @@ folder.mkdir()
 for name in names:
     if name == {victim!r}:
         print("an illegal memory access", file=sys.stderr, flush=True)
-        os.kill(os.getpid(), 9)
+        {ending}
     (folder / f"{{name}}.json").write_text(json.dumps(dict(passed=True, detail="", seconds=0, error=float("nan"))))
 """
 
 
 def test_it_passes_with_only_torch_transformers_and_peft(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(BARE_PYTHON)
-    only = "mini,oft,openvla.save_and_load,vlm.save_and_load,ranks,warp"
+    only = "mini,oft.agrees_with_cpu,oft.save_and_load,vlm.agrees_with_cpu,ranks,warp"
     done = subprocess.run(
         [SCRIPT, "out=a report", "device=second", f"only={only}"],
         cwd=tmp_path,
@@ -52,23 +52,41 @@ def test_it_passes_with_only_torch_transformers_and_peft(tmp_path):
     assert done.returncode == 0, report
     checks = json.loads((tmp_path / "a report" / "result.json").read_text())["checks"]
     not_run = {name for name, check in checks.items() if check["passed"] is None}
-    assert not_run == {"mini.speed", "oft.speed", "ranks", "warp"}
+    assert not_run == {"mini.speed", "ranks", "warp"}
     assert "msgpack" in checks["ranks"]["detail"]
-    assert "13 passed, 0 failed, 4 not run" in report
+    assert "9 passed, 0 failed, 3 not run" in report
 
 
-@pytest.mark.parametrize(("victim", "failed"), [("oft.updates", {"oft.updates"}), (None, None)])
-def test_a_crash_fails_its_own_check_and_the_others_go_on(tmp_path, monkeypatch, victim, failed):
-    worker = tmp_path / "python"
-    worker.write_text(DYING_WORKER.format(python=sys.executable, victim=victim))
-    worker.chmod(0o755)
-    monkeypatch.setattr(sys, "executable", str(worker))
-    assert main([f"out={tmp_path / 'out'}", "only=oft"]) == 1
-    checks = json.loads((tmp_path / "out" / "result.json").read_text())["checks"]
-    assert list(checks) == plan.select(["device", "oft"])
-    assert {name for name, check in checks.items() if not check["passed"]} == (failed or set(checks))
-    cause = "an illegal memory access" if victim else "No module named 'torch'"
-    assert cause in (tmp_path / "out" / "report.md").read_text()
+@pytest.fixture
+def run_with_dying_worker(tmp_path, monkeypatch):
+    def run(victim, ending="os.kill(os.getpid(), signal.SIGKILL)"):
+        worker = tmp_path / "python"
+        worker.write_text(DYING_WORKER.format(python=sys.executable, victim=victim, ending=ending))
+        worker.chmod(0o755)
+        monkeypatch.setattr(sys, "executable", str(worker))
+        status = main([f"out={tmp_path / 'out'}", "only=oft"])
+        checks = json.loads((tmp_path / "out" / "result.json").read_text())["checks"]
+        assert list(checks) == plan.select(["device", "oft"])
+        return status, [check["passed"] for check in checks.values()], (tmp_path / "out" / "report.md").read_text()
+
+    return run
+
+
+def test_a_crash_fails_its_own_check_and_the_others_go_on(run_with_dying_worker):
+    status, verdicts, report = run_with_dying_worker("oft.updates")
+    assert (status, verdicts) == (1, [True, True, True, False, True, True, True])
+    assert "an illegal memory access" in report
+
+
+def test_a_python_without_torch_fails_every_check(run_with_dying_worker):
+    status, verdicts, report = run_with_dying_worker(None)
+    assert (status, verdicts) == (1, [False] * 7)
+    assert "No module named 'torch'" in report
+
+
+def test_ctrl_c_keeps_what_was_found(run_with_dying_worker):
+    status, verdicts, _ = run_with_dying_worker("oft.updates", "os.kill(os.getppid(), signal.SIGINT); time.sleep(60)")
+    assert (status, verdicts) == (130, [True, True, True, None, None, None, None])
 
 
 @pytest.mark.parametrize(

@@ -41,8 +41,6 @@ def main(words: list[str]) -> int:
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
-        return 130
 
 
 def _parse(words: list[str]) -> dict[str, str]:
@@ -69,11 +67,19 @@ def _run(out: str, only: str, device: str) -> int:
     began = time.perf_counter()
     checks: dict[str, Any] = {}
     with tempfile.TemporaryDirectory(prefix="vla-rl-gpu-check-") as scratch:
-        for python, group in itertools.groupby(names, _python_for):
-            checks.update(_run_in_workers(python, Path(scratch), device, list(group)))
+        try:
+            for python, group in itertools.groupby(names, _python_for):
+                _run_in_workers(python, Path(scratch), device, list(group), checks)
+        except KeyboardInterrupt:  # a check that hangs is worth a report too
+            checks.update(_read_outcomes(Path(scratch), names))
+    unfinished = [name for name in names if name not in checks]
+    for name in unfinished:
+        checks[name] = {"passed": None, "detail": "The run was stopped first.", "seconds": 0.0}
     result = {"checks": checks, "seconds": time.perf_counter() - began, "commit": _commit()}
     write_text(folder / "report.md", report.markdown(write_result(folder, "gpu-check", result)))
     print(f"\n{report.summary(checks)}. To report a bug, attach {folder / 'report.md'}.")
+    if unfinished:
+        return 130
     return 1 if any(entry["passed"] is False for entry in checks.values()) else 0
 
 
@@ -85,11 +91,9 @@ def _python_for(name: str) -> str:
     return str(python) if python.exists() else sys.executable
 
 
-def _run_in_workers(python: str, scratch: Path, device: str, names: list[str]) -> dict[str, Any]:
-    """One worker runs them all, unless a check ends it. Another then takes up the rest."""
-    entries: dict[str, Any] = {}
-    while len(entries) < len(names):
-        waiting = names[len(entries) :]
+def _run_in_workers(python: str, scratch: Path, device: str, waiting: list[str], checks: dict[str, Any]) -> None:
+    """Add an entry to `checks` for each name. One worker runs them all, unless a check ends it."""
+    while waiting:
         shutil.rmtree(report.outcome_folder(scratch), ignore_errors=True)
         worker = subprocess.run(
             [python, "-P", "-m", "vla_rl._gpu_check.worker", str(scratch), device, *waiting],
@@ -99,18 +103,25 @@ def _run_in_workers(python: str, scratch: Path, device: str, names: list[str]) -
             text=True,
             errors="replace",
         )
-        files = {name: report.outcome_folder(scratch) / f"{name}.json" for name in waiting}
-        finished = [name for name in waiting if files[name].exists()]
-        for name in finished:
-            # JSON has no NaN or infinity, so such a figure becomes null.
-            entries[name] = json.loads(files[name].read_text(), parse_constant=lambda _: None)
-        if worker.returncode != 0:
-            started = report.outcome_folder(scratch).exists()  # if not, another worker would fail in the same way
-            unfinished = waiting[len(finished) :]
-            for name in unfinished[:1] if started else unfinished:
-                entries[name] = _crash(worker)
-                print(report.line(name, entries[name]), flush=True)
-    return entries
+        checks.update(_read_outcomes(scratch, waiting))
+        unfinished = [name for name in waiting if name not in checks]
+        if not report.outcome_folder(scratch).exists():  # it never started, and another would fail in the same way
+            crashed = unfinished
+        elif worker.returncode != 0:
+            crashed = unfinished[:1]
+        else:
+            crashed = []
+        for name in crashed:
+            checks[name] = _crash(worker)
+            print(report.line(name, checks[name]), flush=True)
+        waiting = unfinished[len(crashed) :]
+
+
+def _read_outcomes(scratch: Path, names: list[str]) -> dict[str, Any]:
+    """JSON has no NaN or infinity, so such a figure becomes null."""
+    files = {name: report.outcome_folder(scratch) / f"{name}.json" for name in names}
+    written = {name: file.read_text() for name, file in files.items() if file.exists()}
+    return {name: json.loads(text, parse_constant=lambda _: None) for name, text in written.items()}
 
 
 def _crash(worker: subprocess.CompletedProcess[str]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import gymnasium
 import numpy as np
 import torch
 
-from vla_rl.algorithms import GRPO
+from vla_rl.algorithms import PPO
 from vla_rl.policies import Mini
 from vla_rl.rewards import EnvReward
 from vla_rl.sim.gym import GymEnv
@@ -28,7 +28,7 @@ class Reach(gymnasium.Env):
     action_space = gymnasium.spaces.Box(-1, 1, (2,))
 
     def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)  # GRPO needs one seed to give one start
+        super().reset(seed=seed)  # so that one seed gives one start
         angle = self.np_random.uniform(0, 2 * np.pi)
         self.way = np.array([np.cos(angle), np.sin(angle)], np.float32)
         return self.way.copy(), {}
@@ -54,11 +54,5 @@ if __name__ == "__main__":
     policy = Mini(
         ["reach the goal"], cameras=[], state_size=2, action_spec=action_spec, head="gaussian", horizon=1, width=32
     )
-    train(
-        policy,
-        make_env,
-        out,
-        algorithm=GRPO(groups=8, group_size=4, learning_rate=1e-3, max_kl=None),
-        reward=EnvReward(),
-        iterations=10,
-    )
+    algorithm = PPO(episodes=32, gamma=0.5, critic_warmup=0, minibatch_size=64, learning_rate=1e-3)
+    train(policy, make_env, out, algorithm=algorithm, reward=EnvReward(), iterations=15)

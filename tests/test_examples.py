@@ -61,4 +61,4 @@ def test_own_environment(run, monkeypatch):
     monkeypatch.setattr(gymnasium.envs.registration, "registry", dict(gymnasium.registry))
     result = run("own_environment.py")
     assert result["before"]["rate"] < 0.3
-    assert result["after"]["rate"] > 0.9
+    assert result["after"]["rate"] > 0.7

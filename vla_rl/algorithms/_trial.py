@@ -11,6 +11,7 @@ from vla_rl._nn.microbatch import Microbatch, largest_size
 from vla_rl.protocols import Policy
 from vla_rl.types import Sample
 
+_CPU_TRIAL_SECONDS = 2.0
 _ADAM_COPIES = 3  # of the trained weights: two moments, and the step's scratch
 
 
@@ -27,8 +28,8 @@ def try_update(policy: Policy, trial: Sample, microbatch: Microbatch, most_rows:
         score = policy.score({name: values[copies] for name, values in trial.trace.items()})
         sharding.backward(policy, score.log_prob.float().mean())
 
-    def timed_pass() -> float:
-        rows = min(microbatch.size or most_rows, most_rows) if device.type == "cuda" else 1
+    def seconds_per_row(most: int) -> float:
+        rows = min(microbatch.size or most, most)
         started = time.perf_counter()
         run_pass(rows)
         if device.type == "cuda":
@@ -36,11 +37,13 @@ def try_update(policy: Policy, trial: Sample, microbatch: Microbatch, most_rows:
         return (time.perf_counter() - started) / rows
 
     can_retry = not sharding.is_sharded(policy)
-    if device.type == "cuda" and microbatch.size is None:
+    first_seconds = microbatch.run(lambda: seconds_per_row(1), 1, can_retry)  # this pass also warms up
+    if device.type != "cuda":  # there is no size to find, so only a quick pass is worth timing
+        most_rows = int(np.clip(_CPU_TRIAL_SECONDS / first_seconds, 1, most_rows))
+    elif microbatch.size is None:
         set_aside = _ADAM_COPIES * sum(map(_local_bytes, parameters))
-        microbatch.run(lambda: run_pass(1), 1, can_retry)
         microbatch.size = largest_size(run_pass, most_rows, device, set_aside)
-    seconds = microbatch.run(timed_pass, most_rows, can_retry)
+    seconds = microbatch.run(lambda: seconds_per_row(most_rows), most_rows, can_retry)
     for parameter in parameters:
         parameter.grad = None
     return seconds

@@ -1,11 +1,8 @@
 """Refuses, before anything is allocated, a batch that cannot fit. The figures are measured bytes, rounded up."""
 
-from pathlib import Path
-
-import psutil
-
 from vla_rl._settings.envs import DEFAULT_MAX_CONTACTS
 from vla_rl._support.errors import UserError
+from vla_rl._support.memory import free_memory
 
 _ROW = 20e3  # without its frames
 _FRAME_COPIES = 3  # the row's own, this batch's, and the batch that the caller holds
@@ -20,7 +17,7 @@ def check_memory(
     """Raise `UserError` unless so many rows, tasks and cameras fit in the memory that is free."""
     per_row = _FRAME_COPIES * cameras * size * size * 3 + _ROW
     per_task = _TASK
-    free = _free_memory()
+    free = free_memory()
     if engine == "warp":
         from vla_rl.sim._warp.engine import BYTES_A_CONTACT, device
 
@@ -40,10 +37,3 @@ def check_memory(
             f"num_envs={rows} needs about {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is free. "
             f"Lower num_envs to {rows_that_fit} or fewer, or use fewer tasks or a smaller image_size."
         )
-
-
-def _free_memory() -> float:
-    free = psutil.virtual_memory().available
-    limit_file = Path("/sys/fs/cgroup/memory.max")  # a container's or a batch job's limit, which psutil does not see
-    limit = limit_file.read_text().strip() if limit_file.exists() else ""
-    return min(free, int(limit)) if limit.isdigit() else free

@@ -174,7 +174,8 @@ class LiberoEnv(VectorEnv):
         self._engine.close()
 
     def _set_spaces(self, image_size: int) -> None:
-        boxes = {camera: spaces.Box(0, 255, (image_size, image_size, 3), np.uint8) for camera in self.cameras}
+        frame_shape = (image_size, image_size, 3)
+        boxes: dict[str, Any] = {camera: spaces.Box(0, 255, frame_shape, np.uint8) for camera in self.cameras}
         boxes["state"] = spaces.Box(-np.inf, np.inf, (STATE_SIZE,), np.float32)
         self.single_observation_space = spaces.Dict(dict(boxes))
         self.observation_space = spaces.Dict({name: _batched(box, self.num_envs) for name, box in boxes.items()})

@@ -42,8 +42,6 @@ class ScriptedExpert:
         if any(task.partition("/")[0] in OTHER_SIMULATORS for task in tasks):
             raise UserError("The scripted expert knows only LIBERO's tasks. Give another policy=.")
 
-    _check_tasks = check_tasks  # TRANSITIONAL
-
     def _act(self, task: str, state: np.ndarray, fixtures: np.ndarray) -> np.ndarray:
         with self._simulator(task) as sim:
             scene = scene_of(sim)

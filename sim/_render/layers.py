@@ -3,7 +3,7 @@
 A pose or a view is a [3, 4] rigid transform. A window is a rectangle of pixels: left, top, right, bottom.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -133,7 +133,7 @@ def _draw_layer(stage: Stage, layer: Layer, reflection: np.ndarray, image: np.nd
     screen = np.empty((most_points + 4, 3), np.float32)
     outcodes = np.empty(most_points, np.uint8)
     drawn = np.empty(total_faces + 2, np.int32)
-    count = 1  # owner 0 is no triangle
+    count: Any = np.int64(1)  # owner 0 is no triangle. For a bare 1, Numba would compile the callees twice
     for index, shape in enumerate(shapes):
         if spans[index, LEVEL] < 0:
             continue

@@ -69,6 +69,3 @@ def light_table(model: mujoco.MjModel) -> np.ndarray:
 def drawn_alpha(alpha: float) -> float:
     """Return the opacity with which a geom shows. MuJoCo draws translucent ones twice."""
     return 1.0 if alpha >= 0.995 else 1 - (1 - alpha) ** 2
-
-
-CAMERAS = MUJOCO_CAMERAS  # TRANSITIONAL

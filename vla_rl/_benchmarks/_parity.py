@@ -86,7 +86,7 @@ def compare_tasks(tasks: Sequence[Task], seed: int, filmed: Collection[Task] = (
     """Yield each task's records: of random actions and of the expert's, and first, if `filmed`, one with cameras."""
     names = [task.name for task in tasks]
     with ExitStack() as stack:
-        envs = {
+        envs: dict[tuple[str, tuple[str, ...]], ProbedEnv] = {
             (engine, cameras): stack.enter_context(closing(ProbedEnv(1, names, cameras, engine=engine)))
             for cameras in ((), CAMERAS)
             for engine in ("cpu", "official")

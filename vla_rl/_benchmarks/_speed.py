@@ -17,9 +17,9 @@ from vla_rl._benchmarks._scaling import measure_scaling
 from vla_rl._benchmarks._warp_speed import bench_warp as bench_warp
 from vla_rl._output.report import Report
 from vla_rl._output.runs import write_result
+from vla_rl._settings.commands import BenchSettings
 from vla_rl._settings.envs import CAMERAS
 from vla_rl._support.console import progress, say
-from vla_rl._support.errors import check_count, check_flag
 from vla_rl.rollout import collect
 from vla_rl.sim.env import LiberoEnv
 from vla_rl.sim.expert import ScriptedExpert
@@ -46,8 +46,7 @@ Times = dict[str, list[Pair]]  # CPU seconds, for each case
 
 def bench(out: Path, tasks: Sequence[str], renderer: str, repeats: int, scaling: bool) -> dict[str, Any]:
     """Time each case on each task, write the report, and return the result. `scaling` adds threads and batch sizes."""
-    check_count("repeats", repeats, 1, 50)
-    check_flag("scaling", scaling)
+    BenchSettings(repeats=repeats, scaling=scaling)
     resolved = resolve_tasks(tasks)
     result: dict[str, Any] = {"tasks": {}, "repeats": repeats, "renderer": renderer, "tier": tier()}
     rows = []
@@ -91,7 +90,7 @@ def bench_policy(
     """Time the parts of one training iteration of `policy`, write the report, and return the result."""
     from vla_rl._benchmarks._iteration import time_iteration  # brings torch
 
-    check_count("repeats", repeats, 1, 50)
+    BenchSettings(repeats=repeats, microbatch_size=microbatch_size)
     samples = time_iteration(policy, make_env, repeats, microbatch_size)
     iteration = {name: median_and_range(values) for name, values in samples.items()}
     rows = _named_rows(iteration, "{:.3g}")

@@ -12,9 +12,9 @@ import numpy as np
 from vla_rl._benchmarks._figures import Pair, format_range, median_and_range
 from vla_rl._output.report import Report
 from vla_rl._output.runs import write_result
+from vla_rl._settings.commands import BenchSettings
 from vla_rl._settings.envs import CAMERAS, LiberoSettings
 from vla_rl._support.console import progress, say
-from vla_rl._support.errors import check_count
 from vla_rl.rollout import collect
 from vla_rl.sim.env import LiberoEnv
 from vla_rl.sim.expert import ScriptedExpert
@@ -30,7 +30,7 @@ _PLACEMENTS = 8
 
 def bench_warp(out: Path, tasks: Sequence[str], settings: dict[str, Any], repeats: int) -> dict[str, Any]:
     """Time each case on each task, write the report, and return the result. `settings` are `LiberoEnv`'s."""
-    check_count("repeats", repeats, 1, 50)
+    BenchSettings(repeats=repeats)
     LiberoSettings(engine="warp", **settings)
     check_engine("warp")
     device, is_gpu = warp_device()

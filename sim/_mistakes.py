@@ -1,1 +1,0 @@
-from vla_rl.sim.expert import MISTAKES, MistakenExpert  # noqa: F401  # TRANSITIONAL

@@ -1,1 +1,0 @@
-from vla_rl._settings.envs import PERTURBATIONS  # noqa: F401  # TRANSITIONAL

@@ -17,29 +17,33 @@ from sensor_msgs.msg import CompressedImage, Image, JointState
 from std_srvs.srv import Trigger
 from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
 
-role, picture = sys.argv[1], Path(sys.argv[2])
-kind, suffix = (CompressedImage, "/compressed") if picture.suffix == ".jpeg" else (Image, "")
+role = sys.argv[1]
+picture = Path(sys.argv[2])
+suffix = "/compressed" if picture.suffix == ".jpeg" else ""
+kind = CompressedImage if suffix else Image
 NEWEST = QoSProfile(depth=1, reliability=ReliabilityPolicy.BEST_EFFORT)
-SIDES, WARM_UP = ("echo", "bridge"), 8
+SIDES = ("echo", "bridge")
+WARM_UP = 8  # seconds
 
 
 def robot(node: Node, seconds: float) -> None:
+    """Send the frames, and print each side's delays as JSON."""
     frame = kind(format="jpeg") if suffix else kind(width=640, height=480, step=1920, encoding="rgb8")
     frame.data = array.array("B", picture.read_bytes())
     cameras = {side: [node.create_publisher(kind, f"/{side}/{eye}{suffix}", NEWEST) for eye in "ab"] for side in SIDES}
-    joints, arming = (
-        node.create_publisher(JointState, "/joint_states", NEWEST),
-        node.create_client(Trigger, "/vla_rl/arm"),
-    )
+    joints = node.create_publisher(JointState, "/joint_states", NEWEST)
+    arming = node.create_client(Trigger, "/vla_rl/arm")
     sent: list[float] = []
     delays: dict[int, float] = {}
 
     def answered(message: JointTrajectory) -> None:
-        if number := round(message.points[0].positions[0] * 1e8):
+        number = round(message.points[0].positions[0] * 1e8)
+        if number:
             delays.setdefault(number, time.monotonic() - sent[number])
 
     def tick() -> None:
-        number, frame.header.stamp = len(sent), node.get_clock().now().to_msg()
+        number = len(sent)
+        frame.header.stamp = node.get_clock().now().to_msg()
         joints.publish(JointState(header=frame.header, name=["joint"], position=[0.0]))
         frame.header.frame_id = str(number)
         sent.append(time.monotonic())
@@ -58,8 +62,9 @@ def robot(node: Node, seconds: float) -> None:
 
 
 def echo(node: Node) -> None:
-    """It does not look at the pixels."""
-    drive, newest = node.create_publisher(JointTrajectory, "/echo/drive", 1), {}
+    """Answer each pair of frames, without looking at the pixels."""
+    drive = node.create_publisher(JointTrajectory, "/echo/drive", 1)
+    newest: dict[str, int] = {}
 
     def received(eye: str, message: Image) -> None:
         newest[eye] = int(message.header.frame_id)
@@ -74,4 +79,7 @@ def echo(node: Node) -> None:
 
 rclpy.init()
 own = rclpy.create_node(role)
-robot(own, float(sys.argv[3])) if role == "robot" else echo(own)
+if role == "robot":
+    robot(own, float(sys.argv[3]))
+else:
+    echo(own)

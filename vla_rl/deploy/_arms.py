@@ -3,13 +3,14 @@
 import queue
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from vla_rl._support.cancellation import cancel_on
 from vla_rl._support.errors import Unusable
 from vla_rl.deploy._log import ArmLog
 from vla_rl.protocols import Actor
@@ -58,7 +59,7 @@ class ArmThreads:
 
     def _run(self, number: int, env: ArmEnv) -> None:
         try:
-            with suppress(ArmClosed), ThreadPoolExecutor(1) as watcher:
+            with suppress(ArmClosed), _watcher() as watcher:
                 actor = self._learning.new_actor() if self._learning else self._shared_actor
                 for seed in self._seeds:
                     watched = _Watched(actor, env, self._is_done, watcher) if self._is_done else actor
@@ -74,6 +75,17 @@ class ArmThreads:
         self._log.keep(number, env.episode)
         if self._learning:
             self._learning.add(episode, env.episode)
+
+
+@contextmanager
+def _watcher() -> Iterator[ThreadPoolExecutor]:
+    """A thread for the reward's model, which gives up its retries when the block ends."""
+    ended = threading.Event()
+    with ThreadPoolExecutor(1, initializer=cancel_on, initargs=(ended,)) as executor:
+        try:
+            yield executor
+        finally:
+            ended.set()
 
 
 class _TakingTurns:

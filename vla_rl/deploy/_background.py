@@ -15,6 +15,7 @@ from vla_rl._adapters.algorithm import algorithm_traits
 from vla_rl._adapters.members import class_name
 from vla_rl._imitation import Losses
 from vla_rl._learning import Learner, audit_reward, learn
+from vla_rl._support.cancellation import cancel_on
 from vla_rl._support.errors import UserError
 from vla_rl.deploy._log import RecordedEpisode
 from vla_rl.deploy._source import ArmSource, NoMoreEpisodes
@@ -44,6 +45,7 @@ class BackgroundLearning:
         self._demonstrations: Losses | None = None
         self._stack = ExitStack()
         self._thread: threading.Thread | None = None
+        self._closing = threading.Event()
         self._error: BaseException | None = None
 
     def prepare(self, demos: str | os.PathLike | None, audit: str) -> None:
@@ -91,6 +93,7 @@ class BackgroundLearning:
 
     def close(self) -> None:
         """Let an update that is under way be saved, and learn nothing more."""
+        self._closing.set()
         self._source.abandon()
         self._join()
         self._stack.close()
@@ -114,6 +117,7 @@ class BackgroundLearning:
         }
 
     def _run(self, trackers: Sequence[str], on_error: Callable[[BaseException], None]) -> None:
+        cancel_on(self._closing)  # so that a reward's model gives up its retries
         try:
             with suppress(NoMoreEpisodes):
                 self._source.await_episode()  # a run that ends before its first episode leaves nothing behind

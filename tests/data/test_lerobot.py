@@ -260,3 +260,16 @@ def test_rows_are_found_where_a_stale_file_index_does_not_point(make_set, number
     for index, episode in enumerate(read_episodes(root)):
         assert episode.column("action")[:, 0].tolist() == list(range(10 * index, 10 * index + 10))
         assert numbers(episode.frames("wrist_image", [9])) == [10 * index + 9]
+
+
+@pytest.mark.parametrize(
+    ("starts", "ends", "frames"), [([0, 0.6, 2], [0.6, 1.6, 3], 6), ([0, 0.9, 2], [0.9, 1.9, 2.9], 9)]
+)
+def test_an_episode_that_dropped_frames_never_ends_on_the_next_ones(make_set, numbers, starts, ends, frames):
+    root, key = make_set("v3.0"), "videos/observation.images.top"
+    change_episodes(root, **{f"{key}/from_timestamp": starts, f"{key}/to_timestamp": ends})
+    short, whole, last = read_episodes(root)
+    with pytest.raises(Unusable, match=f"10 rows, and only {frames} frames"):
+        short.frames("top", [0])
+    assert numbers(whole.frames("top", [0, 9])) == [frames, frames + 9]
+    assert numbers(last.frames("top", [9])) == [29]  # also where its end is given as the time of its last frame

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vla_rl._support.errors import Unusable, UserError
-from vla_rl.data._decode import read_still, read_timeline, read_video
+from vla_rl.data._decode import Timeline, read_still, read_timeline, read_video
 from vla_rl.data._lerobot.meta import REMEDY, Meta, Row
 from vla_rl.data._lerobot.parquet import Rows
 from vla_rl.data._lerobot.store import Store
@@ -25,7 +25,7 @@ def read_lerobot(store: Store) -> list[Recording]:
     """Return a data set's episodes, in the order of their indices."""
     meta = Meta(store)
     episodes: dict[str, Recording] = {}
-    for row in sorted(meta.episode_rows(), key=lambda row: row["episode_index"]):
+    for row in sorted(meta.episode_rows, key=lambda row: row["episode_index"]):
         name = f"episode_{row['episode_index']:06d}"
         episodes[name] = Broken(name, f"{name} is listed twice.") if name in episodes else _Episode(name, meta, row)
     return list(episodes.values())
@@ -111,12 +111,25 @@ class _Episode(Recording):
         path = self._meta.store.fetch(self._meta.video_file(self._row, key))
         start = self._row.get(f"videos/{key}/from_timestamp")
         if start is not None:
-            first = read_timeline(path).frame_at(start)
+            timeline = read_timeline(path)
+            first = timeline.frame_at(start)
+            self._check_stretch(key, timeline, start)
         elif self._meta.shares_files:  # no word of files or times: one video holds every frame
             first = self._row["dataset_from_index"]
         else:
             first = 0
         return read_video(path, [first + index for index in indices])
+
+    def _check_stretch(self, key: str, timeline: Timeline, start: float) -> None:
+        """Refuse an episode that dropped frames: the rest are out of step with its rows, and end in the next one's."""
+        end = self._row.get(f"videos/{key}/to_timestamp")
+        if end is None or not end > start:
+            return
+        count = timeline.frame_at(end) - timeline.frame_at(start)
+        if count == self.length - 1 and end not in self._meta.video_starts(self._row, key):
+            return  # some converters give the time of the last frame, and not of its end
+        if count < self.length:
+            raise Unusable(f"{self.name} has {self.length} rows, and only {count} frames of {key}.")
 
     def _column(self, name: str) -> np.ndarray | None:
         if name == "gripper":

@@ -36,6 +36,7 @@ class Meta:
         self.store = store
         self._info = read_json(store.fetch(INFO), REMEDY)
         self._maxima: dict[str, float | None] = {}
+        self._video_starts: dict[tuple[str, str], set[float | None]] = {}
 
         version = str(self._info.get("codebase_version"))
         if not re.fullmatch(r"v?[23]\.[0-9]", version):
@@ -53,8 +54,9 @@ class Meta:
         self.conventions = self._read_sidecar() if store.has(SIDECAR) else None
         self.data_file({"episode_index": 0})  # a template that cannot be filled spoils every episode
 
+    @cached_property
     def episode_rows(self) -> list[Row]:
-        """Return the row of each episode."""
+        """The row of each episode."""
         names = self.store.glob("meta/episodes/*/*.parquet") if self.shares_files else ["meta/episodes.jsonl"]
         if not names:
             raise UserError(f"{self.store.name} has nothing in meta/episodes. {REMEDY}")
@@ -90,6 +92,16 @@ class Meta:
                 for episode in episodes_in(self.store.fetch(name)):
                     files[episode].append(name)
         return dict(files)
+
+    def video_starts(self, row: Row, key: str) -> set[float | None]:
+        """Return the times at which episodes begin in the video that holds this one's."""
+        file = self.video_file(row, key)
+        if (key, file) not in self._video_starts:
+            starts = defaultdict(set)
+            for other in self.episode_rows:
+                starts[key, self.video_file(other, key)].add(other.get(f"videos/{key}/from_timestamp"))
+            self._video_starts.update(starts)
+        return self._video_starts[key, file]
 
     def maximum(self, column: str) -> float | None:
         """Return the column's greatest value in the whole data set, if the statistics give it."""

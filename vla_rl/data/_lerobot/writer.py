@@ -125,7 +125,7 @@ class LeRobotWriter:
         if not meta.conventions:
             raise UserError(f"{self._root} was not recorded by vla-rl, so nothing is added to it. Give a new folder.")
         self._action_spec.check(meta.conventions.action_spec, "new episodes'", "earlier ones'", "Give a new folder.")
-        self._rows = meta.episode_rows()
+        self._rows = meta.episode_rows
         self._tasks = {task: index for index, task in meta.tasks.items()}
         statistics = read_json(self._root / STATS, REMEDY)
         with reading(str(self._root)):

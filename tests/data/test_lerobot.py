@@ -273,3 +273,17 @@ def test_an_episode_that_dropped_frames_never_ends_on_the_next_ones(make_set, nu
         short.frames("top", [0])
     assert numbers(whole.frames("top", [0, 9])) == [frames, frames + 9]
     assert numbers(last.frames("top", [9])) == [29]  # also where its end is given as the time of its last frame
+
+
+@pytest.mark.parametrize(
+    ("version", "name"), [("v3.0", "meta/episodes/chunk-000/file-001.parquet"), ("v2.1", "meta/episodes.jsonl")]
+)
+def test_an_interrupted_session_spoils_only_its_own_episodes(make_set, numbers, capsys, version, name):
+    root = make_set(version)
+    with (root / name).open("ab") as file:
+        file.write(b"PAR1 and no footer" if version == "v3.0" else b'{"episode_index": 3, "tas')
+    *earlier, damaged = read_episodes(root)
+    assert [numbers(episode.frames("top", [0])) for episode in earlier] == [[0], [10], [20]]
+    assert name in capsys.readouterr().err
+    with pytest.raises(Unusable, match=name):
+        damaged.frames("top", [0])

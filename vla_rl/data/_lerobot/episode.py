@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from vla_rl._support.console import say
 from vla_rl._support.errors import Unusable, UserError
 from vla_rl.data._decode import Timeline, read_still, read_timeline, read_video
 from vla_rl.data._lerobot.meta import REMEDY, Meta, Row
@@ -22,12 +23,15 @@ _REWARD_COLUMNS = ("next.reward", "reward")
 
 
 def read_lerobot(store: Store) -> list[Recording]:
-    """Return a data set's episodes, in the order of their indices."""
+    """Return a data set's episodes, in the order of their indices, and then any list of them that is damaged."""
     meta = Meta(store)
     episodes: dict[str, Recording] = {}
     for row in sorted(meta.episode_rows, key=lambda row: row["episode_index"]):
         name = f"episode_{row['episode_index']:06d}"
         episodes[name] = Broken(name, f"{name} is listed twice.") if name in episodes else _Episode(name, meta, row)
+    for name, cause in meta.damaged.items():
+        say(f"Warning: {store.name}: {cause} The episodes that are listed elsewhere are read.")
+        episodes[name] = Broken(name, cause)
     return list(episodes.values())
 
 

@@ -35,6 +35,7 @@ class Meta:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._info = read_json(store.fetch(INFO), REMEDY)
+        self.damaged: dict[str, str] = {}  # files that could not be read whole, and why
         self._maxima: dict[str, float | None] = {}
         self._video_starts: dict[tuple[str, str], set[float | None]] = {}
 
@@ -56,11 +57,18 @@ class Meta:
 
     @cached_property
     def episode_rows(self) -> list[Row]:
-        """The row of each episode."""
+        """The row of each episode. An interrupted recording spoils its own file, which is noted in `damaged`."""
         names = self.store.glob("meta/episodes/*/*.parquet") if self.shares_files else ["meta/episodes.jsonl"]
         if not names:
             raise UserError(f"{self.store.name} has nothing in meta/episodes. {REMEDY}")
-        rows = [row for name in names for row in self._read_table(name)]
+        rows = []
+        for name in names:
+            try:
+                rows += self._read_table(name)
+            except Unusable as error:
+                self.damaged[name] = str(error)
+        if self.damaged and not rows:
+            raise UserError(f"{self.store.name}: {next(iter(self.damaged.values()))}")
         for row in rows:
             if not isinstance(row, dict) or not isinstance(row.get("episode_index"), int):
                 raise UserError(f"{self.store.name}: a row of {names[0]} has no episode_index. {REMEDY}")
@@ -156,15 +164,22 @@ class Meta:
         return name
 
     def _read_table(self, name: str) -> list[Any]:
+        """In JSON lines, a last line that is cut short is left out, and noted in `damaged`."""
+        path = self.store.fetch(name)
         try:
             with reading(name):
-                path = self.store.fetch(name)
                 if name.endswith(".parquet"):
                     return read_records(path)
-                return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+                *lines, unfinished = path.read_bytes().split(b"\n")
+                rows = [json.loads(line) for line in lines if line.strip()]
         except Unusable as error:
-            cause = str(error).removesuffix(f" {REMEDY}")
-            raise UserError(f"{self.store.name}: {cause} {REMEDY}") from None
+            raise Unusable(f"{error} {REMEDY}") from None
+        if unfinished.strip():
+            try:
+                rows.append(json.loads(unfinished))
+            except ValueError:
+                self.damaged[name] = f"{name} cannot be read to its end: line {len(lines) + 1} is cut short. {REMEDY}"
+        return rows
 
     def _read_sidecar(self) -> Conventions:
         sidecar = read_json(self.store.fetch(SIDECAR), REMEDY)

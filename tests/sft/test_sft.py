@@ -4,6 +4,7 @@ import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -246,3 +247,26 @@ def test_the_largest_batch_takes_no_more_memory_than_a_moderate_one(tmp_path, mo
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 2 * peaks[0]
+
+
+def test_each_frame_is_cloned_with_its_own_task(tmp_path, monkeypatch):
+    data = record(tmp_path / "data", [np.repeat([1.0, -1.0], 4)])
+    rows, episodes = data / "data/chunk-000/file-000.parquet", data / "meta/episodes/chunk-000/file-000.parquet"
+    pd.read_parquet(rows).assign(task_index=np.repeat([0, 1], 4)).to_parquet(rows)
+    pd.read_parquet(episodes).assign(tasks=[["drop", "lift"]]).to_parquet(episodes)
+    pd.DataFrame({"task_index": [0, 1]}, pd.Index(["lift", "drop"], name="task")).to_parquet(
+        data / "meta/tasks.parquet"
+    )
+    (episode,) = read_episodes(data)
+    assert episode.instruction == "lift" and episode.column("instruction").tolist() == ["lift"] * 4 + ["drop"] * 4
+
+    monkeypatch.setattr(_mini, "embed", lambda encoder, text: torch.eye(4)[int(text == "lift")])
+    settings = SMALL | {"policy_settings": {"width": 16, "horizon": 8}}
+    sft(data, tmp_path / "out", steps=50, learning_rate=0.01, **settings)
+    policy = load_policy(tmp_path / "out")
+    obs = Observation(
+        {"image": np.stack([PICTURE] * 2)}, np.zeros((2, 8), "f4"), ["lift", "drop"], np.zeros((2, 2), int)
+    )
+    assert policy.instructions == ("lift", "drop")
+    # Only a chunk that ran on into the second task would teach "lift" to end with -1.
+    np.testing.assert_allclose(policy.sample(obs, True).actions[:, :4].mean(2), [[1] * 4, [-1] * 4], atol=0.3)

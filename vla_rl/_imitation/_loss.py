@@ -54,7 +54,7 @@ class ImitationLoss:
         return Observation(
             images={camera: data.images[camera][rows] for camera in self._imitator.policy.cameras},
             state=data.state[rows],
-            instruction=[data.used[index].instruction for index in data.episode[rows]],
+            instruction=data.instructions(rows),
             keys=np.stack([rows, np.zeros_like(rows)], axis=1).astype(np.int64),
         )
 
@@ -85,4 +85,4 @@ class ImitationLoss:
             yield 0 * part if is_filler else part
 
     def _targets(self, rows: np.ndarray) -> ChunkTargets:
-        return chunk_targets(self._data.episode, self._data.disturbed, self._horizon, rows)
+        return chunk_targets(self._data.stretch, self._data.disturbed, self._horizon, rows)

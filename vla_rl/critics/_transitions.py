@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vla_rl._support.errors import Unusable
 from vla_rl.critics._critic import QCritic
-from vla_rl.data import Recording, read_steps
+from vla_rl.data import Recording, read_instructions, read_steps
 from vla_rl.types import Observation
 
 _ENCODING_BATCH = 256
@@ -92,10 +92,11 @@ def read_transitions(recording: Recording, critic: QCritic, discount: float, inn
 
 
 def _encode(recording: Recording, state: np.ndarray, frames: np.ndarray, critic: QCritic) -> Tensor:
+    instructions = read_instructions(recording)
     features = []
     for first in range(0, len(frames), _ENCODING_BATCH):
         rows = frames[first : first + _ENCODING_BATCH]
         images = {camera: recording.frames(camera, rows, critic.image_size) for camera in critic.cameras}
         keys = np.zeros((len(rows), 2), np.int64)  # nothing is drawn
-        features.append(critic.encode(Observation(images, state[rows], [recording.instruction] * len(rows), keys)))
+        features.append(critic.encode(Observation(images, state[rows], instructions[rows].tolist(), keys)))
     return torch.cat(features)

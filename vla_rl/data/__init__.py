@@ -7,6 +7,7 @@ from vla_rl.data._frames import decoded as decoded
 from vla_rl.data._layout import FLIPS as FLIPS
 from vla_rl.data._layout import Layout as Layout
 from vla_rl.data._layout import find_layout as find_layout
+from vla_rl.data._layout import read_instructions as read_instructions
 from vla_rl.data._layout import read_steps as read_steps
 from vla_rl.data._lerobot.writer import LeRobotWriter as LeRobotWriter
 from vla_rl.data._recording import Recording

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 from vla_rl._support.console import progress, say
 from vla_rl._support.errors import Unusable, UserError
 from vla_rl._support.files import explain
-from vla_rl.data._layout import Layout, read_steps
+from vla_rl.data._layout import Layout, read_instructions, read_steps
 from vla_rl.data._recording import Recording
 
 _BLOCK_BYTES = 32 << 20  # decoded at a time
@@ -55,6 +56,21 @@ class Frames:
     episode: np.ndarray  # [N]: an index into `used`
     used: list[Recording]
     unusable: dict[str, str]  # names and causes
+    instruction: np.ndarray | None = None  # [N]; None: each frame has that of its episode
+
+    def instructions(self, rows: np.ndarray) -> list[str]:
+        """Return the instruction of each of these frames."""
+        if self.instruction is None:
+            return [self.used[index].instruction for index in self.episode[rows]]
+        return self.instruction[rows].tolist()
+
+    @cached_property
+    def stretch(self) -> np.ndarray:
+        """[N]: a number that rises with each episode, and wherever the instruction changes within one."""
+        if self.instruction is None:
+            return self.episode
+        changes = self.instruction[1:] != self.instruction[:-1]
+        return self.episode + np.cumsum(np.append(False, changes), dtype=np.int32)
 
 
 class _Columns(NamedTuple):
@@ -64,6 +80,7 @@ class _Columns(NamedTuple):
     actions: np.ndarray
     disturbed: np.ndarray
     weight: np.ndarray
+    instruction: np.ndarray
 
 
 @contextmanager
@@ -139,6 +156,7 @@ def _decode(
         episode=np.repeat(np.arange(len(used), dtype=np.int32), [episode.length for episode in used]),
         used=used,
         unusable=unusable,
+        instruction=np.concatenate([part.instruction for part in parts]),
     )
 
 
@@ -157,6 +175,7 @@ def _read_columns(episode: Recording, layout: Layout, weight: np.ndarray | None)
         actions=actions,
         disturbed=np.zeros(episode.length, bool) if disturbed is None else disturbed.ravel().astype(bool),
         weight=np.ones(episode.length) if weight is None else weight,
+        instruction=read_instructions(episode),
     )
 
 

@@ -75,6 +75,13 @@ def read_steps(episode: Recording) -> Steps:
     return Steps(_read_numbers(episode, "action"), _read_numbers(episode, "state"))
 
 
+def read_instructions(episode: Recording) -> np.ndarray:
+    """Return each frame's instruction, [T]."""
+    instructions = episode.column("instruction")
+    assert instructions is not None  # every episode has this column
+    return instructions
+
+
 def _read_numbers(episode: Recording, name: str) -> np.ndarray:
     length = episode.length  # first, so that a broken episode gives its own cause
     values = episode.column(name)

@@ -39,7 +39,7 @@ class Recording:
     name: str
     """Unique and stable in its source."""
     instruction: str = ""
-    """Empty if it is blank or unknown."""
+    """Empty if it is blank or unknown. If the task changes on the way, it is the first."""
     success: bool | None = None
     """None if the source does not say."""
     cameras: tuple[str, ...] = ()
@@ -87,11 +87,11 @@ class Recording:
     def column(self, name: str) -> np.ndarray | None:
         """Return a row for each frame, or None if the episode has no such column.
 
-        `name` is "action", "state", "disturbed", "gripper", or that of a LeRobot column. Row t of "action" is what was
-        done after frame t was seen.
+        `name` is "action", "state", "disturbed", "gripper", "instruction", or that of a LeRobot column. Row t of
+        "action" is what was done after frame t was seen. "instruction" differs between rows if the task changes.
         """
         with reading(self.name):
-            values = self._column(name)
+            values = self._instructions() if name == "instruction" else self._column(name)
         if values is not None and len(values) != self.length:
             raise Unusable(f"{self.name} has {len(values)} rows of {name} for {self.length} frames.")
         return values
@@ -108,6 +108,9 @@ class Recording:
 
     def _column(self, name: str) -> np.ndarray | None:
         return None
+
+    def _instructions(self) -> np.ndarray:
+        return np.array([self.instruction] * self.length, object)
 
 
 class Broken(Recording):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -16,8 +17,8 @@ from vla_rl._settings.fields import rules
 from vla_rl._settings.policies import MiniSettings
 from vla_rl._settings.sft import SftSettings
 from vla_rl._support import ranks
-from vla_rl._support.errors import UserError, check_choice
-from vla_rl.data import Layout, Recording, find_layout
+from vla_rl._support.errors import Unusable, UserError, check_choice
+from vla_rl.data import Layout, Recording, find_layout, read_instructions
 from vla_rl.policies import Mini, Pretrained, Source, VlmPolicy, open_pretrained
 
 
@@ -72,7 +73,7 @@ def _new_mini(episodes: Sequence[Recording], settings: SftSettings, policy_setti
     with torch.random.fork_rng([]):
         torch.manual_seed(settings.seed)
         policy = Mini(
-            list(dict.fromkeys(episode.instruction for episode in episodes)),
+            _distinct_instructions(episodes),
             cameras=list(layout.cameras),
             image_size=layout.image_size,
             state_size=layout.state_size,
@@ -80,6 +81,15 @@ def _new_mini(episodes: Sequence[Recording], settings: SftSettings, policy_setti
             **policy_settings,
         )
     return Student(policy.to(resolve_device(settings.device)), layout, is_new=True)
+
+
+def _distinct_instructions(episodes: Sequence[Recording]) -> list[str]:
+    instructions = []
+    for episode in episodes:
+        instructions.append(episode.instruction)
+        with suppress(Unusable):  # it is listed when it is decoded
+            instructions += dict.fromkeys(read_instructions(episode))
+    return list(dict.fromkeys(instructions))
 
 
 def _new_vlm_policy(

@@ -94,6 +94,17 @@ class _Episode(Recording):
             return False
         return None
 
+    def _instructions(self) -> np.ndarray:
+        """Frames whose task is blank or unknown get the episode's."""
+        listed = self._row.get("tasks")
+        indices = None if isinstance(listed, list) and len(listed) == 1 else self._numbers("task_index")
+        if indices is not None:
+            with suppress(UserError, LookupError, TypeError, AttributeError):
+                tasks = indices.ravel().tolist()
+                texts = {task: _first_wording(self._meta.tasks.get(task)) or self.instruction for task in set(tasks)}
+                return np.array([texts[task] for task in tasks], object)
+        return super()._instructions()
+
     def _count(self) -> int:
         length = self._row.get("length")
         return length if isinstance(length, int) else len(self._rows())

@@ -11,6 +11,19 @@ _PRINTED_BYTES = re.compile(r"""(?:tf\.Tensor\(\s*)?b(['"])(?P<text>.*)\1(?:\s*,
 _CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x1f\ud800-\udfff]")  # with colour codes, and bytes that are not text
 
 _OPENVLA = re.compile(r"--success=(?P<success>true|false)--task=(?P<task>.*)", re.IGNORECASE)
+# As in SimpleVLA-RL's --task=NAME--success=False--ran=7, and GR00T's _success0.
+_STATED_OUTCOME = re.compile(
+    r"(?<![a-z])(?:(?P<negation>no|not|non|partial)[-_ ]|is_)?success"
+    r"(?:[-_= ]?(?P<word>true|false)|=?(?P<digit>[01]))(?![a-z0-9.])",
+    re.IGNORECASE,
+)
+_TASK_FIELD = re.compile(r"(?:^|--)task=(?P<task>.*?)(?=--\w+=|$)")
+_SUCCESS_THEN_ZERO = re.compile(r"success[-_ ]0(?![0-9])", re.IGNORECASE)  # the first success, or none
+_NUMBERING = re.compile(
+    r"(?<![^-_\s])(?:(?:ep|episode|trial|run|seed|demo|rollout|task|env|idx|attempt)[-_= ]?[0-9]+|0[0-9]+)(?![^-_\s])",
+    re.IGNORECASE,
+)
+_NUMBERED_THINGS = ("button", "number", "slot", "shelf", "level", "position", "to")  # a number after these is meant
 _SUCCESS_WORDS = ("success", "successes", "succeeded", "successful")
 _FAILURE_WORDS = ("failure", "failures", "fail", "failed", "unsuccessful")
 _NEGATIONS = ("no", "not", "non", "partial")
@@ -94,17 +107,39 @@ def read_name(stem: str) -> NameReading:
     openvla = _OPENVLA.search(stem)
     if openvla:
         return NameReading(clean(openvla["task"].replace("_", " ")), openvla["success"].lower() == "true")
-    words = re.findall(r"[^-_\s]+", stem)
-    success = outcome_of(words[-1]) if words else None
-    if success is not None:
-        words.pop()
+    stated = _STATED_OUTCOME.search(stem)
+    if stated:
+        if stated["negation"]:
+            return NameReading("", None)
+        success = (stated["word"] or stated["digit"]).lower() in ("true", "1")
+        task = _TASK_FIELD.search(stem)
+        text = task["task"] if task else _STATED_OUTCOME.sub("_", stem)
+        return NameReading(_instruction(_words(text)), success)
+
+    words = _words(stem)
+    outcomes = set()
+    if words and outcome_of(words[-1]) is not None:
+        outcomes.add(outcome_of(words.pop()))
         if words and words[-1].lower() in _NEGATIONS:
             return NameReading("", None)
-    if words and words[0].lower() == "rollout":
+    if words and outcome_of(words[0]) is not None:
+        outcomes.add(outcome_of(words.pop(0)))
+    is_clear = len(outcomes) == 1 and not _SUCCESS_THEN_ZERO.search(stem)
+    return NameReading(_instruction(_words("_".join(words))), outcomes.pop() if is_clear else None)
+
+
+def _words(text: str) -> list[str]:
+    """Return the words of a name, without those that only number its episode."""
+    words = re.findall(r"[^-_\s]+", _NUMBERING.sub("_", text))
+    while words and (words[0].isdigit() or words[0].lower() == "rollout"):
         words.pop(0)
-    return NameReading(" ".join(words) if _is_instruction(words) else "", success)
+    while len(words) > 1 and words[-1].isdigit() and words[-2].lower() not in _NUMBERED_THINGS:
+        words.pop()
+    return words
 
 
-def _is_instruction(words: list[str]) -> bool:
+def _instruction(words: list[str]) -> str:
     has_verb = any(_VERBS.fullmatch(word.lower()) for word in words[:-1])
-    return has_verb and sum(word.isalpha() for word in words) > 1
+    lists_metrics = any(word in ("True", "False") for word in words)  # as SimplerEnv's names do
+    is_sentence = has_verb and not lists_metrics and sum(word.isalpha() for word in words) > 1
+    return " ".join(words) if is_sentence else ""

@@ -287,3 +287,23 @@ def test_an_interrupted_session_spoils_only_its_own_episodes(make_set, numbers, 
     assert name in capsys.readouterr().err
     with pytest.raises(Unusable, match=name):
         damaged.frames("top", [0])
+
+
+@pytest.mark.parametrize("pattern", ["meta/episodes/*/*", "data/*/*", "videos/*/*/*"])
+def test_a_git_lfs_pointer_gets_the_right_advice(make_set, pattern):
+    root = make_set("v3.0")
+    next(root.glob(pattern)).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
+    with pytest.raises(UserError, match=r"Run `git lfs pull` in its folder\.$"):
+        episode = read_episodes(root)[0]
+        episode.column("action")
+        episode.frames("top", [0])
+
+
+@pytest.mark.parametrize("changes", [{}, {"features": {"observation.images.top": {"dtype": "video"}}}])
+def test_a_missing_video_is_named(make_set, changes):
+    root = make_set("v3.0", **changes)
+    shutil.rmtree(root / "videos")
+    episode = read_episodes(root)[0]
+    assert episode.cameras == (("top",) if changes else ("wrist_image",))
+    with pytest.raises(Unusable, match=r"videos/observation.images.top/chunk-000/file-000.mp4 is missing"):
+        episode.frames("top", [0])

@@ -3,6 +3,7 @@ import struct
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import av
 import numpy as np
 import psutil
 import pytest
@@ -130,3 +131,55 @@ def test_what_holds_no_episodes_is_refused(tmp_path, name, message):
     (tmp_path / "a.txt").touch()
     with pytest.raises(UserError, match=message):
         read_episodes(tmp_path / name)
+
+
+def test_other_containers_are_read_too(tmp_path, film, numbers):
+    names = ["a.3gp", "a.flv", "a.h264", "a.m2ts", "a.ts"]
+    for name in names:
+        film(tmp_path / name, range(5))
+    (tmp_path / "joints.csv").write_text("obs.ts,elbow\n0,1\n")
+    episodes = read_episodes(tmp_path)
+    assert {episode.name: numbers(episode.frames("main", [4, 1])) for episode in episodes} == dict.fromkeys(
+        names, [4, 1]
+    )
+
+
+@pytest.mark.parametrize(
+    ("matrix", "shown"),
+    [
+        ((-1, 0, 0, 1), np.fliplr),
+        ((1, 0, 0, -1), np.flipud),
+        ((-1, 0, 0, -1), lambda frame: np.rot90(frame, 2)),
+        ((0, -1, 1, 0), np.rot90),
+        ((0, 1, 1, 0), lambda frame: frame.swapaxes(0, 1)),
+        ((0, -1, -1, 0), lambda frame: np.rot90(frame, 2).swapaxes(0, 1)),
+    ],
+)
+def test_a_mirroring_display_matrix_is_applied(tmp_path, matrix, shown):
+    picture = np.zeros((32, 64, 3), np.uint8)
+    picture[:16, :16] = 255
+    with av.open(str(tmp_path / "a.mp4"), "w") as video:
+        stream = video.add_stream("h264", 10, width=64, height=32)
+        video.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")) + stream.encode())
+    level, changed = (
+        struct.pack(">5i", a << 16, b << 16, 0, c << 16, d << 16) for a, b, c, d in ((1, 0, 0, 1), matrix)
+    )
+    head, mark, tail = (tmp_path / "a.mp4").read_bytes().partition(b"tkhd")
+    (tmp_path / "a.mp4").write_bytes(head + mark + tail.replace(level, changed, 1))
+    np.testing.assert_allclose(read_episodes(tmp_path)[0].frames("main", [0])[0], shown(picture), atol=30)
+
+
+def test_a_video_in_which_nothing_moves_is_named_once(tmp_path, film, capsys):
+    film(tmp_path / "moving.mp4", [0, 0, 0, 1])
+    film(tmp_path / "covered.mp4", [0] * 4)
+    for episode in [*read_episodes(tmp_path)] * 2:
+        episode.frames("main", range(4))
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "nothing moves in covered.mp4" in warning
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.png", "a.hdf5"])
+def test_a_git_lfs_pointer_gets_the_right_advice(tmp_path, name):
+    (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
+    with pytest.raises(Unusable, match="git lfs pull"):
+        read_episodes(tmp_path)[0].frames("main", [0])

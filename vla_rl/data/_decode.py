@@ -15,10 +15,15 @@ from PIL import Image, ImageOps
 from vla_rl._support.errors import Unusable
 from vla_rl.data._recording import FileVersion
 
-VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".wmv", ".gif")
+_SEEKABLE_SUFFIXES = (".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm")
+_STREAM_SUFFIXES = (".avi", ".mpg", ".mpeg", ".mts", ".m2ts", ".ts", ".flv", ".wmv", ".h264", ".gif")
+VIDEO_SUFFIXES = _SEEKABLE_SUFFIXES + _STREAM_SUFFIXES
 STILL_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff")
 # FFmpeg goes by content, and would follow a playlist that is named .mp4 to other files and hosts.
-_ONLY_VIDEOS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts,mpegvideo,asf,gif,h264", "protocol_whitelist": "file"}
+_ONLY_VIDEOS = {
+    "format_whitelist": "mov,matroska,avi,mpeg,mpegts,mpegvideo,flv,asf,gif,h264",
+    "protocol_whitelist": "file",
+}
 _ONLY_STILLS = ("PNG", "JPEG", "BMP", "WEBP", "TIFF")
 _SEEKABLE = ("mov", "matroska")  # containers whose packets have exact times
 _PACKET = np.dtype([("time", np.int64), ("is_key", bool), ("duration", np.int64)])
@@ -60,6 +65,7 @@ def read_video(path: Path, indices: list[int]) -> Iterator[np.ndarray]:
     with _open(path) as video:
         frames = video.decode(video=0)
         position = -1  # of the frame that was decoded last
+        matrix = None
         for index in indices:
             keyframe = timeline.keyframe_for(index)
             if timeline.times is not None and keyframe > position + 1:
@@ -74,8 +80,9 @@ def read_video(path: Path, indices: list[int]) -> Iterator[np.ndarray]:
                     break
             if position != index or frame.is_corrupt:
                 raise Unusable(f"{path.name} is damaged at frame {index}.")
-            pixels = converter.reformat(frame, format="rgb24").to_ndarray()
-            yield np.rot90(pixels, round(frame.rotation / 90))
+            if matrix is None:
+                matrix = _display_matrix(frame)
+            yield _as_displayed(converter.reformat(frame, format="rgb24").to_ndarray(), matrix)
 
 
 def read_still(file: Path | IO[bytes]) -> np.ndarray:
@@ -85,6 +92,26 @@ def read_still(file: Path | IO[bytes]) -> np.ndarray:
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
             image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
         return np.asarray(image.convert("RGB"))
+
+
+def _display_matrix(frame: av.VideoFrame) -> np.ndarray:
+    """Return M [2, 2], in any unit, such that the stored pixel (x, y) is shown at (x, y) @ M."""
+    stored = frame.side_data.get("DISPLAYMATRIX")
+    if stored is None:
+        return np.eye(2)
+    return np.frombuffer(bytes(stored), np.int32).reshape(3, 3)[:2, :2].astype(float)
+
+
+def _as_displayed(pixels: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """Return a frame turned and mirrored as the matrix says, to the nearest quarter turn."""
+    if abs(matrix[0, 1]) > abs(matrix[0, 0]):  # x becomes y, and y becomes x
+        pixels = pixels.swapaxes(0, 1)
+        matrix = matrix[::-1]
+    if matrix[0, 0] < 0:
+        pixels = pixels[:, ::-1]
+    if matrix[1, 1] < 0:
+        pixels = pixels[::-1]
+    return pixels
 
 
 def _open(path: Path) -> InputContainer:

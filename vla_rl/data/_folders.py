@@ -15,13 +15,14 @@ from vla_rl.data._decode import read_still, read_timeline, read_video
 from vla_rl.data._labelling import apply_labels, label_episodes, path_key
 from vla_rl.data._labels import TABLE_SUFFIXES, read_labels
 from vla_rl.data._names import clean, episode_name, is_camera, order_cameras, outcome_of, read_name
-from vla_rl.data._recording import Broken, Recording, reading, stretch
+from vla_rl.data._recording import Broken, Recording, check_downloaded, reading, stretch
 
 # Robo-Dopamine's files.
 _KEYFRAMES = "annotated_keyframes.json"
 _INSTRUCTIONS = "task_instruction.json"
 
 _VLAC_STILL = re.compile(r"(?P<episode>[0-9]+)-(?P<frame>[0-9]+)-(?P<length>[0-9]+)-(?P<view>[0-9])")
+_CODEC_NOISE = 4  # of 255: the most by which the frames of a still picture differ
 _EPISODE_FOLDERS = ("image", "images", "rgb")  # names of cameras that, on a folder of stills, only say what it holds
 
 
@@ -32,6 +33,7 @@ class _Videos(Recording):
         self.name = name
         self.cameras = order_cameras(paths)
         self._paths = paths
+        self._checked_for_motion: set[str] = set()  # cameras
 
     @cached_property
     def fps(self) -> float | None:  # type: ignore[override]
@@ -45,7 +47,12 @@ class _Videos(Recording):
         return read_timeline(self._paths[self.cameras[0]]).count
 
     def _read(self, camera: str, indices: list[int], size: int | None) -> Iterator[np.ndarray]:
-        return read_video(self._paths[camera], indices)
+        frames = read_video(self._paths[camera], indices)
+        is_overview = len(indices) > 2 and indices[-1] - indices[0] >= self.length / 2
+        if not is_overview or camera in self._checked_for_motion:
+            return frames
+        self._checked_for_motion.add(camera)
+        return _warning_if_still(frames, self.name if len(self.cameras) == 1 else f"{camera} of {self.name}")
 
 
 class _Stills(Recording):
@@ -71,6 +78,7 @@ class _Stills(Recording):
         if path is None:
             raise Unusable(f"{self.name} has no still from {camera} for frame {self._times[index]}.")
         with reading(path.name):
+            check_downloaded(path)
             return read_still(path)
 
 
@@ -123,6 +131,19 @@ def read_stills(root: Path, stills: list[Path], tables: list[Path]) -> list[Reco
         for folder, cameras in files.items()
     }
     return label_episodes(root, episodes, [label for table in tables for label in read_labels(table)])
+
+
+def _warning_if_still(frames: Iterator[np.ndarray], name: str) -> Iterator[np.ndarray]:
+    """Yield the frames, and then warn if all were alike."""
+    first = None
+    moves = False
+    for frame in frames:
+        if first is None:
+            first = frame.astype(np.int16)
+        moves = moves or frame.shape != first.shape or np.abs(frame - first).max() > _CODEC_NOISE
+        yield frame
+    if not moves:
+        say(f"Warning: nothing moves in {name}. Check its camera, or leave it out.")
 
 
 def _by_folder(paths: list[Path]) -> dict[Path, list[Path]]:

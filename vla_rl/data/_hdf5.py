@@ -14,7 +14,7 @@ import numpy as np
 
 from vla_rl._support.errors import Unusable, UserError
 from vla_rl.data._names import clean, natural, order_cameras
-from vla_rl.data._recording import Broken, Conventions, Recording, reading
+from vla_rl.data._recording import Broken, Conventions, Recording, check_downloaded, reading
 from vla_rl.types import LIBERO_ACTIONS
 
 if TYPE_CHECKING:  # the simulator is slow to import, and only raw files need it
@@ -39,6 +39,7 @@ def read_hdf5(source: Path, paths: list[Path]) -> list[Recording]:
         name = path.name if is_alone else path.relative_to(source).as_posix()
         try:
             with reading(name):
+                check_downloaded(path)
                 episodes += _read_file(path, prefix="" if is_alone else f"{name}/")
         except Unusable as error:
             if is_alone:

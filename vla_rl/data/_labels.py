@@ -32,6 +32,8 @@ _HEADERS = {
 _YES = ("true", "t", "yes", "y", "pass", "passed", "ok")
 _NO = ("false", "f", "no", "n")
 _UNKNOWN = ("", "-", "?", "na", "n/a", "#n/a", "nan", "none", "null", "unknown")
+# Without .ts, with which tables of other things name their time stamps.
+_VIDEO_NAME = re.compile("|".join(rf"{re.escape(suffix)}\b" for suffix in VIDEO_SUFFIXES if suffix != ".ts"))
 _ZERO_OR_ONE = re.compile(r"([01])([.,]0+)?([eE]\+?0+)?")
 
 
@@ -85,7 +87,7 @@ def _find_header(path: Path, head: str) -> _Header | None:
             columns = _possible_columns(cells)
             if "video" in columns and len(columns) > 1:
                 return _Header(number, separator, cells)
-    if any(suffix in head.lower().replace("\0", "") for suffix in VIDEO_SUFFIXES):
+    if _VIDEO_NAME.search(head.lower().replace("\0", "")):
         raise UserError(
             f"{path} names videos, but has no header that is understood. Start it with video,instruction,success "
             "and save it as CSV UTF-8, or move it out of the folder."
@@ -144,7 +146,7 @@ def _is_comment(cells: list[str]) -> bool:
 def _holds_later_rows(cell: str) -> bool:
     """A quotation mark that is never closed swallows the lines below, which name videos."""
     later_lines = cell.lower().partition("\n")[2]
-    return any(re.search(rf"{re.escape(suffix)}\b", later_lines) for suffix in VIDEO_SUFFIXES)
+    return bool(_VIDEO_NAME.search(later_lines))
 
 
 def _outcome(cell: str, where: str) -> bool | None:

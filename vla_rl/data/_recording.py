@@ -16,6 +16,8 @@ from vla_rl._support.errors import Unusable, check_count
 from vla_rl.types import ActionSpec
 
 MAX_SIZE = 4096
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_MAX_POINTER_BYTES = 1024
 # What the libraries raise for a damaged file. Pillow's SyntaxError is a broken PNG, and h5py raises RuntimeError.
 _DAMAGE = (OSError, EOFError, ValueError, LookupError, TypeError, RuntimeError, SyntaxError)
 _LIBRARY_ERRORS = (av.FFmpegError, pa.ArrowException, Image.DecompressionBombError)
@@ -67,7 +69,7 @@ class Recording:
         asked = np.asarray(indices, np.int64)
         outside = asked[(asked < 0) | (asked >= self.length)]
         if camera not in self.cameras:
-            raise Unusable(f"{self.name} has no camera {camera!r}. It has: {', '.join(self.cameras) or 'none'}.")
+            raise Unusable(self._why_no_camera(camera))
         if len(outside):
             raise Unusable(f"{self.name} has no frame {outside[0]}: its length is {self.length}.")
         if not len(asked):
@@ -109,6 +111,9 @@ class Recording:
     def _column(self, name: str) -> np.ndarray | None:
         return None
 
+    def _why_no_camera(self, camera: str) -> str:
+        return f"{self.name} has no camera {camera!r}. It has: {', '.join(self.cameras) or 'none'}."
+
     def _instructions(self) -> np.ndarray:
         return np.array([self.instruction] * self.length, object)
 
@@ -134,8 +139,15 @@ class FileVersion(NamedTuple):
     @classmethod
     def of(cls, path: Path) -> "FileVersion":
         """Return the present version of the file at `path`."""
+        check_downloaded(path)
         status = path.stat()
         return cls(path, status.st_mtime_ns, status.st_size)
+
+
+def check_downloaded(path: Path) -> None:
+    """Refuse the small text file that a clone made without Git LFS has in place of the real one."""
+    if path.stat().st_size < _MAX_POINTER_BYTES and path.read_bytes().startswith(_LFS_POINTER):
+        raise Unusable(f"{path.name} is a Git LFS pointer, and not the file itself. Run `git lfs pull` in its folder.")
 
 
 @contextmanager

@@ -29,6 +29,9 @@ def read_lerobot(store: Store) -> list[Recording]:
     for row in sorted(meta.episode_rows, key=lambda row: row["episode_index"]):
         name = f"episode_{row['episode_index']:06d}"
         episodes[name] = Broken(name, f"{name} is listed twice.") if name in episodes else _Episode(name, meta, row)
+    if not any(episode.cameras for episode in episodes.values()):
+        for episode in episodes.values():  # so that reading one names the video that is missing
+            episode.cameras = order_cameras(meta.cameras)
     for name, cause in meta.damaged.items():
         say(f"Warning: {store.name}: {cause} The episodes that are listed elsewhere are read.")
         episodes[name] = Broken(name, cause)
@@ -104,6 +107,12 @@ class _Episode(Recording):
                 texts = {task: _first_wording(self._meta.tasks.get(task)) or self.instruction for task in set(tasks)}
                 return np.array([texts[task] for task in tasks], object)
         return super()._instructions()
+
+    def _why_no_camera(self, camera: str) -> str:
+        reason = super()._why_no_camera(camera)
+        if camera not in self._meta.cameras:
+            return reason
+        return f"{reason} {self._meta.video_file(self._row, self._meta.cameras[camera])} is missing."
 
     def _count(self) -> int:
         length = self._row.get("length")

@@ -4,6 +4,7 @@ from pathlib import Path, PurePosixPath
 
 from vla_rl._support.console import say
 from vla_rl._support.errors import Unusable, UserError
+from vla_rl.data._recording import check_downloaded
 
 
 class Store:
@@ -26,6 +27,7 @@ class Store:
         """Return where this file can be read."""
         if not self.has(name):
             raise Unusable(f"{name} is missing. Copy the data set again.")
+        check_downloaded(self._root / name)
         return self._root / name
 
     def _inside(self, name: str) -> str:

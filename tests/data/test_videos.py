@@ -139,9 +139,9 @@ def test_other_containers_are_read_too(tmp_path, film, numbers):
         film(tmp_path / name, range(5))
     (tmp_path / "joints.csv").write_text("obs.ts,elbow\n0,1\n")
     episodes = read_episodes(tmp_path)
-    assert {episode.name: numbers(episode.frames("main", [4, 1])) for episode in episodes} == dict.fromkeys(
-        names, [4, 1]
-    )
+    assert {episode.name: numbers(episode.frames("main", [4, 1])) for episode in episodes} == {
+        key: [4, 1] for key in names
+    }
 
 
 @pytest.mark.parametrize(

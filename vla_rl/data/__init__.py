@@ -13,5 +13,4 @@ from vla_rl.data._lerobot.writer import LeRobotWriter as LeRobotWriter
 from vla_rl.data._recording import Recording
 from vla_rl.data._sources import read_episodes
 
-
 __all__ = ["Recording", "read_episodes"]

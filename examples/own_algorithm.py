@@ -1,10 +1,10 @@
-"""Your own algorithm: REINFORCE, with the other episodes from the same start as each one's baseline (RLOO).
+"""Your own algorithm: rejection fine-tuning, which clones the policy's own successes.
 
     python examples/own_algorithm.py [OUT]
 
 That trains a new policy for a moment. To improve the quickstart's clone, in this folder:
 
-    vla-rl train recipe=quickstart policy=runs/cloned algorithm._target_=own_algorithm.LeaveOneOut
+    vla-rl train recipe=quickstart policy=runs/cloned algorithm._target_=own_algorithm.CloneSuccesses
 
 To change only a step of GRPO or PPO, derive from them instead: docs/extending.md shows how.
 """
@@ -19,18 +19,16 @@ from vla_rl.policies import Mini
 from vla_rl.rewards import MilestoneReward
 from vla_rl.sim.env import LiberoEnv
 from vla_rl.train import train
-from vla_rl.types import Needs
 
 
-class LeaveOneOut:
-    """One pass over each iteration's decisions, in small steps."""
+class CloneSuccesses:
+    """Keeps the latest episodes with a high return, and makes their decisions likelier."""
 
-    needs = Needs(repeated_starts=True)
-
-    def __init__(self, starts=4, repeats=8, minibatch_size=64, learning_rate=3e-4, temperature=0.7):
-        self.starts = starts
-        self.repeats = repeats
-        self.minibatch_size = minibatch_size
+    def __init__(self, episodes=32, keep=24, min_return=1.0, steps=20, learning_rate=3e-4, temperature=0.7):
+        self.episodes = episodes
+        self.keep = keep
+        self.min_return = min_return  # success alone earns 1
+        self.steps = steps
         self.learning_rate = learning_rate
         self.temperature = temperature
 
@@ -38,42 +36,37 @@ class LeaveOneOut:
         policy.temperature = self.temperature
         self.policy = policy
         self.optimizer = torch.optim.Adam(policy.rl_parameters(), self.learning_rate)
+        self.traces = []  # of the kept episodes, oldest first
 
     def iterate(self, source):
-        episodes = []
-        advantages = []  # one for each decision
-        for group in source.draw(self.starts, self.repeats):
-            returns = np.array([rewards.sum() for _, rewards in group])
-            if len(group) < 2 or np.ptp(returns) < 1e-4:
-                continue
-            baselines = (returns.sum() - returns) / (len(group) - 1)
-            for (episode, rewards), advantage in zip(group, returns - baselines, strict=True):
-                episodes.append(episode)
-                advantages += [advantage] * len(rewards)
-        if episodes:
-            self.update(episodes, torch.tensor(advantages) / np.std(advantages), source.rng)
-        return {"signal": len(episodes) / (self.starts * self.repeats)}
+        scored = [entry for group in source.draw(self.episodes) for entry in group]
+        good = [episode.trace for episode, rewards in scored if rewards.sum() >= self.min_return]
+        self.traces = (self.traces + good)[-self.keep :]
+        metrics = {"signal": len(good) / self.episodes}
+        if good:
+            metrics["loss"] = self.update()
+        return metrics
 
-    def update(self, episodes, advantages, rng):
-        traces = {name: np.concatenate([episode.trace[name] for episode in episodes]) for name in episodes[0].trace}
-        for rows in torch.tensor(rng.permutation(len(advantages))).split(self.minibatch_size):
-            score = self.policy.score({name: values[rows.numpy()] for name, values in traces.items()})
-            log_prob = score.log_prob.sum((1, 2)).cpu()  # of whole chunks
+    def update(self):
+        decisions = {name: np.concatenate([trace[name] for trace in self.traces]) for name in self.traces[0]}
+        for _ in range(self.steps):
+            loss = -self.policy.score(decisions).log_prob.mean()
             self.optimizer.zero_grad()
-            (-advantages[rows] * log_prob).mean().backward()
+            loss.backward()
             self.optimizer.step()
+        return loss.item()
 
     def state_dict(self):
-        return self.optimizer.state_dict()
+        return {"optimizer": self.optimizer.state_dict(), "traces": self.traces}
 
     def load_state_dict(self, state):
-        self.optimizer.load_state_dict(state)
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.traces = state["traces"]
 
 
 if __name__ == "__main__":
     out = sys.argv[1] if len(sys.argv) > 1 else "runs/own-algorithm"
     make_env = partial(LiberoEnv, num_envs=4, tasks=["libero_object/0"], image_size=32, max_steps=16)
-    torch.manual_seed(0)
     policy = Mini(["pick up the alphabet soup and place it in the basket"], image_size=32)
-    brief = {"iterations": 2, "episodes": 1, "validation_episodes": 1, "patience": None}
-    train(policy, make_env, out, algorithm=LeaveOneOut(starts=1, repeats=4), reward=MilestoneReward(), **brief)
+    brief = {"iterations": 2, "episodes": 1, "validation_episodes": 1}
+    train(policy, make_env, out, algorithm=CloneSuccesses(episodes=4, min_return=0), reward=MilestoneReward(), **brief)

@@ -242,7 +242,7 @@ def test_the_step_that_the_kl_limit_rejects_leaves_no_gradient(iterate, new_poli
     assert all(parameter.grad is None for parameter in policy.rl_parameters())
 
 
-def test_the_kl_penalty_holds_the_policy_near_its_start_and_measures_the_true_divergence(iterate, new_policy, observe):
+def test_the_kl_penalty_holds_the_policy_near_its_start(iterate, new_policy, observe):
     obs = observe(2000, np.random.default_rng(1))
 
     def divergence(policy):
@@ -255,17 +255,17 @@ def test_the_kl_penalty_holds_the_policy_near_its_start_and_measures_the_true_di
     iterate(GRPO(learning_rate=1e-3, max_kl=None, kl_penalty=100), held, 4)
     assert divergence(held) < divergence(free) / 4
 
-    near = new_policy("gaussian")  # far from the start, the estimate has too heavy a tail to be checked
-    iterate(GRPO(learning_rate=1e-3, max_kl=None), near, 1)
-    measuring = GRPO(learning_rate=0, kl_penalty=1, groups=64, epochs=1)
+
+def test_the_kl_from_the_start_has_its_closed_form(new_policy, observe, make_episode):
     policy = new_policy("gaussian")
-    measuring.setup(policy, RunInfo())
-    start = {name: tensor.clone() for name, tensor in measuring.state_dict().items()}
-    measuring.setup = lambda *_: None
-    policy.load_state_dict(near.state_dict())
-    (metrics,), _ = iterate(measuring, policy, 1)
-    assert metrics["reference_kl"] == pytest.approx(divergence(near), rel=0.2)
-    assert all(measuring.state_dict()[name].equal(tensor) for name, tensor in start.items())
+    algorithm = GRPO(learning_rate=0, kl_penalty=1, epochs=1, minibatch_size=2000)
+    algorithm.setup(policy, RunInfo())
+    policy.head.log_deviation.data += 0.2
+    sample = policy.sample(observe(2000, np.random.default_rng(0)), False)
+    episode = make_episode(True, [0] * 2001, trace=sample.trace, log_prob=sample.log_prob)
+    metrics = algorithm.update([episode], [np.zeros(2000)], np.random.default_rng(0))
+    assert metrics["reference_kl"] == pytest.approx(np.expm1(0.4) / 2 - 0.2, rel=0.05)  # of two Gaussians
+    assert metrics["ratio_gap"] < 1e-4  # so the policy got its own weights back
 
 
 def test_an_added_loss_is_followed_whatever_the_microbatch(iterate, new_policy):

@@ -65,6 +65,7 @@ def jobs(cloned, demos, tmp_path_factory):
         "one group, LoRA": [*large, "iterations=1", "algorithm.groups=1", "policy.lora=2"],
         "one group, sharded": [*mini, "algorithm.groups=1", "algorithm.group_size=2", f"demos={demos}", ppo[-2]],
         "uneven, sharded": [*large, "iterations=2", "algorithm.groups=3"],
+        "sft": ["sft", f"data={demos}", f"policy={cloned}", "steps=6", "batch_size=9"],
         "eval": ["eval", f"policy={cloned}", "episodes=3", "env.max_steps=16", "env.num_envs=2"],
     }
     for name, words in cases.items():
@@ -85,6 +86,11 @@ def test_two_ranks_make_the_update_of_one(jobs, case):
     same_run(jobs / case / "two", jobs / case / "one")
     assert len(list((jobs / case / "two" / "latest").glob("shards-*/*"))) == 2 * ("sharded" in case)
     assert json.loads((jobs / case / "two" / "result.json").read_text())["ranks"] == 2
+
+
+def test_two_ranks_clone_as_one_does(jobs):
+    one, two = (checkpoint.load_policy(jobs / "sft" / name).state_dict() for name in ("one", "two"))
+    assert all((one[name] - two[name]).abs().mean() < 1e-7 for name in one)
 
 
 def test_two_ranks_share_an_evaluation(jobs):

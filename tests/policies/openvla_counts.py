@@ -32,19 +32,15 @@ class Launches(TorchDispatchMode):
 
 
 def launches(folder, lora=None):
-    """Return the operations of one `sample` in bfloat16, without those that prepare its frames.
+    """Return the operations of one `sample` in bfloat16, on frames that need no resizing.
 
     Without LoRA, the policy is as published. With it, training has begun, and its adapters are in float32.
     """
-    policy = load_policy(folder, dtype="bfloat16", lora=lora)
+    policy = load_policy(folder, dtype="bfloat16", lora=lora, crop=False)
     if lora:
         policy.prepare_training()
-    images, state, instructions = tiny.scenes()
-    obs = Observation(
-        {name: frames[:1] for name, frames in images.items()}, state[:1], instructions[:1], np.ones((1, 2), int)
-    )
-    inputs = policy.prepare_inputs(obs)
-    policy.prepare_inputs = lambda obs: inputs
+    images = {camera: np.zeros((1, 224, 224, 3), np.uint8) for camera in policy.cameras}
+    obs = Observation(images, np.zeros((1, 8), np.float32), ["open the drawer"], np.ones((1, 2), int))
     policy.sample(obs, False)  # adapters are packed once, at the first decision
     with Launches() as counter:
         policy.sample(obs, False)

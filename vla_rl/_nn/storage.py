@@ -14,7 +14,6 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from vla_rl._nn.devices import resolve_device as resolve_device  # TRANSITIONAL
 from vla_rl._support.errors import UserError
 from vla_rl._support.files import atomic
 

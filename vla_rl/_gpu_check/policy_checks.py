@@ -130,6 +130,7 @@ class PolicyChecks:
 
     @functools.cached_property
     def _policy(self) -> BasePolicy:
+        hardware.release_memory()  # of the model before this one
         policy = self.model.open(self._device, **self.model.tuning)
         policy.prepare_training()
         return policy

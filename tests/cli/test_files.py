@@ -49,6 +49,13 @@ def test_an_earlier_runs_config_gives_all_but_its_folder_and_its_parts_defaults(
     assert config["out"] is None
     assert config["env"]["tasks"] == ["libero_object/0"]
     assert (config["algorithm"]["clip_high"], config["algorithm"]["length_normalised"]) == (0.2, False)
+    Path("runs/old").mkdir(parents=True)
+    for record in ("out: runs/old\nworking_directory: .", "out: runs/old"):  # the second as version 0.1.0 wrote it
+        Path("runs/old/config.yaml").write_text(record)
+        Path("copy.yaml").write_text(record)
+        assert parse("train", ["config=copy.yaml"])["out"] is None
+        Path("copy.yaml").write_text(record.replace("old", "new"))
+        assert parse("train", ["config=copy.yaml"])["out"] == "runs/new"
     Path("config.yaml").write_text("out: runs/mine")
     assert parse("train", ["config=config.yaml"])["out"] == "runs/mine"
 

@@ -53,7 +53,8 @@ def with_model(**model):
 
 
 def refuse(out):
-    raise UserError("Refused.")
+    with exclusive(out / "latest"):
+        raise UserError("Refused.")
 
 
 def test_a_runs_own_settings_may_be_repeated_and_only_some_changed(stored, refusal, contents):
@@ -180,6 +181,8 @@ def test_a_run_that_its_audit_stopped_can_be_started_again(project, training, re
     training(refuse)
     refusal(*words, "seed=1")
     assert contents(project / "rl") == before
+    Path("rl/latest").mkdir()  # as a kill in the first save leaves it
+    Path("rl/latest/.scratch.policy.safetensors").touch()
     training(lambda out: (out / "result.json").touch())
     assert main([*words, "seed=1"]) == 0
     assert sorted(os.listdir("rl")) == ["config.yaml", "result.json"]

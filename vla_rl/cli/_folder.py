@@ -11,7 +11,7 @@ from vla_rl._output.runs import CONFIG, check_unused
 from vla_rl._support.errors import UserError
 from vla_rl._support.files import atomic, exclusive, write_text
 from vla_rl.cli._parts import Config
-from vla_rl.cli._records import record_text
+from vla_rl.cli._records import WORKING_DIRECTORY, record_text
 from vla_rl.cli._yaml import read_config
 
 _AUDIT = "audit"  # all that `train` writes before its first save
@@ -50,22 +50,31 @@ def _check_is_free(out: Path) -> None:
     leftovers: tuple[str, ...] = ()
     with suppress(UserError, OSError):
         earlier = read_config(out / CONFIG, "")
-        if "working_directory" in earlier or earlier.keys() >= {"out", "policy_settings"}:  # no file of the user's
-            leftovers = (CONFIG, _AUDIT)
+        if WORKING_DIRECTORY in earlier or earlier.keys() >= {"out", "policy_settings"}:  # no file of the user's
+            leftovers = (CONFIG, _AUDIT, "latest") if _is_unfinished_save(out / "latest") else (CONFIG, _AUDIT)
     check_unused(out, *leftovers)
+
+
+def _is_unfinished_save(latest: Path) -> bool:
+    """A kill during the very first save leaves the folder with no checkpoint in it."""
+    return latest.is_dir() and all(entry.name.startswith((".", "shards-")) for entry in latest.iterdir())
 
 
 @contextmanager
 def _locked(out: Path) -> Iterator[None]:
     with exclusive(out / CONFIG, wait=False):
+        training_lock = out / ".latest.lock"
+        had_training_lock = training_lock.exists()
         try:
-            if (out / ".latest.lock").exists():  # a program that calls `train` itself holds only this lock
+            if had_training_lock:  # a program that calls `train` itself holds only this lock
                 with exclusive(out / "latest", wait=False):
                     pass
             yield
         finally:
             with suppress(OSError):
                 (out / f".{CONFIG}.lock").unlink()
+                if not had_training_lock:
+                    training_lock.unlink()
 
 
 @contextmanager
@@ -75,6 +84,8 @@ def _undone_if_fruitless(out: Path, resume: bool) -> Iterator[None]:
     if not resume and (out / _AUDIT).exists():  # it may be of another model
         shutil.rmtree(out / _EARLIER_AUDIT, ignore_errors=True)
         (out / _AUDIT).rename(out / _EARLIER_AUDIT)
+    if not resume and _is_unfinished_save(out / "latest"):
+        shutil.rmtree(out / "latest")
     before = _outputs(out)
     refused = False
     try:

@@ -7,14 +7,14 @@ from typing import Any
 from vla_rl._output.runs import CONFIG
 from vla_rl.cli._keys import PATH_KEYS, RESERVED_NAMES
 from vla_rl.cli._parts import Config
-from vla_rl.cli._yaml import dump_config
+from vla_rl.cli._yaml import dump_config, read_config
 
-_WORKING_DIRECTORY = "working_directory"
+WORKING_DIRECTORY = "working_directory"
 
 
 def record_text(config: Config) -> str:
     """Return the record of a run with this config."""
-    record = {_WORKING_DIRECTORY: os.getcwd(), **config}
+    record = {WORKING_DIRECTORY: os.getcwd(), **config}
     if "resume" in record:
         record["resume"] = False
     return dump_config(record)
@@ -22,23 +22,24 @@ def record_text(config: Config) -> str:
 
 def is_record(path: Path, values: Config) -> bool:
     """Return whether a run wrote this file, or one that it was copied from. `values` are its dotted keys."""
-    if _WORKING_DIRECTORY in values:
+    if WORKING_DIRECTORY in values or _lies_in_a_run(path):
         return True
-    # Version 0.1.0 left no such mark, but its records lie beside results, or name a folder that holds a record.
-    beside_results = any((path.parent / name).exists() for name in ("result.json", "latest", "checkpoint", "audit"))
-    if path.name == CONFIG and beside_results:
-        return True
-    out = values.get("out")
-    if not isinstance(out, str):
-        return False
-    other = Path(os.path.expanduser(out)) / CONFIG
-    return other.is_file() and _WORKING_DIRECTORY.encode() not in other.read_bytes()[:64]
+    # Version 0.1.0 left no such mark. A copy of its record names a folder that holds the same.
+    return any(
+        read_config(other, "Restore the file.").keys() == read_config(path, "").keys()
+        for other in _records_at_out(values)
+    )
+
+
+def out_is_spent(path: Path, values: Config) -> bool:
+    """Return whether a record's `out` is still that of its run. In a copy, the user may have put another."""
+    return _lies_in_a_run(path) or bool(_records_at_out(values))
 
 
 def with_paths_found(values: Config, path: Path) -> Config:
     """Return a record's values, with each relative path made to lead from here to what it meant there."""
     values = dict(values)
-    recorded = values.pop(_WORKING_DIRECTORY, None)
+    recorded = values.pop(WORKING_DIRECTORY, None)
     starts = [Path(recorded)] if isinstance(recorded, str) else []
     starts += _start_of_relative_out(values.get("out"), path.parent)
     for key in PATH_KEYS & values.keys():
@@ -48,6 +49,20 @@ def with_paths_found(values: Config, path: Path) -> Config:
         elif not is_served_name:
             values[key] = _found(key, values[key], starts)
     return values
+
+
+def _lies_in_a_run(path: Path) -> bool:
+    outputs = ("result.json", "metrics.jsonl", "latest", "audit")
+    return path.name == CONFIG and any((path.parent / name).exists() for name in outputs)
+
+
+def _records_at_out(values: Config) -> list[Path]:
+    out = values.get("out")
+    if not isinstance(out, str):
+        return []
+    starts = (".", str(values.get(WORKING_DIRECTORY, ".")))
+    records = [Path(start, os.path.expanduser(out), CONFIG) for start in starts]
+    return [record for record in records if record.is_file()]
 
 
 def _start_of_relative_out(out: Any, folder: Path) -> list[Path]:

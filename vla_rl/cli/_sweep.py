@@ -49,7 +49,7 @@ def sweep(command: Command, words: Sequence[str]) -> int:
     layers = user_layers(command.name, combinations[0], command.name_lists)
     resume = last_value(layers, "resume", False) is True
     out = last_value(layers, "out", None)
-    if resume and not (isinstance(out, str) and exists(f"{out}/0/{CONFIG}")):
+    if resume and not (isinstance(out, str) and any(Path(os.path.expanduser(out)).glob(f"*/{CONFIG}"))):
         raise UserError("resume=true needs out=, the folder of the sweep.")
     root = Path(os.path.expanduser(str(out or collective.gather(new_folder_name(f"{command.name} sweep"))[0])))
     if not resume:
@@ -95,6 +95,8 @@ def _options(command: Command, key: str, text: str) -> list[str]:
         options = override.value().filter(_choices(command, key))
     else:
         options = list(itertools.islice(override.sweep_string_iterator(), MAX_JOBS + 1))
+    if is_text(key):  # it is taken as it is, so Hydra's escapes must go
+        options = [re.sub(r"\\(.)", r"\1", option) for option in options]
     if not options:
         raise UserError(f"{key}={text} gives no value. List the values, as in {key}=a,b.")
     return options

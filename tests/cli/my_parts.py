@@ -6,7 +6,7 @@ import torch
 
 from vla_rl.algorithms import GRPO
 from vla_rl.sim.gym import GymEnv
-from vla_rl.types import ActionSpec, Sample, Score
+from vla_rl.types import LIBERO_ACTIONS, ActionSpec, Sample, Score
 
 ACTIONS = ActionSpec("native", 1, 20.0, "native", 1.0, (1.0,))
 
@@ -58,6 +58,22 @@ class Net(torch.nn.Module):
 
     def rl_parameters(self):
         return self.parameters()
+
+
+class Pupil(torch.nn.Module):
+    action_spec = LIBERO_ACTIONS
+    cameras = ()
+
+    def __init__(self, horizon):
+        super().__init__()
+        self.horizon = horizon
+        self.chunk = torch.nn.Parameter(torch.zeros(horizon, 7))
+
+    def sample(self, obs, greedy):
+        return Sample(self.chunk.detach().expand(len(obs.state), -1, -1).numpy())
+
+    def imitation_loss(self, obs, actions):
+        return (self.chunk - torch.as_tensor(actions)) ** 2
 
 
 class Steady:

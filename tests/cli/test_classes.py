@@ -1,5 +1,6 @@
 """Users' classes, and sweeps."""
 
+import importlib
 import json
 import re
 import shlex
@@ -74,6 +75,17 @@ def test_users_classes_train_resume_and_are_scored(project, refusal, capsys):
     assert "add policy._target_=my_parts.Net" in refusal(*scoring)
     assert main([*scoring, classes[-1]]) == 0
     assert result("scored")["mean_progress"] == result("parts")["after"]["mean_progress"]
+
+
+def test_a_users_policy_is_cloned_and_served(project, monkeypatch):
+    named = "policy._target_=my_parts.Pupil"
+    demos = Path(__file__).parents[1] / "released" / "stored" / "demos"
+    assert main(["sft", f"data={demos}", named, "policy.horizon=3", "steps=2", "out=cloned"]) == 0
+    served = []
+    monkeypatch.setattr(importlib.import_module("vla_rl.serve"), "serve", lambda actor, **_: served.append(actor))
+    assert main(["serve", "policy=cloned", named]) == 0
+    assert served[0].chunk.shape == (3, 7)
+    assert served[0].chunk.any()
 
 
 def test_a_sweep_runs_each_combination_in_a_folder_of_its_own(project, capsys):

@@ -1,10 +1,10 @@
 """Run folders: what may be resumed, what a record may not decide, and what a refusal leaves behind."""
 
+import importlib
 import json
 import os
 import shlex
 import signal
-import sys
 from pathlib import Path
 
 import pytest
@@ -40,10 +40,10 @@ def stored(project):
 @pytest.fixture
 def training(monkeypatch):
     """Put a function of the output folder in the place of the training loop."""
-    __import__("vla_rl.train")
+    module = importlib.import_module("vla_rl.train")
 
     def replace(work):
-        monkeypatch.setattr(sys.modules["vla_rl.train"], "train", lambda policy, make_env, out, **_: work(out))
+        monkeypatch.setattr(module, "train", lambda policy, make_env, out, **_: work(out))
 
     return replace
 

@@ -19,6 +19,8 @@ from vla_rl.cli._layers import flatten
 
 # What version 0.1.0 made of each of these command lines.
 RELEASED = json.loads(Path(__file__).with_name("released_configs.json").read_text())
+# The one default that has changed since: its authors now advise another checkpoint.
+SUPERSEDED = "tanhuajie2001/Robo-Dopamine-GRM-3B"
 ROOT = Path(__file__).parents[2]
 
 
@@ -33,7 +35,7 @@ def assert_holds(config, released, where):
     for key, value in released.items():
         if isinstance(value, dict) and key not in ("shift", "views"):
             assert_holds(config[key], value, where)
-        else:
+        elif value != SUPERSEDED:
             assert (config[key], type(config[key])) == (value, type(value)), (where, key)
 
 

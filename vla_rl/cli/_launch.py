@@ -42,7 +42,11 @@ def _claim(job: Job) -> None:
 
 
 def _has_progress(job: Job) -> bool:
-    return job.latest_policy() is not None or (job.out / "episodes.json").exists()  # an arm's run need not learn
+    if "robot" not in job.config:
+        return job.latest_policy() is not None
+    from vla_rl.deploy import resumable
+
+    return resumable(job.out)
 
 
 def _changed_at(path: Path) -> int | None:

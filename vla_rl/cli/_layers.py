@@ -12,7 +12,7 @@ from vla_rl._support.errors import UserError, unknown
 from vla_rl.cli._interpolation import mark_expressions
 from vla_rl.cli._keys import is_text
 from vla_rl.cli._parts import TARGET, Config
-from vla_rl.cli._records import is_record, out_is_spent, with_paths_found
+from vla_rl.cli._records import is_record, out_is_spent, recorded_values
 from vla_rl.cli._words import read_words, split_names
 from vla_rl.cli._yaml import read_config
 
@@ -153,7 +153,7 @@ def _file_layers(path: Path, name_lists: Collection[str], within: tuple[Path, ..
             values[key] = split_names(values[key])
     if is_record(path, values):
         spent = out_is_spent(path, values)
-        values = with_paths_found(values, path)
+        values = recorded_values(values, path)
         if spent:
             values.pop("out", None)
     else:

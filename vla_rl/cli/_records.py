@@ -6,7 +6,7 @@ from typing import Any
 
 from vla_rl._output.runs import CONFIG
 from vla_rl.cli._keys import PATH_KEYS, RESERVED_NAMES
-from vla_rl.cli._parts import Config
+from vla_rl.cli._parts import ALGORITHM, TARGET, Config
 from vla_rl.cli._yaml import dump_config, read_config
 
 WORKING_DIRECTORY = "working_directory"
@@ -36,9 +36,11 @@ def out_is_spent(path: Path, values: Config) -> bool:
     return _lies_in_a_run(path) or bool(_records_at_out(values))
 
 
-def with_paths_found(values: Config, path: Path) -> Config:
-    """Return a record's values, with each relative path made to lead from here to what it meant there."""
+def recorded_values(values: Config, path: Path) -> Config:
+    """Return a record's values as they were meant: each relative path leads from here to what it did there."""
     values = dict(values)
+    if values.get(f"algorithm.{TARGET}") == ALGORITHM.by_name["ppo"].target:
+        values.setdefault("algorithm.value_features", False)  # version 0.1.0 had no such key, and read none
     recorded = values.pop(WORKING_DIRECTORY, None)
     starts = [Path(recorded)] if isinstance(recorded, str) else []
     starts += _start_of_relative_out(values.get("out"), path.parent)

@@ -15,7 +15,7 @@ from vla_rl.cli._keys import PATH_KEYS, RESERVED_NAMES, exists
 from vla_rl.cli._layers import Layer, flatten, last_value
 from vla_rl.cli._merge import merge
 from vla_rl.cli._parts import OPEN_ENV_KEYS, Config
-from vla_rl.cli._records import with_paths_found
+from vla_rl.cli._records import recorded_values
 from vla_rl.cli._trust import cannot_change, check_code_is_named
 from vla_rl.cli._yaml import read_config
 
@@ -74,7 +74,7 @@ def _read_record(command: Command, path: Path) -> Layer:
     record = read_config(path, remedy)
     if not record.keys() >= set(_RECORDED_KEYS[command.name]):
         raise UserError(f"{path} is not the whole config of a run of `vla-rl {command.name}`. {remedy}")
-    return Layer(with_paths_found(flatten(record), path), str(path), amendable=True)
+    return Layer(recorded_values(flatten(record), path), str(path), amendable=True)
 
 
 def _check_has_latest(folder: Path) -> None:

@@ -5,16 +5,15 @@ import functools
 from vla_rl._output.runs import write_result
 from vla_rl._settings.deploy import DeploySettings, RehearseSettings
 from vla_rl._support.console import say
-from vla_rl._support.errors import require
 from vla_rl.cli._run.actors import open_steered
 from vla_rl.cli._run.job import Job
 
 
 def deploy(job: Job) -> None:
     """Run a policy on arms, or let the operator drive."""
-    _require_ros()
-    from vla_rl.real._profile import load_profile
+    from vla_rl.real import load_profile, require_ros_extra
 
+    require_ros_extra()
     config = job.config
     arguments = job.arguments(DeploySettings)
     robots = arguments.pop("robot") or ()
@@ -26,16 +25,12 @@ def deploy(job: Job) -> None:
     job.record()
     from vla_rl.deploy import deploy
 
-    for key in ("audit", "trackers", "resume"):  # TRANSITIONAL
-        if key not in __import__("inspect").signature(deploy).parameters:  # TRANSITIONAL
-            del arguments[key]  # TRANSITIONAL
     deploy(actor, robots, job.out, **parts, **arguments)
 
 
 def guard(job: Job) -> None:
     """Pack the guard for the robot's computer."""
-    from vla_rl.real._guard_app import write_guard
-    from vla_rl.real._profile import load_profile
+    from vla_rl.real import load_profile, write_guard
 
     profile = load_profile(job.config["robot"])
     archive = job.out / "guard.pyz"
@@ -46,17 +41,11 @@ def guard(job: Job) -> None:
 
 def rehearse(job: Job) -> None:
     """Publish a LIBERO scene as an arm."""
-    _require_ros()
-    from vla_rl.deploy._rehearsal import rehearse
-    from vla_rl.real._profile import load_profile
+    from vla_rl.deploy import rehearse
+    from vla_rl.real import load_profile
     from vla_rl.sim.env import LiberoEnv
 
     arguments = job.arguments(RehearseSettings)
     profile = load_profile(arguments.pop("robot") or RehearseSettings.robot)
     make_env = functools.partial(LiberoEnv, **job.config["env"], image_size=profile.image_size)
     rehearse(profile, make_env, **arguments)
-
-
-def _require_ros() -> None:
-    for module in ("cyclonedds", "rosbags"):
-        require(module, "ros")

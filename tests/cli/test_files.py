@@ -38,6 +38,13 @@ def test_the_ways_to_choose_a_part_and_set_its_keys(project, text):
     assert algorithm["gamma"] == (0.25 if "$" in text else 0.5)
 
 
+def test_recipes_and_words_set_a_policys_settings(project):
+    Path("tuned.yaml").write_text("policy_settings: {lora: 32, checkpointing: true}")
+    config = parse("train", ["recipe=tuned.yaml", "policy.lora=8", "policy.base=my models/a,b"])
+    assert config["policy_settings"] == {"lora": 8, "checkpointing": True, "base": "my models/a,b"}
+    assert parse("train", ["recipe=one_gpu"])["policy_settings"]["openvla"]["lora"] == 32
+
+
 def test_a_later_choice_keeps_the_keys_that_it_has():
     algorithm = parse("train", ["recipe=quickstart_ppo,quickstart"])["algorithm"]
     assert (algorithm["groups"], algorithm["temperature"]) == (6, 0.7)

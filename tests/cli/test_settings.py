@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,6 +17,7 @@ from vla_rl.cli import dump_config, main
 from vla_rl.cli._commands import COMMANDS
 from vla_rl.cli._config import parse, prepare
 from vla_rl.cli._layers import flatten
+from vla_rl.cli._words import read_words
 
 # What version 0.1.0 made of each of these command lines.
 RELEASED = json.loads(Path(__file__).with_name("released_configs.json").read_text())
@@ -77,7 +79,8 @@ def test_the_docs_name_only_commands_that_parse(tmp_path, monkeypatch):
         Path(name).write_text(text)
     Path("runs/rl").mkdir(parents=True)
     Path("runs/rl/config.yaml").write_text(dump_config(RELEASED["train"]))
-    lines = re.findall(r"^vla-rl ((?:progress )?[a-z]+)([^#\n]*)", pages.replace("\\\n", ""), re.MULTILINE)
+    code = "".join(pages.split("```")[1::2]).replace("\\\n", "")
+    lines = re.findall(r"^vla-rl ((?:progress )?[a-z]+)([^#\n]*)", code, re.MULTILINE)
     assert len(lines) > 10
     for command, text in lines:
         words = shlex.split(text)
@@ -90,6 +93,14 @@ def test_the_docs_name_only_commands_that_parse(tmp_path, monkeypatch):
 def test_paths_are_taken_literally(path):
     config = parse("sft", [f"data={path}", f"out={path}"])
     assert config["data"] == config["out"] == yaml.safe_load(dump_config(config))["out"] == path
+
+
+def test_values_are_read_as_hydra_reads_them():
+    scalars = ["0", "-0", "-12", "1.50", "1e-4", "2e3", "007", "1_000", ".5", "true", "True", "NULL", "null", "inf"]
+    scalars += ["infinite", "e5", "_1", "a/b.c", "cuda:0", "Line-v0", "/opt/x", "nullable"]
+    for text in [*scalars, *(f"[{scalar},1]" for scalar in scalars), "[]", "[a, b]"]:
+        ours = read_words("train", [f"reward.x={text}"], ())["reward.x"]
+        assert repr(ours) == repr(OverridesParser.create().parse_override(f"x={text}").value())
 
 
 def test_task_lists_and_shifts(tmp_path):
@@ -184,7 +195,7 @@ for line in sys.argv[1:]:
 print(*sorted({"torch", "mujoco", "numba", "scipy", "transformers", "pandas", "hydra", "omegaconf"} & set(sys.modules)))
 """
     lines = [
-        "train policy=runs/x recipe=quickstart algorithm.groups=0",
+        "train policy=runs/x recipe=quickstart algorithm=ppo env.perturb=[camra]",
         "train policy=runs/x reward._target_=torch.nn.Linear iterations=1.5",
         "eval policy=runs/x env.tasks=libero_objects/0",
         "sft data=runs/x policy.horizon=100000",

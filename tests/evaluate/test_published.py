@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from vla_rl._support.stats import tally
 from vla_rl.checkpoint import load_policy
-from vla_rl.cli import _config, main
+from vla_rl.cli import main
 from vla_rl.evaluate._published import describe_published, published_score
 
 
@@ -43,11 +43,6 @@ def test_only_an_untouched_checkpoint_on_a_whole_suite_meets_its_published_score
     assert compare(policy, tasks=9) is None and compare(policy, official=False) is None
     policy.prepare_training()
     assert compare(policy) is None
-
-
-def test_recipes_and_words_set_a_policys_settings():
-    config = _config.parse("train", ["recipe=one_gpu", "policy.lora=8", "policy.base=my models/a,b"])
-    assert config["policy_settings"] == {"lora": 8, "checkpointing": True, "base": "my models/a,b"}
 
 
 def test_bench_splits_an_iteration(cloned, tmp_path):

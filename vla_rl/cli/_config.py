@@ -4,15 +4,12 @@ import os
 from collections.abc import Sequence
 
 from vla_rl.cli._checks import check_inputs, check_values
-from vla_rl.cli._classes import builder as build  # noqa: F401  # TRANSITIONAL
 from vla_rl.cli._classes import settle_classes
 from vla_rl.cli._commands import COMMANDS
-from vla_rl.cli._layers import recipe_names, user_layers
+from vla_rl.cli._layers import user_layers
 from vla_rl.cli._merge import merge
 from vla_rl.cli._parts import Config
 from vla_rl.cli._resume import resumed_config, wants_to_resume
-from vla_rl.cli._words import split_names as task_list  # noqa: F401  # TRANSITIONAL
-from vla_rl.cli._yaml import dump_config as dump  # noqa: F401  # TRANSITIONAL
 
 
 def parse(name: str, words: Sequence[str]) -> Config:
@@ -38,8 +35,3 @@ def prepare(name: str, words: Sequence[str]) -> Config:
     check_values(command, config)
     check_inputs(command, config)
     return settle_classes(config)
-
-
-def choices(group: str) -> list[str]:  # TRANSITIONAL
-    """Return the built-in recipes."""
-    return recipe_names()

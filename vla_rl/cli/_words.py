@@ -10,8 +10,9 @@ from vla_rl._support.errors import UserError
 from vla_rl.cli._keys import exists, is_text
 from vla_rl.cli._parts import Config
 
-# JSON reads these as Hydra does, and importing Hydra would double the time that a refusal takes.
+# These, and flat lists of them, are read here as Hydra would: importing it doubles the time that a refusal takes.
 _JSON_SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]{0,18})(\.[0-9]+)?(e-?[0-9]+)?")
+_PLAIN_WORD = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z_/][a-z0-9_./:-]*", re.IGNORECASE | re.ASCII)
 
 
 def split_words(command: str, words: Sequence[str]) -> dict[str, str]:
@@ -78,8 +79,11 @@ def as_word(key: str, value: Any) -> str:
 
 
 def _read_value(key: str, text: str) -> Any:
-    if _JSON_SCALAR.fullmatch(text):
-        return json.loads(text)
+    is_list = text.startswith("[") and text.endswith("]")
+    pieces = text[1:-1].split(",") if is_list else [text]
+    if all(_JSON_SCALAR.fullmatch(piece) or _PLAIN_WORD.fullmatch(piece) for piece in pieces):
+        values = [piece if _PLAIN_WORD.fullmatch(piece) else json.loads(piece) for piece in pieces]
+        return values if is_list else values[0]
     override = parse_override(key, text)
     if override.is_sweep_override():
         raise UserError(f"{key}={text} is a sweep. For a list, write '{key}=[{text}]'. To run each value, add -m.")
@@ -115,8 +119,7 @@ def _in_hydra_grammar(value: Any) -> str:
         return "[" + ",".join(map(_in_hydra_grammar, value)) + "]"
     if not isinstance(value, str):
         return json.dumps(value)
-    is_plain = re.fullmatch(r"[A-Za-z_/][A-Za-z0-9_./:-]*", value)
-    if is_plain and value.lower() not in ("true", "false", "null", "inf", "nan"):
+    if _PLAIN_WORD.fullmatch(value):
         return value
     escaped = value.replace('"', '\\"').replace("${", "\\${")
     return f'"{escaped}"'

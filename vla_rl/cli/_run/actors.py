@@ -2,7 +2,6 @@
 
 import sys
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 from vla_rl._adapters.actor import actor_traits
@@ -85,7 +84,12 @@ def open_compared(job: Job) -> Any:
     """Return `compare=`. If a class of the user's saved it, that is the class which `policy._target_` names."""
     source = job.config["compare"]
     target = job.config["policy_settings"].get(TARGET)
-    return open_actor(job, source, {TARGET: target} if target and _was_saved_by_class(source) else {})
+    if target and not is_server(source) and source.lower() != "scripted":
+        from vla_rl.checkpoint import saved_class
+
+        if saved_class(source):
+            return open_actor(job, source, {TARGET: target})
+    return open_actor(job, source, {})
 
 
 def loading_arguments(settings: Config) -> Config:
@@ -102,24 +106,14 @@ def _users_actor(source: str | None, settings: Config, device: str, seed: int) -
     if not source and not _is_torch_module(actor_class):  # it has no weights to place or to save
         check_arguments(actor_class, settings[TARGET], arguments, "policy.")
         return actor_class(**arguments)
-    from vla_rl.checkpoint import load_policy, new_policy
+    from vla_rl.checkpoint import construct, load_policy
 
     say_device("policy", device)
     if source:
         return load_policy(source, device, policy_class=actor_class, **arguments)
-    return new_policy(actor_class, device, seed, **arguments)
+    return construct(actor_class, device, seed, arguments)
 
 
 def _is_torch_module(actor_class: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(actor_class, type) and issubclass(actor_class, torch.nn.Module)
-
-
-def _was_saved_by_class(source: str) -> bool:
-    path = Path(source).expanduser()
-    for candidate in (path, path / "policy.safetensors", path / "checkpoint" / "policy.safetensors"):
-        if candidate.is_file():
-            from vla_rl.checkpoint import read
-
-            return "class" in read(candidate)[0]
-    return False

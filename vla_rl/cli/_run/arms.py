@@ -46,6 +46,6 @@ def rehearse(job: Job) -> None:
     from vla_rl.sim.env import LiberoEnv
 
     arguments = job.arguments(RehearseSettings)
-    profile = load_profile(arguments.pop("robot") or RehearseSettings.robot)
+    profile = load_profile(arguments.pop("robot") or str(RehearseSettings.robot))
     make_env = functools.partial(LiberoEnv, **job.config["env"], image_size=profile.image_size)
     rehearse(profile, make_env, **arguments)

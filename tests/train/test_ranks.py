@@ -131,4 +131,4 @@ def test_what_ranks_cannot_do_is_refused(cloned, tmp_path, refusal, monkeypatch)
     assert "torchrun" in refusal("train", f"policy={cloned}", "shard=true", f"out={tmp_path}")
     for name, value in {"WORLD_SIZE": "2", "RANK": "1", "MASTER_ADDR": "127.0.0.1"}.items():
         monkeypatch.setenv(name, value)
-    assert "without torchrun" in refusal("sft", "data=anything")
+    assert "without torchrun" in refusal("demos", "env.tasks=libero_object/0")

@@ -3,11 +3,14 @@
 import importlib.metadata
 import json
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import save_file
 
 from vla_rl.policies._lerobot.libero import trained_suites
+from vla_rl.policies._lerobot.resize import resize_bilinear
 from vla_rl.policies._source import Source
 
 
@@ -37,3 +40,11 @@ def test_without_lerobot_a_checkpoint_is_described_and_the_install_command_named
 def test_suites_are_read_from_the_training_datasets_name(tmp_path, dataset, suites):
     (tmp_path / "train_config.json").write_text(json.dumps({"dataset": dataset}))
     assert trained_suites(Source(str(tmp_path))) == suites
+
+
+@pytest.mark.parametrize("shape", [(256, 256), (64, 224), (480, 640)])
+def test_frames_are_resized_exactly_as_pil_does(shape):
+    frame = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+    frame[:9] = 255
+    wanted = np.array(Image.fromarray(frame).resize((224, 168), Image.BILINEAR))
+    np.testing.assert_array_equal(resize_bilinear(torch.tensor(frame), 168, 224), wanted)

@@ -16,7 +16,6 @@ from safetensors.torch import load_file, save_file
 
 from vla_rl import UserError
 from vla_rl.checkpoint import export_policy, load_policy, save_policy
-from vla_rl.policies._lerobot.openpi_layout import OpenpiProcessors
 
 CONVERTED = "assets/physical-intelligence/libero/norm_stats.json"
 PUBLISHED = "physical-intelligence/libero/norm_stats.json"  # where RLinf reads them
@@ -110,7 +109,8 @@ def openpi_inputs(kind, raw, obs, tokenizer, state_in_prompt=False):
     """The network's arguments: three cameras, of which the last is masked, then the tokens, and for pi0 the state."""
     images = []
     for frames in raw["pixels"].values():
-        images.append(torch.tensor(frames[:, ::-1, ::-1].copy()).permute(0, 3, 1, 2) / 255 * 2 - 1)
+        turned = [Image.fromarray(frame[::-1, ::-1].copy()).resize((224, 224), Image.BILINEAR) for frame in frames]
+        images.append(torch.tensor(np.array(turned)).permute(0, 3, 1, 2) / 255 * 2 - 1)
     images.append(-torch.ones_like(images[0]))
     image_masks = [torch.full((len(obs.state),), is_real) for is_real in (True, True, False)]
 
@@ -146,21 +146,13 @@ def padded(values):
 
 
 def greedy(policy):
-    return policy.sample(tiny.scene(PROMPTS, 224)[1], True).actions
-
-
-def test_frames_are_shrunk_as_pil_shrinks_them(saved):
-    frames = np.random.default_rng(0).integers(256, size=(1, 256, 256, 3), dtype=np.uint8)
-    processors = OpenpiProcessors(saved["pi0"][0] / CONVERTED, "pi0", state_in_prompt=False)
-    ours = processors.images({"camera": torch.tensor(frames).permute(0, 3, 1, 2)})[0, 0].permute(1, 2, 0) * 255
-    error = np.abs(ours.round().numpy() - np.array(Image.fromarray(frames[0]).resize((224, 224), Image.BILINEAR)))
-    assert error.max() <= 1 and error.mean() < 0.05  # halves may round either way
+    return policy.sample(tiny.scene(PROMPTS, 256)[1], True).actions
 
 
 @pytest.mark.parametrize(("kind", "state_in_prompt"), [("pi0", False), ("pi05", False), ("pi05", True)])
 def test_greedy_actions_follow_openpis_conventions(saved, tokenizer, kind, state_in_prompt):
     folder, network = saved[kind]
-    raw, obs = tiny.scene(PROMPTS, 224)
+    raw, obs = tiny.scene(PROMPTS, 256)
     noise = torch.tensor(np.array([np.random.default_rng(key).normal(size=(CHUNK, 32)) for key in obs.keys.tolist()]))
     inputs = openpi_inputs(kind, raw, obs, tokenizer, state_in_prompt)
     chunk = network.sample_actions(*inputs, noise=noise.float(), num_steps=10).numpy()[:, :5, :7]
@@ -178,7 +170,7 @@ def test_greedy_actions_follow_openpis_conventions(saved, tokenizer, kind, state
 @pytest.mark.parametrize("kind", ["pi0", "pi05"])
 def test_imitation_is_openpis_loss(saved, tokenizer, kind):
     folder, network = saved[kind]
-    raw, obs = tiny.scene(PROMPTS, 224)
+    raw, obs = tiny.scene(PROMPTS, 256)
     actions = np.random.default_rng(0).uniform(-1, 1, (2, CHUNK, 7)).astype(np.float32)
     relative = actions.copy()
     if kind == "pi0":

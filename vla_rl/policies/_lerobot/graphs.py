@@ -53,7 +53,6 @@ class CudaRecorder:
         graph = torch.cuda.CUDAGraph()
         was_collecting = gc.isenabled()
         gc.disable()  # a collection could destroy another graph, which is forbidden during a capture
-        torch.clear_autocast_cache()  # or else the graph would keep the warm-up's casts of weights that will change
         try:
             graph.capture_begin(self._pool, capture_error_mode="thread_local")  # other threads keep using the GPU
             try:
@@ -65,7 +64,6 @@ class CudaRecorder:
         except RuntimeError as error:
             raise CaptureError(str(error)) from error
         finally:
-            torch.clear_autocast_cache()  # casts made during a capture hold no values yet
             if was_collecting:
                 gc.enable()
         return Graph(graph.replay, outputs)
@@ -99,7 +97,8 @@ class GraphCache:
     ) -> Sequence[Tensor]:
         """Return `function(*arguments)`, without gradients.
 
-        `options` must hold every Python value that the function depends on, and `weights` every other tensor.
+        `options` must hold every Python value that the function depends on, and `weights` every other tensor. The
+        function must keep nothing from one call to the next, not even in autocast's cache.
         """
         if arguments[0].device.type not in RECORDERS or self._failures >= _MAX_FAILURES:
             return function(*arguments)

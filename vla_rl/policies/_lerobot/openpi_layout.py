@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from vla_rl._support.errors import UserError, require
 from vla_rl._support.files import read_json
 from vla_rl.policies._lerobot import models
 from vla_rl.policies._lerobot.layout import Layout, Processors, Prompt
 from vla_rl.policies._lerobot.libero import ACTION, STATE, STATE_SIZE, typical_value
+from vla_rl.policies._lerobot.resize import resize_bilinear
 from vla_rl.policies._lerobot.tokenizer import check_vocabulary, load_tokenizer
 from vla_rl.policies._source import Source
 from vla_rl.types import LIBERO_ACTIONS
@@ -94,7 +94,7 @@ class OpenpiLayout(Layout):
 
     def _statistics_path(self) -> Path:
         """openpi files statistics under assets/, and RLinf at the top, each in a folder named after the dataset."""
-        if self._norm_stats in self._source.files:
+        if self._norm_stats and self._norm_stats in self._source.files:
             return self._source.path(self._norm_stats)
         if self._norm_stats:
             path = Path(self._norm_stats)
@@ -164,15 +164,11 @@ class OpenpiProcessors(Processors):
         return self._tokenizer
 
     def images(self, frames: Mapping[str, Tensor]) -> Tensor:
-        """Return the frames in [0, 1], shrunk as PIL's bilinear filter does: an axis at a time, rounding after each."""
+        """Return the frames in [0, 1], with the longer side resized to the model's as openpi's client does it."""
         pixels = torch.stack(list(frames.values()), 1)
         height, width = pixels.shape[-2:]
         ratio = max(height, width) / _MODEL_SIDE
-        resized = pixels.flatten(0, 1).float()
-        for size in ((height, int(width / ratio)), (int(height / ratio), int(width / ratio))):
-            resized = functional.interpolate(resized, size, mode="bilinear", antialias=True)
-            resized = (resized + 0.5).floor()
-        return (resized / 255).unflatten(0, pixels.shape[:2])
+        return resize_bilinear(pixels, int(height / ratio), int(width / ratio)).float() / 255
 
     def prompt(self, state: np.ndarray, instructions: list[str]) -> Prompt:
         """Return the scaled state and the tokens."""
@@ -239,8 +235,9 @@ def _read_statistics(path: Path, stored: Any, feature: str, size: int, needed: t
             raise ValueError("they are not lists of one length")
     except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
         raise UserError(f"{path} has no usable norm_stats.{feature}. {_STATISTICS_REMEDY}") from None
+    found = {key: values for key, values in found.items() if np.isfinite(values).all()}
     for key in needed:
-        if key not in found or not np.isfinite(found[key]).all():
+        if key not in found:
             raise UserError(f"{path} has no finite {key} for {feature}. {_STATISTICS_REMEDY}")
     if not any(values[size:].any() for values in found.values()):
         found = {key: values[:size] for key, values in found.items()}

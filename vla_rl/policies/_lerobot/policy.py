@@ -4,7 +4,8 @@ import importlib.metadata
 import itertools
 import math
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -281,8 +282,9 @@ class LeRobot(Pretrained):
         temperature = self.temperature
 
         def loop(prefix: Tensor, text_mask: Tensor, state: Tensor, *drawn: Tensor) -> FlowDraw:
-            velocity = self._network.velocity(prefix, text_mask, state)
-            return self.flow.integrate(velocity, FlowNoise(*drawn), temperature, greedy)
+            with _weights_cast_once():
+                velocity = self._network.velocity(prefix, text_mask, state)
+                return self.flow.integrate(velocity, FlowNoise(*drawn), temperature, greedy)
 
         if self._graphs is None or sharding.is_sharded(self):  # FSDP's hooks move weights and wait for other streams
             return loop(*context, *noise)
@@ -303,7 +305,7 @@ class LeRobot(Pretrained):
         found = self._prefix_cache.get(keys, version)
         if found.prefixes is None:
             return self._read_prefix(inputs)
-        missing = [row for row in range(len(keys)) if row not in found.rows]
+        missing = sorted(set(range(len(keys))) - set(found.rows))
         if not missing:
             return found.prefixes
         computed = self._read_prefix({name: values[missing] for name, values in inputs.items()})
@@ -319,6 +321,18 @@ class LeRobot(Pretrained):
             return None
         writes = sum(parameter._version for parameter in parameters)  # torch counts each tensor's changes in place
         return writes, parameters[0].device, self._network.prefix_dtype
+
+
+@contextmanager
+def _weights_cast_once() -> Iterator[None]:
+    """Let autocast keep its bfloat16 copies of trained weights for all steps of one loop, and no longer."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(True)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
+        torch.clear_autocast_cache()
 
 
 def _prefix_keys(inputs: Inputs) -> list[bytes]:

@@ -81,11 +81,10 @@ class PrefixCache:
             self._version = version
             self._slots.clear()
             self._keys.clear()
-        buffer = self._buffer
-        if buffer is not None and _kind(buffer) == _kind(prefixes):
-            return buffer
+        if self._buffer is not None and _kind(self._buffer) == _kind(prefixes):
+            return self._buffer
 
-        self._buffer = buffer = None  # freed before another is made
+        self._buffer = None  # freed before another is made
         self._slots.clear()
         self._keys.clear()
         self._next_slot = 0

@@ -101,15 +101,15 @@ class DeviceTensor(Tensor):
         """Return the numbers, as a CUDA tensor does."""
         return self.host.tolist()
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         """The same numbers, outside autograd. Setting it must replace `host` too."""
         return DeviceTensor(self.host)
 
     @data.setter
-    def data(self, other: "DeviceTensor") -> None:
+    def data(self, other: Tensor) -> None:
         Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
-        self.host = other.host
+        self.host = _host(other)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
@@ -191,7 +191,8 @@ def _autocast(op: Any, dtype: torch.dtype | None, *args: Any, **kwargs: Any) -> 
         eligible = tensor.is_floating_point() and tensor.dtype != torch.float64 and tensor.device.type == NAME
         return tensor.to(dtype or torch.get_autocast_dtype(NAME)) if eligible else tensor
 
-    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)):
+    key = torch._C.DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)):
         return op(*_map(cast, args), **{name: _map(cast, value) for name, value in kwargs.items()})
 
 

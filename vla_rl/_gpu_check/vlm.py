@@ -27,7 +27,6 @@ def write(folder: Path, full_size: bool) -> None:
         text_config={"model_type": "llama", "vocab_size": 49155 if full_size else 256, "pad_token_id": 0, **text},
         vision_config={"image_size": _SIDE, "patch_size": _PATCH, **vision},
         scale_factor=_PATCHES_ALONG_A_TOKEN,
-        pad_token_id=0,
         image_token_id=1,
     )
     config.save_pretrained(folder)

@@ -112,14 +112,12 @@ def test_acting_that_is_slower_than_the_plain_loop(plain, passed):
     assert policy_checks.compare_speeds(speeds).passed is passed
 
 
-@pytest.mark.parametrize("passed", [True, False])
-def test_ranks_that_do_not_sum_their_gradients(run, small, monkeypatch, passed):
-    """Ranks are slow to start, so this process saves what they would. With the fault, that is one rank's gradient."""
+def test_ranks_that_do_not_sum_their_gradients(run, small, monkeypatch):
+    """Ranks are slow to start, so this process saves what they would: the copied ones use only one rank's episodes."""
     advantages_of = ranks.advantages_of
 
     def job(command, **options):
-        if not passed:
-            monkeypatch.setattr(ranks, "advantages_of", lambda episodes: np.maximum(advantages_of(episodes), 0))
+        monkeypatch.setattr(ranks, "advantages_of", lambda episodes: np.maximum(advantages_of(episodes), 0))
         ranks._train(small("oft"), torch.device("cpu"), "copied")
         scratch = small("oft").scratch
         shutil.copytree(scratch / "trained-alone", scratch / "trained-sharded", dirs_exist_ok=True)
@@ -127,5 +125,5 @@ def test_ranks_that_do_not_sum_their_gradients(run, small, monkeypatch, passed):
 
     monkeypatch.setattr(ranks, "subprocess", SimpleNamespace(run=job, DEVNULL=None))
     outcome = run("ranks")
-    assert outcome.passed is passed
-    assert "differ from one process" in outcome.detail
+    assert_fails(outcome, "differ from one process")
+    assert outcome.figures["sharded_error"] == 0

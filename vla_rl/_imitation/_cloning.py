@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -138,10 +139,15 @@ class Cloner:
     def _encode_all(self) -> Inputs:
         """A frozen backbone reads each frame once, however many steps there are."""
         batches = list(microbatches(np.arange(len(self._data.state)), _ENCODING_BATCH))
+        microbatch = Microbatch(_ENCODING_BATCH, "microbatch_size")
+
+        def encode(rows: np.ndarray) -> list[Inputs]:
+            return [self._imitator.prepare(self._loss.observe(part)) for part in microbatches(rows, microbatch.size)]
+
         parts = []
         with self._resources.timing("encoding frames"), progress("Encoding frames", len(batches)) as advance:
             for rows in batches:
-                parts.append(self._imitator.prepare(self._loss.observe(rows)))
+                parts += microbatch.run(partial(encode, rows), len(rows))
                 advance()
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 

@@ -16,6 +16,7 @@ class _FastH264(PyAVPlugin):
     def init_video_stream(self, codec: str, **settings: Any) -> None:  # type: ignore[override]
         """Add the stream, with our options."""
         super().init_video_stream(codec, **settings)
+        assert self._video_stream is not None
         self._video_stream.options = FOR_WATCHING | FAST
 
 

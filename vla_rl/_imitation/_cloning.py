@@ -98,6 +98,10 @@ class Cloner:
         rows = np.linspace(0, len(self._data.state) - 1, min(_CHECKED_FRAMES, self.microbatch.size or 1)).astype(int)
         if not all(parameter.isfinite().all() for parameter in self._parameters):
             raise UserError(f"The weights are not finite, {_DIVERGED}")
+        if self._encoded is not None:  # the frozen backbone is as it was, so only the head is tried
+            if not all(part.isfinite() for part in self._loss.parts(rows, None, self._reader(rows))):
+                raise UserError(f"The loss is not finite, {_DIVERGED}")
+            return
         sample = self._policy.sample(self._loss.observe(rows), True)
         try:
             check_sample(self._policy, sample, len(rows))

@@ -135,8 +135,9 @@ def write_backbone(folder: Path, full: bool = False, vocabulary: int = len(VOCAB
 
     sizes = _FULL_SMOLVLM if full else _SMALL_SMOLVLM
     text = {"model_type": "llama", "num_hidden_layers": 32, "vocab_size": vocabulary, "pad_token_id": 0}
-    fields: dict[str, Any] = sizes | {"text_config": sizes["text_config"] | text}
-    SmolVLMConfig(**fields, pad_token_id=0, image_token_id=4).save_pretrained(folder)
+    token_ids = {"pad_token_id": 0, "image_token_id": 4}
+    fields: dict[str, Any] = sizes | token_ids | {"text_config": sizes["text_config"] | text}
+    SmolVLMConfig(**fields).save_pretrained(folder)
     return folder
 
 

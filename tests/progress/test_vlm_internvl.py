@@ -134,12 +134,14 @@ def test_faulty_tensors_are_named(tmp_path):
 
 def test_vlac_runs_on_it_and_new_weights_are_asked_anew(tmp_path, grey_clip, answer_cache):
     (folder := tmp_path / "vlac").mkdir()
-    for cached in (0, 2, 0):
+    for cached in (0, 1, 0):
         if not cached:
             checkpoint(folder, "InternLM2")
         model = VLAC(vlm=str(folder), soft=True)
         with pytest.raises(Unusable, match="it answered"):
             model.progress(grey_clip([0, 1, 2]), "stack")
-        assert (model.usage["cached"], model.usage["unparsed"]) == (cached, 2)
+        assert (model.usage["cached"], model.usage["unparsed"]) == (0, 2)  # random weights say nothing worth keeping
+        model._ask([Query(["y"], Decoding(1))], lambda answer: True)
+        assert model.usage["cached"] == cached
     long, short = model._ask([Query([text], Decoding(2)) for text in ("x" * 2000, "x")], lambda answer: True)
     assert "the VLM takes 1024" in long.rejected and not short.rejected

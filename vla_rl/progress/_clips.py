@@ -9,8 +9,7 @@ import numpy as np
 
 from vla_rl._settings.fields import PathLike
 from vla_rl._support.errors import Unusable
-from vla_rl.data import Recording, read_episodes
-from vla_rl.data._layout import FLIPS  # TRANSITIONAL
+from vla_rl.data import FLIPS, Recording, read_episodes
 from vla_rl.progress._judge import Judge
 from vla_rl.progress._sampling import even_frames
 from vla_rl.types import Clip, Example

@@ -15,6 +15,8 @@ from vla_rl.sim.env import LiberoEnv
 from vla_rl.sim.expert import ScriptedExpert
 from vla_rl.types import RESERVED_PLACEMENTS, EpisodeSpec, Observation
 
+_MAX_STEPS = 1_000_000  # 14 hours: the deployment ends episodes, and not the scene
+
 
 @checked(RehearseSettings)
 def rehearse(
@@ -31,7 +33,7 @@ def rehearse(
     require_ros_extra()
     scripted = operator == "scripted"
     check_simulated_profile(profile, scripted)
-    with closing(make_env(cameras=tuple(profile.cameras), max_steps=10**9, threads=1)) as env:
+    with closing(make_env(cameras=tuple(profile.cameras), max_steps=_MAX_STEPS, threads=1)) as env:
         if len(env.tasks) > 1:
             raise UserError("A simulated arm has one scene. Name one task, as in env.tasks=libero_object/0.")
         scene = _LiberoScene(env, starts, seed)

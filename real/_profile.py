@@ -127,10 +127,3 @@ class Profile:
     def topic(self, name: str) -> str:
         """Return the full name of one of the guard's topics or services."""
         return f"{self.namespace}/{name}"
-
-
-def load_profile(source: str) -> Profile:  # TRANSITIONAL
-    """Return `vla_rl.real.load_profile(source)`."""
-    from vla_rl.real import _profile_file
-
-    return _profile_file.load_profile(source)

@@ -58,7 +58,7 @@ class LiberoEnv(VectorEnv):
         protocol: str = LiberoSettings.protocol,
         max_steps: int | None = LiberoSettings.max_steps,
         shift: Shift | None = LiberoSettings.shift,
-        perturb: Sequence[str] | None = LiberoSettings.perturb,
+        perturb: Sequence[str] | None = (),
         overlap: bool = LiberoSettings.overlap,
         max_contacts: int | None = LiberoSettings.max_contacts,
     ) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from vla_rl._settings.envs import GymSettings
+from vla_rl._settings.envs import WHOLE_OBSERVATION, GymSettings
 from vla_rl._support.errors import UserError, check_count
 from vla_rl.sim._adapters import keys
 from vla_rl.sim._arrays import as_names, checked_chunks
@@ -48,7 +48,7 @@ class GymEnv(VectorEnv):
         *,
         simulator: str | Callable[[str, int], VectorEnv] = GymSettings.simulator,
         settings: Mapping[str, Any] | None = GymSettings.settings,
-        state: str | Sequence[str] = GymSettings.state,
+        state: str | Sequence[str] = WHOLE_OBSERVATION,
         privileged: str | Sequence[str] = GymSettings.privileged,
         views: Mapping[str, str] | None = GymSettings.views,
         success: str | None = GymSettings.success,

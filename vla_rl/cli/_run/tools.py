@@ -33,7 +33,7 @@ def export(job: Job) -> None:
 
 def bench(job: Job) -> None:
     """Time the simulators, or an iteration of training."""
-    from vla_rl._benchmarks._speed import SUITES_FIRST_TASKS, bench, bench_policy, bench_warp
+    from vla_rl._benchmarks.speed import SUITES_FIRST_TASKS, bench, bench_policy, bench_warp
 
     config = job.config
     env = config["env"]

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from vla_rl._distributed import collective
-from vla_rl._nn.microbatch import microbatches as microbatches  # TRANSITIONAL
 from vla_rl._support.errors import UserError
 from vla_rl.algorithms._maths import loss_weights, pool_log_ratios
 from vla_rl.types import Episode

@@ -72,4 +72,4 @@ def test_a_device_that_cannot_compute_is_refused(name):
 
 def test_a_placement_is_plain_json():
     placement = json.loads(json.dumps(devices.describe_placement(torch.nn.Linear(1000, 1000, False).bfloat16())))
-    assert devices.placement_in_words(placement) == "cpu; 0.002 GB of weights in bfloat16"
+    assert devices.placement_in_words(placement) == "cpu; 2 MB of weights in bfloat16"

@@ -1,11 +1,10 @@
 """What one decision of OpenVLA costs, counted on a CPU at the 7B model's depth with tiny widths.
 
-    python tests/policies/openvla_counts.py
-
-It uses only `load_policy`, so it can count an earlier release too, if that is first on PYTHONPATH.
+python tests/policies/openvla_counts.py
 """
 
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -47,8 +46,29 @@ def launches(folder, lora=None):
     return counter.count
 
 
+def milliseconds_a_frame(work):
+    """Return the least processor time, in five runs, of `work` on uint8 frames [8, 256, 256, 3]."""
+    images = np.concatenate([*tiny.scenes()[0].values()] * 2)
+    seconds = []
+    for _ in range(5):
+        start = time.process_time()
+        work(images)
+        seconds.append(time.process_time() - start)
+    return 1000 * min(seconds) / len(images)
+
+
+def print_frame_times():
+    from vla_rl.policies._openvla import frames
+
+    cpu = torch.device("cpu")
+    codec = milliseconds_a_frame(lambda images: np.array([frames._encode_and_decode(image, True) for image in images]))
+    whole = milliseconds_a_frame(lambda images: frames.prepare(images, cpu, mirror=True, through_jpeg=True, crop=True))
+    print(f"a frame: {codec:.1f} ms that stay on the host beside a GPU; {whole:.1f} ms for all of it on a CPU")
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    print_frame_times()
     with tempfile.TemporaryDirectory() as scratch:
         for variant in tiny.VARIANTS:
             folder = tiny.write(Path(scratch) / variant, variant, depths=DEPTHS)

@@ -127,7 +127,9 @@ def placement_in_words(placement: dict[str, Any]) -> str:
     where = placement["device"]
     if placement["name"]:
         where += f" ({placement['name']}, {placement['total_gigabytes']:.0f} GB)"
-    return f"{where}; {placement['weight_gigabytes']:g} GB of weights in {placement['precision']}"
+    gigabytes = placement["weight_gigabytes"]
+    size = f"{gigabytes:g} GB" if gigabytes >= 1 else f"{1000 * gigabytes:g} MB"
+    return f"{where}; {size} of weights in {placement['precision']}"
 
 
 @contextmanager

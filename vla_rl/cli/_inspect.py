@@ -63,7 +63,7 @@ def _describe_weights(policy: nn.Module) -> dict[str, Any]:
 
 def _conventions(policy: Any) -> dict[str, Any]:
     traits = actor_traits(policy)
-    conventions = {
+    conventions: dict[str, Any] = {
         "cameras": list(policy.cameras),
         "image_size": traits.image_size,
         "horizon": traits.horizon,

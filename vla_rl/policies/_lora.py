@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
@@ -23,6 +23,11 @@ _ALIGNMENT = 8  # a GPU's fast kernels need rows whose length is a multiple of t
 
 class LoRALinear(lora.Linear):
     """peft's layer, for one adapter of scale 1 and no dropout, without its casts of the activations."""
+
+    base_layer: nn.Linear
+    out_features: int
+    lora_A: Any
+    lora_B: Any
 
     @property
     def down(self) -> Tensor:

@@ -28,7 +28,9 @@ class Recipe:
         if not isinstance(noted, dict) or not isinstance(pretraining, dict):
             raise UserError(f"In the config.json of {source.name}, norm_stats and {NOTE} must be objects. Mend it.")
         self._source = source
-        self._given = {key: noted.get(key) if value is None else value for key, value in asdict(given).items()}
+        self._given: dict[str, Any] = {
+            key: noted.get(key) if value is None else value for key, value in asdict(given).items()
+        }
         OpenVLASettings(**self._given)  # checks what was noted
         self.unsettled: list[str] = []  # a message for each thing that neither the files nor the user settle
         self.overrides: dict[str, Any] = {}  # the settings that differ from what the files would give

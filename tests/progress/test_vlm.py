@@ -212,4 +212,4 @@ def test_models_of_equal_settings_are_still_two(scripted):
 
 def test_importing_is_cheap(run_python):
     code = "import sys; from vla_rl.progress import _dopamine, _gvl, _topreward, _vlac; print(*sys.modules)"
-    assert not {"transformers", "openai"} & set(run_python(code).split())
+    assert not {"transformers", "openai", "pandas", "h5py", "av"} & set(run_python(code).split())

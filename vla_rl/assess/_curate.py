@@ -16,7 +16,6 @@ from vla_rl._settings.fields import PathLike, checked
 from vla_rl._support.console import say
 from vla_rl._support.files import write_json
 from vla_rl.assess._score import EpisodeScore, add_clip, add_episode_table, score_episodes
-from vla_rl.data import CURATION_FORMAT
 from vla_rl.progress import ClipReader, Judge
 from vla_rl.protocols import ProgressModel
 
@@ -52,6 +51,8 @@ def curate(
     `keep` is the best share of each task's episodes; None keeps those whose VOC and success score both reach 0.5.
     Only the model judges: the data's own outcomes are merely compared with its choice.
     """
+    from vla_rl.data import CURATION_FORMAT  # slow, and the audit needs no reader
+
     out = Path(out)
     judge = Judge(model)
     check_unused(out, CONFIG)

@@ -1,10 +1,12 @@
 """`progress fit`: train a pairwise progress model on one demonstration or thousands."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -17,7 +19,6 @@ from vla_rl._settings.assess import FitSettings
 from vla_rl._settings.fields import PathLike, checked
 from vla_rl._support.console import progress, say
 from vla_rl._support.errors import Unusable, UserError
-from vla_rl.data import Recording
 from vla_rl.progress import (
     ClipReader,
     Judge,
@@ -27,6 +28,9 @@ from vla_rl.progress import (
     even_frames,
     progress_labels,
 )
+
+if TYPE_CHECKING:
+    from vla_rl.data import Recording
 
 _MAX_CAMERAS = 3
 _MIN_IMAGE_SIZE = 32

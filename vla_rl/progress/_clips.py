@@ -1,18 +1,23 @@
 """From recordings to the clips that a progress model asks for."""
 
+from __future__ import annotations
+
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from vla_rl._settings.fields import PathLike
 from vla_rl._support.errors import Unusable
-from vla_rl.data import FLIPS, Recording, read_episodes
 from vla_rl.progress._judge import Judge
 from vla_rl.progress._sampling import even_frames
 from vla_rl.types import Clip, Example
+
+if TYPE_CHECKING:
+    from vla_rl.data import Recording
 
 
 class ClipReader:
@@ -33,6 +38,8 @@ class ClipReader:
         orientation: str | None = None,
         main_only: bool = False,
     ) -> None:
+        from vla_rl.data import FLIPS, read_episodes  # slow, and a model that only scores needs no reader
+
         if isinstance(cameras, str):
             cameras = [cameras]
         self.recordings = read_episodes(data)

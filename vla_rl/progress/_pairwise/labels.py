@@ -1,11 +1,16 @@
 """What the pairwise model is taught about each frame, from nothing but the episode and its outcome."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from vla_rl.data import Recording
 from vla_rl.types import Clip
+
+if TYPE_CHECKING:
+    from vla_rl.data import Recording
 
 _VISIBLE_CHANGE = 16  # of 255: a smaller change in a pixel is noise, or a codec's doing
 _MOVING_PIXELS = 0.01  # VLAC's share: a frame in which fewer pixels change shows no movement

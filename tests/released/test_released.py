@@ -22,6 +22,7 @@ spec.loader.exec_module(record)
 
 # Differences of nearly equal numbers, or digests: rounding decides them.
 UNSTEADY = {"digest", "kl", "ratio_gap", "explained_variance"}
+NEW_DEFAULTS = {"vla_rl.progress:Dopamine": ["vlm"]}  # its authors advise against the weights that it named
 
 
 @pytest.fixture
@@ -83,7 +84,8 @@ def test_every_released_call_still_binds():
         new = present[name]
         positional = [each for each in old if each[1] == "POSITIONAL_OR_KEYWORD"]
         assert new[: len(positional)] == positional, name
-        assert [each for each in old if each not in new] == [], name
+        changed = [each[0] for each in old if each not in new]
+        assert changed == NEW_DEFAULTS.get(name, []), name
         required = [each for each in new if "empty" in each[2] and not each[1].startswith("VAR")]
         assert [each for each in required if each not in old] == [], name
 

@@ -1,6 +1,7 @@
 """The defaults of a progress model's optional members, for built-in models and users' own alike."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -23,6 +24,13 @@ class BaseProgressModel:
     def usage(self) -> Counter[str]:
         """Return running totals of `queries`, `cached`, `unparsed`, `prompt_tokens` and `completion_tokens`."""
         return Counter()
+
+    def choose_cameras(self, offered: Sequence[str]) -> list[str]:
+        """Return those of the offered cameras that the model prefers, or else the first that it can use."""
+        if not self.cameras:
+            return list(offered[: self.views])
+        preferred = [name for name in self.cameras if name in offered]
+        return preferred or list(offered[:1])
 
     def progress(self, clip: Clip, instruction: str) -> np.ndarray:
         """Return [T]: 0 at the start, 1 when the task is done, and NaN for a frame with no usable answer."""

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -63,13 +63,6 @@ class Judge(BaseProgressModel):
     def usage(self) -> Counter[str]:
         """Return the model's running totals of queries and tokens."""
         return Counter(self._mapping("usage", "totals such as `queries`"))
-
-    def choose_cameras(self, offered: Sequence[str]) -> list[str]:
-        """Return those of the offered cameras that the model prefers, or else the first that it can use."""
-        if not self.cameras:
-            return list(offered[: self.views])
-        preferred = [name for name in self.cameras if name in offered]
-        return preferred or list(offered[:1])
 
     def progress(self, clip: Clip, instruction: str) -> np.ndarray:
         """Return float64 [T], with NaN for a frame that has no value. Raise `Unusable` if none has one."""

@@ -1,5 +1,8 @@
 """`eval` and `serve`."""
 
+import sys
+from contextlib import redirect_stderr
+
 from vla_rl._adapters.actor import actor_traits
 from vla_rl._settings.evaluate import EvalSettings
 from vla_rl._settings.serve import ServeSettings
@@ -27,7 +30,10 @@ def evaluate(job: Job) -> None:
 
 def serve(job: Job) -> None:
     """Serve a policy until the command is stopped."""
-    actor = open_steered(job)
+    # Scripts read the port from the first line on standard error, so what loading says goes to standard output.
+    with redirect_stderr(sys.stdout):
+        actor = open_steered(job)
+    sys.stdout.flush()
     from vla_rl.serve import serve
 
     serve(actor, **job.arguments(ServeSettings))

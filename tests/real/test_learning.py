@@ -45,7 +45,7 @@ def played(make_episode, observe):
         episode = make_episode(success, [0] * 4, actions=sample.actions, trace=sample.trace, log_prob=sample.log_prob)
         images = {"wrist": np.zeros((4, 16, 16, 3), np.uint8)}
         episode = replace(episode, privileged=np.zeros((4, 0)), images=images, instruction=sample_instruction)
-        return episode, record(helped, success)
+        return replace(episode, state=episode.state.astype(np.float32)), record(helped, success)
 
     sample_instruction = observe(1, np.random.default_rng(0)).instruction[0]
     return make

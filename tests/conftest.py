@@ -134,7 +134,7 @@ def make_episode():
         fields = {"actions": None, "trace": {}, "log_prob": None, "steps": np.full(moments - 1, 2)} | fields
         fields.setdefault("costs", np.zeros(moments - 1))
         truth = {
-            "state": np.zeros((moments, 8)),
+            "state": np.zeros((moments, 8), np.float32),
             "privileged": np.zeros((moments, 8)),
             "progress": np.array(progress, float),
         }

@@ -42,9 +42,12 @@ def test_suites_are_read_from_the_training_datasets_name(tmp_path, dataset, suit
     assert trained_suites(Source(str(tmp_path))) == suites
 
 
-@pytest.mark.parametrize("shape", [(256, 256), (64, 224), (480, 640)])
-def test_frames_are_resized_exactly_as_pil_does(shape):
+@pytest.mark.parametrize(
+    ("shape", "size"), [((256, 256), (224, 224)), ((64, 64), (224, 224)), ((480, 640), (168, 224))]
+)
+def test_frames_are_resized_exactly_as_pil_does(shape, size):
+    """Proportions are kept, as in padding. Where they are not, the order of PIL's two passes depends on its version."""
     frame = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
     frame[:9] = 255
-    wanted = np.array(Image.fromarray(frame).resize((224, 168), Image.BILINEAR))
-    np.testing.assert_array_equal(resize_bilinear(torch.tensor(frame), 168, 224), wanted)
+    wanted = np.array(Image.fromarray(frame).resize(size[::-1], Image.BILINEAR))
+    np.testing.assert_array_equal(resize_bilinear(torch.tensor(frame), *size), wanted)

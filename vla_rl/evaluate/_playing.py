@@ -43,7 +43,7 @@ def gather_episodes(own: dict[int, Episode]) -> dict[int, Episode]:
     """Return all ranks' episodes, in order. Only this rank's have their traces and frames."""
     joined = dict(own)
     if ranks.size() > 1:
-        as_data = {
+        as_data: dict[int, dict[str, Any]] = {
             index: vars(episode) | {"spec": asdict(episode.spec), "trace": {}, "images": {}}
             for index, episode in own.items()
         }

@@ -1,10 +1,10 @@
 import errno
 import json
+import os
 import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -118,17 +118,18 @@ def test_a_run_with_no_reward_variance_stops_with_the_reason(cloned, tmp_path, r
 
 
 def test_a_full_disk_leaves_a_checkpoint_that_resumes(cloned, tmp_path, monkeypatch, refusal):
-    write, saves = Path.write_bytes, []
+    sync = os.fsync
+    saves = []
 
-    def filling(path, data):
-        saves.append(path)
-        if len(saves) > 5:
-            write(path, data[:100])
-            raise OSError(errno.ENOSPC, "No space left on device")
-        return write(path, data)
+    def filling(descriptor):
+        if os.readlink(f"/proc/self/fd/{descriptor}").endswith(".safetensors"):
+            saves.append(descriptor)
+            if len(saves) > 5:
+                raise OSError(errno.ENOSPC, "No space left on device")
+        sync(descriptor)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "write_bytes", filling)
+        patch.setattr(os, "fsync", filling)
         message = refusal("train", f"policy={cloned}", "iterations=3", *SHORT, *SETTINGS["grpo"], f"out={tmp_path}")
     assert "disk is full" in message and not list(tmp_path.glob("*/.*safetensors"))
     assert main(["train", "resume=true", f"out={tmp_path}"]) == 0

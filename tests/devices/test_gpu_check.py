@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -85,6 +86,7 @@ def test_a_python_without_torch_fails_every_check(run_with_dying_worker):
 
 
 def test_ctrl_c_keeps_what_was_found(run_with_dying_worker):
+    signal.siginterrupt(signal.SIGINT, True)  # libraries that other tests import make a blocked read outlast Ctrl-C
     status, verdicts, _ = run_with_dying_worker("oft.updates", "os.kill(os.getppid(), signal.SIGINT); time.sleep(60)")
     assert (status, verdicts) == (130, [True, True, True, None, None, None, None])
 

@@ -64,3 +64,8 @@ def test_the_main_job_runs_from_an_installed_copy(source, tmp_path):
     ):
         run(command, *words.split(), cwd=tmp_path)
     assert json.loads((tmp_path / "scored/result.json").read_text())["episodes"] == 1
+
+
+@pytest.mark.parametrize("imports", ["vla_rl, gymnasium", "gymnasium, vla_rl"])
+def test_the_environment_is_registered_whichever_is_imported_first(run_python, imports):
+    assert run_python(f"import {imports}; print(gymnasium.spec('vla_rl/Libero-v0').id)").strip() == "vla_rl/Libero-v0"

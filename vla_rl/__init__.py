@@ -6,18 +6,25 @@ those that docs/api.md lists; all others may change.
 
 import importlib.metadata
 import importlib.util
+from types import ModuleType
 
 from vla_rl._support.errors import Unusable, UserError
 
 __all__ = ["Unusable", "UserError", "__version__"]
 
-# scripts/gpu-check runs from a checkout that is not installed, in a Python that may have no gymnasium.
+
+def _register(gymnasium: ModuleType) -> None:
+    gymnasium.register("vla_rl/Libero-v0", vector_entry_point="vla_rl.sim.env:LiberoEnv")
+
+
+# scripts/gpu-check runs from a checkout that is not installed, in a Python that may lack our dependencies.
 try:
     __version__ = importlib.metadata.version("vla-rl")
 except importlib.metadata.PackageNotFoundError:
     __version__ = "0+uninstalled"
+else:
+    if importlib.util.find_spec("gymnasium") is not None:
+        import wrapt
 
-if importlib.util.find_spec("gymnasium") is not None:
-    import gymnasium
-
-    gymnasium.register("vla_rl/Libero-v0", vector_entry_point="vla_rl.sim.env:LiberoEnv")
+        # Now if gymnasium is loaded, or else as it loads: importing it here would slow the command line's refusals.
+        wrapt.register_post_import_hook(_register, "gymnasium")

@@ -17,7 +17,7 @@ from vla_rl.cli import dump_config, main
 from vla_rl.cli._commands import COMMANDS
 from vla_rl.cli._config import parse, prepare
 from vla_rl.cli._layers import flatten
-from vla_rl.cli._words import read_words
+from vla_rl.cli._words import parse_override, read_words
 
 # What version 0.1.0 made of each of these command lines.
 RELEASED = json.loads(Path(__file__).with_name("released_configs.json").read_text())
@@ -192,13 +192,22 @@ import sys
 from vla_rl.cli import main
 for line in sys.argv[1:]:
     assert main(line.split()) == 2
-print(*sorted({"torch", "mujoco", "numba", "scipy", "transformers", "pandas", "hydra", "omegaconf"} & set(sys.modules)))
+print(*sorted({"torch", "mujoco", "numba", "numpy", "gymnasium", "hydra", "omegaconf"} & set(sys.modules)))
 """
     lines = [
         "train policy=runs/x recipe=quickstart algorithm=ppo env.perturb=[camra]",
         "train policy=runs/x reward._target_=torch.nn.Linear iterations=1.5",
         "eval policy=runs/x env.tasks=libero_objects/0",
+        "train policy=runs/x env.shift={basket_1:[x],plate_1:[0.1,-0.2]}",
+        "train policy=runs/x env.shift=0.1,0",
         "sft data=runs/x policy.horizon=100000",
         "progress score data=x model=gvl model.shots=true",
     ]
     assert run_python(code, *lines).split() == []
+
+
+@pytest.mark.parametrize(
+    "text", ["{a_1:[0.1,-2]}", "{a:[1],b:[x,null]}", "{a:[1e-3,+2]}", "{true:[1]}", "{a:[.5,1_0]}"]
+)
+def test_a_mapping_is_read_as_hydra_reads_it(text):
+    assert read_words("train", [f"env.shift={text}"], ()) == {"env.shift": parse_override("env.shift", text).value()}

@@ -1,4 +1,4 @@
-"""Messages between the ranks of a job. A job of one sends none, and does not import torch."""
+"""Messages between the ranks of a job. A job of one sends none, and imports neither torch nor NumPy."""
 
 import atexit
 import datetime
@@ -6,7 +6,6 @@ import functools
 from typing import Any
 
 from vla_rl._support import ranks
-from vla_rl._wire.packing import pack, unpack
 
 _TIMEOUT = datetime.timedelta(hours=6)  # a rank may wait out another's episodes; a dead one is noticed at once
 
@@ -16,6 +15,8 @@ def gather(value: Any = None) -> list[Any]:
     if ranks.size() == 1:
         return [value]
     import torch
+
+    from vla_rl._wire.packing import pack, unpack
 
     distributed = connect()
     message = torch.frombuffer(bytearray(pack(value)), dtype=torch.uint8)

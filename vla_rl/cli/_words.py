@@ -13,6 +13,9 @@ from vla_rl.cli._parts import Config
 # These, and flat lists of them, are read here as Hydra would: importing it doubles the time that a refusal takes.
 _JSON_SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]{0,18})(\.[0-9]+)?(e-?[0-9]+)?")
 _PLAIN_WORD = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z_/][a-z0-9_./:-]*", re.IGNORECASE | re.ASCII)
+# So are mappings of names to flat lists, as a shift is.
+_PLAIN_ENTRY = re.compile(r"(?!(?i:true|false|null|inf|nan):)([a-zA-Z_]\w*):(\[[\w.,-]+\])", re.ASCII)
+_PLAIN_MAPPING = re.compile(rf"\{{{_PLAIN_ENTRY.pattern}(,{_PLAIN_ENTRY.pattern})*\}}", re.ASCII)
 
 
 def split_words(command: str, words: Sequence[str]) -> dict[str, str]:
@@ -79,15 +82,21 @@ def as_word(key: str, value: Any) -> str:
 
 
 def _read_value(key: str, text: str) -> Any:
+    if _PLAIN_MAPPING.fullmatch(text):
+        return {name: _read_value(key, value) for name, value in _PLAIN_ENTRY.findall(text)}
     is_list = text.startswith("[") and text.endswith("]")
-    pieces = text[1:-1].split(",") if is_list else [text]
+    pieces = (text[1:-1] if is_list else text).split(",")
     if all(_JSON_SCALAR.fullmatch(piece) or _PLAIN_WORD.fullmatch(piece) for piece in pieces):
         values = [piece if _PLAIN_WORD.fullmatch(piece) else json.loads(piece) for piece in pieces]
-        return values if is_list else values[0]
-    override = parse_override(key, text)
-    if override.is_sweep_override():
-        raise UserError(f"{key}={text} is a sweep. For a list, write '{key}=[{text}]'. To run each value, add -m.")
-    return override.value()
+        if is_list:
+            return values
+        if len(values) == 1:
+            return values[0]
+    else:
+        override = parse_override(key, text)
+        if not override.is_sweep_override():
+            return override.value()
+    raise UserError(f"{key}={text} is a sweep. For a list, write '{key}=[{text}]'. To run each value, add -m.")
 
 
 def _unquote(text: str) -> str | None:

@@ -3,7 +3,6 @@
 import sys
 from contextlib import redirect_stderr
 
-from vla_rl._adapters.actor import actor_traits
 from vla_rl._settings.evaluate import EvalSettings
 from vla_rl._settings.serve import ServeSettings
 from vla_rl.cli._run.actors import open_compared, open_steered
@@ -13,6 +12,8 @@ from vla_rl.cli._run.job import Job
 
 def evaluate(job: Job) -> None:
     """Score a policy, and perhaps a second one on the same starts."""
+    from vla_rl._adapters.actor import actor_traits
+
     config = job.config
     actor = open_steered(job)
     compared = open_compared(job) if config["compare"] else None

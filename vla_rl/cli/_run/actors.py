@@ -4,7 +4,6 @@ import sys
 from contextlib import closing
 from typing import Any
 
-from vla_rl._adapters.actor import actor_traits
 from vla_rl._settings.fields import rules
 from vla_rl._settings.serve import RemoteSettings
 from vla_rl._support.errors import UserError, check_choice
@@ -42,6 +41,8 @@ def open_actor(job: Job, source: str | None, settings: Config) -> Any:
 
 def open_sampler(job: Job, samples: bool, remedy: str) -> Any:
     """Return the policy, at the temperature that was asked for. `remedy` says how to make it sample."""
+    from vla_rl._adapters.actor import actor_traits
+
     config = job.config
     actor = open_actor(job, config["policy"], config["policy_settings"])
     if config["temperature"] != 1:
@@ -70,6 +71,8 @@ def open_steered(job: Job) -> Any:
 
 def open_trainable(job: Job, source: str | None) -> Any:
     """Return the policy at `source`, unless it is a built-in actor that cannot learn."""
+    from vla_rl._adapters.actor import actor_traits
+
     settings = job.config["policy_settings"]
     policy = open_actor(job, source, settings)
     if TARGET not in settings and not actor_traits(policy).can_learn:  # a user's class is told which member it lacks

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from vla_rl._adapters.actor import actor_traits
 from vla_rl._support.errors import UserError
 from vla_rl.cli._classes import allow_local_import, builder
 from vla_rl.cli._keys import task_names_code
@@ -20,6 +19,8 @@ _MAX_OFFICIAL_ROWS = 4
 
 def policys_own(actors: Sequence[Any], with_scene: bool) -> Config:
     """Return the settings that suit these actors. `with_scene` adds the shift and perturbations of the first."""
+    from vla_rl._adapters.actor import actor_traits
+
     traits = [actor_traits(actor) for actor in actors]
     inherited = ("tasks", "shift", "perturb") if with_scene else ("tasks",)
     settings = {key: traits[0].trained_on.get(key) for key in inherited}

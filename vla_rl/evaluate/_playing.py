@@ -48,7 +48,8 @@ def gather_episodes(own: dict[int, Episode]) -> dict[int, Episode]:
             for index, episode in own.items()
         }
         for index, fields in gather_by_index(as_data).items():
-            joined.setdefault(index, Episode(**fields | {"spec": EpisodeSpec(**fields["spec"])}))
+            fields["spec"] = EpisodeSpec(**fields["spec"])
+            joined.setdefault(index, Episode(**fields))
     return dict(sorted(joined.items()))
 
 

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+MAX_LOG_RATIO = 20  # so that a ratio stays finite
+
 
 class PooledRatios(NamedTuple):
     """A decision's log-ratios, summed to U of them."""
@@ -74,7 +76,8 @@ def pool_log_ratios(log_ratios: Tensor, executed: Tensor, level: str) -> PooledR
 
 def kl_estimate(log_ratio: Tensor) -> Tensor:
     """Return Schulman's k3, whose mean over draws from q is KL(q, p) for `log_ratio` = log p - log q."""
-    return log_ratio.clamp(max=20).exp() - 1 - log_ratio.clamp(max=20)
+    bounded = log_ratio.clamp(max=MAX_LOG_RATIO)
+    return bounded.exp() - 1 - bounded
 
 
 def clipped_loss(ratio: Tensor, advantage: Tensor, low: float, high: float, dual: float | None) -> Tensor:

@@ -18,7 +18,7 @@ from vla_rl._support import ranks
 from vla_rl._support.errors import UserError
 from vla_rl.algorithms._batch import Batch, Decisions
 from vla_rl.algorithms._constraint import CostConstraint
-from vla_rl.algorithms._maths import clipped_loss, kl_estimate, pool_log_ratios
+from vla_rl.algorithms._maths import MAX_LOG_RATIO, clipped_loss, kl_estimate, pool_log_ratios
 from vla_rl.algorithms._optimizers import clipped_step, load_moments, moments, trained_by
 from vla_rl.algorithms._reference import ReferenceWeights
 from vla_rl.algorithms._trial import try_update
@@ -26,7 +26,6 @@ from vla_rl.protocols import EpisodeSource, Policy
 from vla_rl.types import Episode, RunInfo
 
 _MAX_IMPORTANCE = 2.0  # an old episode's weight is truncated, which trades a little bias for far less variance
-_MAX_LOG_RATIO = 20  # so that a ratio stays finite
 
 
 class _Statistics(NamedTuple):
@@ -187,7 +186,7 @@ class OnPolicy(OnPolicySettings, abc.ABC):
         old_log_prob = batch.old_log_prob[rows]
         executed = batch.executed[rows]
         log_ratio, counted = pool_log_ratios(log_prob - old_log_prob, executed, self.ratio)
-        ratio = log_ratio.clamp(max=_MAX_LOG_RATIO).exp()
+        ratio = log_ratio.clamp(max=MAX_LOG_RATIO).exp()
         decisions = Decisions(
             trace, log_prob, old_log_prob, score.entropy.cpu(), ratio, batch.advantage[rows], executed
         )
@@ -245,7 +244,7 @@ class OnPolicy(OnPolicySettings, abc.ABC):
         batch.old_log_prob = log_prob
         if self._run.lagging:  # these actions were drawn more or less often than the present weights would draw them
             batch.weights = batch.weights * log_ratio.exp().clamp(max=_MAX_IMPORTANCE)
-        gap = float(log_ratio.clamp(max=_MAX_LOG_RATIO).expm1().abs().max())
+        gap = float(log_ratio.clamp(max=MAX_LOG_RATIO).expm1().abs().max())
         return max(collective.gather(gap))
 
     @torch.no_grad()

@@ -1,16 +1,13 @@
 """The entry point: find the command, and turn what ends it into a message and an exit status."""
 
-import signal
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from vla_rl import __version__
 from vla_rl._support import ranks
 from vla_rl._support.console import console, say
 from vla_rl._support.errors import UserError, check_choice
 from vla_rl._support.files import explain
+from vla_rl._support.signals import sigterm_as_ctrl_c
 from vla_rl.cli._commands import COMMANDS
 from vla_rl.cli._config import prepare
 from vla_rl.cli._help import command_help, overview
@@ -25,7 +22,7 @@ _STOPPED = 130
 def main(argv: list[str] | None = None) -> int:
     """Run `vla-rl` with these arguments, or with the process's own, and return its exit status."""
     try:
-        with _sigterm_as_ctrl_c():
+        with sigterm_as_ctrl_c():
             return _dispatch(sys.argv[1:] if argv is None else argv)
     except (UserError, OSError) as error:
         cause = explain(error) if isinstance(error, OSError) else error
@@ -60,16 +57,3 @@ def _dispatch(arguments: list[str]) -> int:
 
         return sweep(command, words)
     return launch(command, prepare(name, words))
-
-
-@contextmanager
-def _sigterm_as_ctrl_c() -> Iterator[None]:
-    """Slurm, Docker and torchrun stop a job with SIGTERM. It should save and stop an arm as it does for Ctrl-C."""
-    if threading.current_thread() is not threading.main_thread():  # no other may set a handler
-        yield
-        return
-    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, earlier or signal.SIG_DFL)

@@ -1,16 +1,14 @@
 """The command: the policy in the caller's thread, and the network in another."""
 
 import ipaddress
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 
 from vla_rl._adapters.actor import actor_traits
 from vla_rl._settings.fields import checked
 from vla_rl._settings.serve import ServeSettings
 from vla_rl._support.console import say
 from vla_rl._support.errors import UserError, read_key
+from vla_rl._support.signals import sigterm_as_ctrl_c
 from vla_rl._wire.openpi import NetworkThread
 from vla_rl.protocols import Actor
 from vla_rl.serve._batching import Batcher
@@ -36,7 +34,7 @@ def serve(
     server = Server(policy, batcher, greedy, max_clients, key)
     with closing(NetworkThread()) as network:
         addresses = network.run(server.listen(host, port))
-        with suppress(KeyboardInterrupt), _sigterm_as_ctrl_c():
+        with suppress(KeyboardInterrupt), sigterm_as_ctrl_c():
             try:
                 _announce(addresses, has_key=bool(key))
                 batcher.run()
@@ -52,15 +50,3 @@ def _announce(addresses: list[Address], has_key: bool) -> None:
     for address in addresses:
         host = f"[{address.host}]" if ":" in address.host else address.host
         say(f"Listening on ws://{host}:{address.port}")
-
-
-@contextmanager
-def _sigterm_as_ctrl_c() -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():  # no other gets signals
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)

@@ -3,7 +3,6 @@
 import math
 import time
 
-import psutil
 import torch
 
 from vla_rl._adapters.algorithm import algorithm_traits
@@ -13,6 +12,7 @@ from vla_rl._learning import Learner
 from vla_rl._support import ranks
 from vla_rl._support.console import duration, say
 from vla_rl._support.errors import UserError
+from vla_rl._support.memory import free_memory
 from vla_rl.types import Observation
 
 
@@ -35,7 +35,7 @@ def forecast(learner: Learner, env: EnvAdapter, obs: Observation, keep_images: b
 
     kept = [*sample.trace.values(), *(obs.images.values() if keep_images else ())]
     needed = decisions * ranks.local_size() * sum(values.nbytes for values in kept) / len(obs.state)
-    free = psutil.virtual_memory().available
+    free = free_memory()
     if needed > free:
         raise UserError(
             f"An iteration's frames and traces may need {needed / 1e9:.0f} GB of memory, and {free / 1e9:.0f} GB is "

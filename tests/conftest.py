@@ -20,9 +20,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_sessionstart():
-    """A shell's background job ignores Ctrl-C, and so would every program that the tests start and interrupt."""
+def pytest_runtest_setup():
+    """Each test meets the signals as a new Python does. A shell's background job ignores Ctrl-C, for one."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGTERM})
 
 
 @pytest.fixture

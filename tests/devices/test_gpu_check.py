@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -25,6 +24,10 @@ importlib.metadata.Distribution.from_name = lambda name: find("not-installed" if
 # Stands in for a worker. It passes each check, but dies in the one that is named, or before the first.
 DYING_WORKER = """#!{python}
 import json, os, pathlib, signal, sys, time
+
+def interrupt_parent(parent=os.getppid()):
+    os.kill(parent, signal.SIGINT)
+    time.sleep(20)
 
 scratch, device, *names = sys.argv[4:]
 if {victim!r} is None:
@@ -86,8 +89,8 @@ def test_a_python_without_torch_fails_every_check(run_with_dying_worker):
 
 
 def test_ctrl_c_keeps_what_was_found(run_with_dying_worker):
-    signal.siginterrupt(signal.SIGINT, True)  # libraries that other tests import make a blocked read outlast Ctrl-C
-    status, verdicts, _ = run_with_dying_worker("oft.updates", "os.kill(os.getppid(), signal.SIGINT); time.sleep(60)")
+    # Again and again, since Python notices a signal late if it comes just before a wait, or reaches another thread.
+    status, verdicts, _ = run_with_dying_worker("oft.updates", "while True: interrupt_parent()")
     assert (status, verdicts) == (130, [True, True, True, None, None, None, None])
 
 

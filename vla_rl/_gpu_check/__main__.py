@@ -95,14 +95,14 @@ def _run_in_workers(python: str, scratch: Path, device: str, waiting: list[str],
     """Add an entry to `checks` for each name. One worker runs them all, unless a check ends it."""
     while waiting:
         shutil.rmtree(report.outcome_folder(scratch), ignore_errors=True)
-        worker = subprocess.run(
-            [python, "-P", "-m", "vla_rl._gpu_check.worker", str(scratch), device, *waiting],
-            env={**os.environ, "HF_HUB_OFFLINE": "1"},
-            stdin=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            text=True,
-            errors="replace",
-        )
+        log = scratch / "worker.log"
+        with log.open("wb") as stderr:  # reading a pipe would put off a Ctrl-C that arrives together with output
+            worker = subprocess.run(
+                [python, "-P", "-m", "vla_rl._gpu_check.worker", str(scratch), device, *waiting],
+                env={**os.environ, "HF_HUB_OFFLINE": "1"},
+                stdin=subprocess.DEVNULL,
+                stderr=stderr,
+            )
         checks.update(_read_outcomes(scratch, waiting))
         unfinished = [name for name in waiting if name not in checks]
         if not report.outcome_folder(scratch).exists():  # it never started, and another would fail in the same way
@@ -112,7 +112,7 @@ def _run_in_workers(python: str, scratch: Path, device: str, waiting: list[str],
         else:
             crashed = []
         for name in crashed:
-            checks[name] = _crash(worker)
+            checks[name] = _crash(worker.returncode, log.read_text(errors="replace"))
             print(report.line(name, checks[name]), flush=True)
         waiting = unfinished[len(crashed) :]
 
@@ -124,10 +124,10 @@ def _read_outcomes(scratch: Path, names: list[str]) -> dict[str, Any]:
     return {name: json.loads(text, parse_constant=lambda _: None) for name, text in written.items()}
 
 
-def _crash(worker: subprocess.CompletedProcess[str]) -> dict[str, Any]:
-    last_line = worker.stderr.strip().rpartition("\n")[2][:200]
-    detail = f"its process ended with status {worker.returncode}. {last_line}"
-    return {"passed": False, "detail": detail, "seconds": 0.0, "traceback": worker.stderr[-8000:]}
+def _crash(status: int, stderr: str) -> dict[str, Any]:
+    last_line = stderr.strip().rpartition("\n")[2][:200]
+    detail = f"its process ended with status {status}. {last_line}"
+    return {"passed": False, "detail": detail, "seconds": 0.0, "traceback": stderr[-8000:]}
 
 
 def _commit() -> str | None:

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from vla_rl._support.errors import UserError
+from vla_rl._support.framing import Framing
 from vla_rl.real._actions import Actions
 from vla_rl.real._checks import check_arm
 from vla_rl.real._episode import ArmEpisode, ArmObservation
@@ -37,15 +38,17 @@ class ArmEnv(VectorEnv):
     why_starts_differ = "a person resets its scene"
     knows_truth = False
     guards_actions = True  # NaN in a chunk stops the arm, and not the deployment
+    frames_itself = True  # as each message is decoded, so that no whole frame is kept
 
-    def __init__(self, profile: Profile, cameras: tuple[str, ...], image_size: int, instruction: str) -> None:
+    def __init__(self, profile: Profile, cameras: tuple[str, ...], framing: Framing, instruction: str) -> None:
         self.profile = profile
         self.cameras = cameras
+        self.framing = framing
         self.tasks = (ArmTask("arm", instruction),)
-        self._link = Link(open_node(profile), profile, cameras, image_size)
+        self._link = Link(open_node(profile), profile, cameras, framing)
         self._actions = Actions(profile)
         self.action_spec = self._actions.spec
-        images = {camera: spaces.Box(0, 255, (image_size, image_size, 3), np.uint8) for camera in cameras}
+        images = {camera: spaces.Box(0, 255, (framing.size, framing.size, 3), np.uint8) for camera in cameras}
         state = spaces.Box(-np.inf, np.inf, (self._actions.state_size,), np.float32)
         self.single_observation_space = spaces.Dict({**images, "state": state})
         self._keyboard: Keyboard | None = None

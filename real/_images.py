@@ -1,6 +1,7 @@
 """Camera messages as upright RGB."""
 
 import io
+import math
 import re
 from typing import Any
 
@@ -8,6 +9,8 @@ import numpy as np
 from PIL import Image
 
 from vla_rl._support.errors import UserError
+from vla_rl._support.framing import WHOLE_FRAME, Framing
+from vla_rl._support.pixels import framed
 
 RAW = "sensor_msgs/msg/Image"
 COMPRESSED = "sensor_msgs/msg/CompressedImage"
@@ -23,25 +26,31 @@ def message_type(topic: str) -> str:
     return COMPRESSED if topic.endswith("/compressed") else RAW
 
 
-def decode(message: Any, size: int) -> np.ndarray:
-    """Return uint8 [size, size, 3], stretched as the frames of a data set are."""
+def decode(message: Any, framing: Framing, camera: str) -> np.ndarray:
+    """Return this camera's message as a policy's input: uint8 [size, size, 3]."""
     try:
-        image = _raw(message) if hasattr(message, "encoding") else _compressed(message, size)
+        image = _raw(message) if hasattr(message, "encoding") else _compressed(message, _least_size(framing, camera))
         if image.mode != "RGB":
             image = image.convert("RGB")
-        return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR))
+        return framed(np.asarray(image), framing, camera)
     except UserError:
         raise
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
         raise UserError("its image is damaged, or is not a JPEG or PNG") from None
 
 
-def _compressed(message: Any, size: int) -> Image.Image:
+def _least_size(framing: Framing, camera: str) -> tuple[int, int]:
+    """Return the width and height of the smallest frame whose crop still has the policy's number of pixels."""
+    left, top, right, bottom = framing.crop.get(camera, WHOLE_FRAME)
+    return math.ceil(framing.size / (right - left)), math.ceil(framing.size / (bottom - top))
+
+
+def _compressed(message: Any, least_size: tuple[int, int]) -> Image.Image:
     image = Image.open(io.BytesIO(message.data), formats=("JPEG", "PNG"))
     _check_size(*image.size)
     if image.mode not in ("RGB", "RGBA", "L", "P"):
         raise UserError(f"its images ({message.format}) are neither colour nor grey")
-    image.draft("RGB", (size, size))  # a JPEG decodes much faster at a fraction of its size
+    image.draft("RGB", least_size)  # a JPEG decodes much faster at a fraction of its size
     return image
 
 

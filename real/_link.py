@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from vla_rl._support.errors import UserError, require
+from vla_rl._support.framing import Framing
 from vla_rl.real import _images
 from vla_rl.real._messages import Command, Status, Stop, StopKind, decode_status, encode
 from vla_rl.real._node import TEXT, Publish, read_stamp
@@ -44,11 +45,12 @@ class _RepeatedFrame(NamedTuple):
 class Camera:
     """One camera's topic. It keeps only the newest message, and decodes it only if it is looked at."""
 
-    def __init__(self, profile: Profile, topic: str, size: int) -> None:
-        self.topic = topic
+    def __init__(self, profile: Profile, name: str, framing: Framing) -> None:
+        self.topic = profile.cameras[name]
         self.message: Any = None
         self._profile = profile
-        self._size = size
+        self._name = name
+        self._framing = framing
         self._freshness = Freshness()
         self._frame: np.ndarray | None = None
         self._repeated: _RepeatedFrame | None = None
@@ -64,7 +66,7 @@ class Camera:
         """The newest frame: uint8 [size, size, 3]."""
         if self._frame is None:
             try:
-                self._frame = _images.decode(self.message, self._size)
+                self._frame = _images.decode(self.message, self._framing, self._name)
             except UserError as error:
                 raise UserError(f"{self.topic} cannot be read: {error}") from None
         return self._frame
@@ -103,11 +105,11 @@ class Link:
 
     _publish: Publish
 
-    def __init__(self, node: "DdsNode", profile: Profile, cameras: tuple[str, ...], image_size: int) -> None:
+    def __init__(self, node: "DdsNode", profile: Profile, cameras: tuple[str, ...], framing: Framing) -> None:
         self.node = node
         self.profile = profile
         self.arm = ArmState(node, profile, _SHARED_JOINT_QUEUE) if profile.fingers else ArmState(node, profile)
-        self.cameras = {name: Camera(profile, profile.cameras[name], image_size) for name in cameras}
+        self.cameras = {name: Camera(profile, name, framing) for name in cameras}
         self.status: Status | None = None
         self._status_at = -np.inf
         self._digest = profile.digest

@@ -164,6 +164,10 @@ class GymEnv(VectorEnv):
         truncated = self._ended & ~terminated
         return self._observe(), rewards, terminated, truncated, self._info(steps)
 
+    def whole_frames(self) -> dict[str, Any]:
+        """Return each camera's newest frames [B, h, w, 3], at the simulator's own size."""
+        return {camera: self._latest[camera] for camera in self.cameras}
+
     def halt(self, rows: list[int]) -> None:
         """End these rows' episodes, so that the round need not wait for them."""
         self._ended[rows] = True

@@ -108,7 +108,7 @@ def train_critic(
 
 def _open(source: str | os.PathLike, policy: Mini) -> Sequence[Recording]:
     recordings = read_episodes(source)
-    layout = find_layout(recordings, policy.cameras, policy.image_size)
+    layout = find_layout(recordings, policy.cameras, policy.image_size, framing=policy.framing)
     policy.action_spec.check(layout.action_spec, theirs="data's", remedy="Give data of the same robot.")
     return recordings
 

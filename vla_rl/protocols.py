@@ -25,6 +25,7 @@ class Actor(Protocol):
     | Optional member | Default | Meaning |
     |---|---|---|
     | `image_size` | any | The side of the frames that it needs, in pixels |
+    | `framing` | see docs/data.md | How a camera's frame becomes its input: `fit`, `crop`, `turn` and `filter` |
     | `horizon` | unknown | H |
     | `takes_tensors` | `False` | It gets a GPU simulator's torch tensors as they are, in place of NumPy arrays |
     | `instructions` | none | Those that it was trained on. `deploy` takes the only one as its default |

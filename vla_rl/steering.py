@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from scipy.special import softmax
 
-from vla_rl._adapters.actor import actor_traits, check_sample
+from vla_rl._adapters.actor import actor_traits, check_sample, framing_of
 from vla_rl._adapters.critic import check_critic, critic_image_size
 from vla_rl._adapters.members import class_name
 from vla_rl._settings.fields import checked
 from vla_rl._settings.steering import SteeringSettings
 from vla_rl._support.errors import UserError
+from vla_rl._support.framing import Framing
 from vla_rl.critics import QCritic
 from vla_rl.policies import Mini
 from vla_rl.protocols import Actor, Critic
@@ -48,6 +49,7 @@ class Steered:
         self.cameras = tuple(actor.cameras)
         self.horizon = self._traits.horizon
         self.instructions = self._traits.instructions
+        self.framing = self._traits.framing.to_json() if self._traits.framing else None
         self.trained_on = self._traits.trained_on
         self.needs_simulator = self._traits.needs_simulator
         if self._traits.resolved_settings is not None:
@@ -59,6 +61,7 @@ class Steered:
             check_critic(critic)
             critic.action_spec.check(actor.action_spec, "critic's", "policy's", _REFIT)
             self._check_horizon(self.horizon or critic.horizon)
+            _check_framings(self._traits.framing, framing_of(critic), critic.cameras)
             self.cameras = tuple(dict.fromkeys((*actor.cameras, *critic.cameras)))
             image_size = image_size or critic_image_size(critic)
             self.horizon = critic.horizon
@@ -128,6 +131,13 @@ class Steered:
             raise UserError(
                 f"The critic judges chunks of {self._critic.horizon}, and the policy's have {horizon}. {_REFIT}"
             )
+
+
+def _check_framings(policys: Framing | None, critics: Framing | None, cameras: tuple[str, ...]) -> None:
+    """The critic gets the policy's frames, so the two must show the same part of the scene."""
+    whole = Framing(1)
+    if not (policys or whole).shows_the_same(critics or whole, cameras):
+        raise UserError(f"The critic and the policy crop, pad or turn their frames differently. {_REFIT}")
 
 
 def _check_variety(chunks: np.ndarray, obs: Observation) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from vla_rl._settings.envs import WHOLE_OBSERVATION
 from vla_rl._support.errors import UserError, unknown
+from vla_rl._support.pixels import area_weights
 from vla_rl.types import on_host
 
 _FINAL = "final_info/"  # where gymnasium keeps the info of an episode that it has already replaced
@@ -73,17 +74,10 @@ def resized(images: Any, size: int) -> Any:
     if height == width == size:
         return copied(images)
     xp = library(images)
-    row_weights = xp.asarray(_area_weights(height, size), device=images.device)
-    column_weights = xp.asarray(_area_weights(width, size), device=images.device)
+    row_weights = xp.asarray(area_weights(height, size), device=images.device)
+    column_weights = xp.asarray(area_weights(width, size), device=images.device)
     rows = row_weights @ xp.asarray(images, dtype=xp.float32).reshape(count, height, -1)
     return xp.asarray(column_weights @ rows.reshape(count, size, width, 3) + 0.5, dtype=xp.uint8)
-
-
-def _area_weights(old_size: int, new_size: int) -> np.ndarray:
-    """Return [new_size, old_size]: each old pixel's share of each new one."""
-    edges = np.linspace(0, old_size, new_size + 1)[:, None]
-    covered = np.diff((edges - np.arange(old_size)).clip(0, 1), axis=0)
-    return (covered * new_size / old_size).astype(np.float32)
 
 
 class Signal:

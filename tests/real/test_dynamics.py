@@ -12,6 +12,7 @@ import yaml
 from scipy.spatial.transform import Rotation
 
 from vla_rl import UserError
+from vla_rl._support.framing import Framing
 from vla_rl.real import load_profile
 from vla_rl.real._checks import _guard_fault, _tool_fault
 from vla_rl.real._driver import TICK
@@ -79,7 +80,7 @@ class World:
         docs_example = {"actions": {"rate_hz": 10, "scale": [0.01] * size}, "limits": {"step": STEP, "speed": SPEED}}
         self.profile = make_profile(merged(merged(make_profile(values(kind)).values, docs_example), profile or {}))
         self.guard = Guard(self, self.profile, lambda text: None)
-        self.link = Link(self, self.profile, ("wrist",), 16)
+        self.link = Link(self, self.profile, ("wrist",), Framing(16))
         self.pilot = SteppedPilot(self.link, [self], 10**6, False, lambda text: None)
         self.act()
         self.run(0.2)

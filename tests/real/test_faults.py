@@ -15,6 +15,7 @@ import numpy as np
 import psutil
 import pytest
 
+from vla_rl._support.framing import Framing
 from vla_rl.cli import main
 from vla_rl.data import read_episodes
 from vla_rl.real._link import Link, open_node
@@ -220,7 +221,7 @@ def test_a_gripper_that_aborts_its_goal_stops_the_arm(new_rig):
 
 def test_a_grippers_few_joint_states_outlast_the_arms_many(ros_python, values):
     profile = make_profile(values("trajectory", "/split") | {"fingers": ["finger"]})
-    link = Link(open_node(profile), profile, (), 16)
+    link = Link(open_node(profile), profile, (), Framing(16))
     publish = open_node(profile).publisher(profile.joint_states, "sensor_msgs/msg/JointState", depth=128)
     for _ in range(5):  # ticks of 0.1 s, at 1 kHz
         time.sleep(0.05)

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from vla_rl import UserError
+from vla_rl._support.framing import Framing
 from vla_rl.real._images import decode
 
 COLOURS = np.array([[[200, 30, 60], [20, 180, 90]], [[40, 70, 220], [128, 128, 128]]], np.uint8)
@@ -20,7 +21,7 @@ def raw(encoding, pixels, **fields):
 
 
 def corners(message):
-    return decode(message, 16)[2::11, 2::11].astype(int)
+    return decode(message, Framing(16), "wrist")[2::11, 2::11].astype(int)
 
 
 def by_ffmpeg(layout):
@@ -63,7 +64,7 @@ def test_compressed(kind):
     message = SimpleNamespace(format=kind, data=np.frombuffer(file.getvalue(), np.uint8))
     assert np.abs(corners(message) - COLOURS).max() <= 3
     with pytest.raises(UserError, match="damaged"):
-        decode(SimpleNamespace(format=kind, data=message.data[:60]), 16)
+        decode(SimpleNamespace(format=kind, data=message.data[:60]), Framing(16), "wrist")
 
 
 @pytest.mark.parametrize(
@@ -72,4 +73,4 @@ def test_compressed(kind):
 )
 def test_depth_short_and_huge_images_are_named(encoding, fields, named):
     with pytest.raises(UserError, match=named):
-        decode(raw(encoding, PICTURE, **fields), 16)
+        decode(raw(encoding, PICTURE, **fields), Framing(16), "wrist")

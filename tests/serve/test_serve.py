@@ -1,8 +1,6 @@
 import base64
-import http.client
 import json
 import os
-import queue
 import signal
 import socket
 import subprocess
@@ -10,23 +8,20 @@ import sys
 import threading
 import time
 import venv
-from contextlib import ExitStack, closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
-from websockets.sync.client import connect
 
 from vla_rl import UserError
 from vla_rl._support.files import atomic, cache_dir, exclusive
 from vla_rl._wire.packing import pack, unpack
 from vla_rl.checkpoint import load_policy
 from vla_rl.evaluate import evaluation_specs
-from vla_rl.remote import RemotePolicy
 from vla_rl.rollout import collect
 from vla_rl.serve import serve
-from vla_rl.serve._batching import Batcher
 from vla_rl.sim.expert import ScriptedExpert
 from vla_rl.steering import Steered
 from vla_rl.types import LIBERO_ACTIONS, Observation, Sample
@@ -53,58 +48,6 @@ class Spy:
         actions = obs.state[:, :1, None] + np.zeros((2, 7), np.float32)
         actions[np.equal(obs.instruction, "nan")] = np.nan
         return Sample(actions, done=np.equal(obs.instruction, "done"))
-
-
-class Served:
-    """`serve` in a thread, with what it says."""
-
-    def __init__(self, stack, monkeypatch, policy, **settings):
-        self._stack, self.said, batchers = stack, [], queue.SimpleQueue()
-        run = Batcher.run
-        monkeypatch.setattr("vla_rl.serve._serve.say", self.said.append)
-        monkeypatch.setattr(Batcher, "run", lambda batcher: batchers.put(batcher) or run(batcher))
-        self._thread = threading.Thread(target=serve, args=(policy,), kwargs={"port": 0} | settings, daemon=True)
-        self._thread.start()
-        self.inbox = batchers.get(timeout=20).inbox
-        self.port = int(self.said[-1].rpartition(":")[2])
-        self.url = f"ws://127.0.0.1:{self.port}"
-        stack.callback(self.stop)
-
-    def connect(self):
-        connection = self._stack.enter_context(connect(self.url, compression=None, proxy=None))
-        self.metadata = unpack(connection.recv(20))
-        return connection
-
-    def remote(self, **settings):
-        return self._stack.enter_context(closing(RemotePolicy(self.url, **settings)))
-
-    def await_queued(self, count):
-        deadline = time.monotonic() + 20
-        while self.inbox.qsize() < count:
-            assert time.monotonic() < deadline
-            time.sleep(0.005)
-
-    def health(self):
-        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=20)) as client:
-            client.request("GET", "/healthz")
-            response = client.getresponse()
-            return response.status, response.read()
-
-    def stop(self):
-        class CtrlC:
-            @property
-            def reply(self):
-                raise KeyboardInterrupt
-
-        self.inbox.put(CtrlC())
-        self._thread.join(20)
-        assert self.said[-1] == "Stopped."
-
-
-@pytest.fixture
-def served(monkeypatch):
-    with ExitStack() as stack:
-        yield lambda policy, **settings: Served(stack, monkeypatch, policy, **settings)
 
 
 @pytest.fixture(scope="module")

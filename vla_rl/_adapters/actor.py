@@ -8,6 +8,7 @@ import numpy as np
 
 from vla_rl._adapters.members import class_name, require_members
 from vla_rl._support.errors import UserError
+from vla_rl._support.framing import Framing, check_framing
 from vla_rl.protocols import Actor
 from vla_rl.types import ActionSpec, Observation, Sample
 
@@ -23,6 +24,7 @@ class ActorTraits:
     """The optional members of `protocols.Actor`, and those that only built-in actors have."""
 
     image_size: int | None
+    framing: Framing | None
     horizon: int | None
     takes_tensors: bool
     instructions: tuple[str, ...]
@@ -44,8 +46,10 @@ def actor_traits(actor: Actor) -> ActorTraits:
         raise UserError(f"{class_name(actor)}.action_spec must be an ActionSpec, such as vla_rl.types.LIBERO_ACTIONS.")
     if isinstance(actor.cameras, str):
         raise UserError(f"{class_name(actor)}.cameras must be a tuple of names, as in ({actor.cameras!r},).")
+    framing = framing_of(actor)
     return ActorTraits(
-        image_size=getattr(actor, "image_size", None),
+        image_size=framing.size if framing else getattr(actor, "image_size", None),
+        framing=framing,
         horizon=getattr(actor, "horizon", None),
         takes_tensors=getattr(actor, "takes_tensors", False),
         instructions=tuple(getattr(actor, "instructions", ())),
@@ -59,6 +63,16 @@ def actor_traits(actor: Actor) -> ActorTraits:
         released_as=getattr(actor, "released_as", None),
         resolved_settings=getattr(actor, "resolved_settings", None),
     )
+
+
+def framing_of(model: object) -> Framing | None:
+    """Return how an actor or a critic wants its frames, if it says. Its `image_size` overrides the size in that."""
+    values = getattr(model, "framing", None)
+    if values is None:
+        return None
+    check_framing(values)
+    size = getattr(model, "image_size", None)
+    return Framing.from_json({**values, "size": size} if size else values)
 
 
 def check_sample(actor: Actor, sample: Sample, rows: int, must_be_finite: bool = True) -> None:

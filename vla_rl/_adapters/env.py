@@ -8,7 +8,9 @@ import numpy as np
 
 from vla_rl._adapters.members import class_name, require_members
 from vla_rl._support.errors import UserError
-from vla_rl.types import ActionSpec
+from vla_rl._support.framing import Framing
+from vla_rl._support.pixels import all_framed, is_unchanged
+from vla_rl.types import ActionSpec, on_host
 
 _REQUIRED = {
     "num_envs": "its number of rows",
@@ -36,6 +38,7 @@ class EnvAdapter:
         self.knows_truth: bool = getattr(inner, "knows_truth", False)
         self.overlap: bool = getattr(inner, "overlap", False)
         self.guards_actions: bool = getattr(inner, "guards_actions", False)  # an arm holds still on NaN, and goes on
+        self._frames_itself: bool = getattr(inner, "frames_itself", False)  # an arm applies its policy's framing
         self.seconds = 0.0  # spent in `reset` and `step` so far
 
         self.task_names = [task.name for task in self.tasks]
@@ -63,6 +66,22 @@ class EnvAdapter:
     def frame_size(self, camera: str) -> int | None:
         """Return the side of a camera's frames, if the environment declares it."""
         return self._spaces[camera].shape[0] if camera in self._spaces else None
+
+    @property
+    def has_image_size(self) -> bool:
+        """Whether `env.image_size` sets the size of its frames."""
+        return "image_size" in self.simulator
+
+    def framed(self, obs: dict, framing: Framing | None) -> dict:
+        """Return the newest observation, with its frames as a policy of this framing wants them."""
+        if framing is None or self._frames_itself:
+            return obs
+        whole = obs
+        # A `GymEnv` has stretched its frames by area, on their device. Any other framing starts from the camera's own.
+        if hasattr(self._inner, "whole_frames") and framing != Framing(framing.size, filter="area"):
+            whole = self._inner.whole_frames()
+        cameras = [camera for camera in self.cameras if not is_unchanged(whole[camera].shape[1:3], framing, camera)]
+        return obs | {camera: all_framed(on_host(whole[camera]), framing, camera) for camera in cameras}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[dict, dict]:
         """As `Env.reset`."""

@@ -32,7 +32,9 @@ def demonstrations(
     episodes = [episode for episode in read_episodes(source) if episode.success is not False]
     if not episodes:
         raise UserError(f"{source} holds only failures. Give demonstrations that succeed.")
-    layout = find_layout(episodes, policy.cameras, actor_traits(policy).image_size)
+    traits = actor_traits(policy)
+    framing = traits.framing.to_json() if traits.framing else None
+    layout = find_layout(episodes, policy.cameras, traits.image_size, framing=framing)
     policy.action_spec.check(layout.action_spec, theirs="data's", remedy="Give data of the same robot.")
     with decoded(episodes, layout, {}, scratch) as frames:
         ImitationLoss(student, frames, during_rl=True).try_once()

@@ -6,6 +6,7 @@ from typing import Any
 
 from vla_rl._settings.fields import MAX_SEED, PathLike, Settings, setting
 from vla_rl._settings.train import TRACKERS
+from vla_rl._support.framing import check_framing
 
 ORIENTATIONS = ("upright", "mirrored", "upside_down", "rotated")
 
@@ -26,6 +27,13 @@ class LayoutSettings(Settings):
         "for data that do not record it, how the stored frames look: upright, mirrored, upside_down or rotated",
         choices=ORIENTATIONS,
     )
+    framing: Mapping[str, Any] | None = setting(
+        None, "how a frame becomes a square: fit=stretch, pad or crop; crop.CAMERA=[left,top,right,bottom]; turn.CAMERA"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_framing(self.framing or {})
 
 
 @dataclass(kw_only=True)

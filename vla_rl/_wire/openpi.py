@@ -7,7 +7,6 @@ from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 import numpy as np
-from PIL import Image
 
 STATE = "observation/state"
 PROMPT = "prompt"
@@ -20,6 +19,7 @@ FORMAT = 1
 ROWS = "vla_rl/rows"
 GREEDY = "vla_rl/greedy"
 KEY = "vla_rl/key"
+FRAMED = "vla_rl/framed"  # true if the client has applied the framing in the metadata
 
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_ITEMS = 20_000  # in a message's lists and maps; an array's numbers do not count
@@ -46,21 +46,6 @@ def is_mirrored(camera: str) -> bool:
 def reorient(camera: str, frame: np.ndarray) -> np.ndarray:
     """Return a frame [h, w, 3] turned from our orientation to the wire's, or back."""
     return frame[:, ::-1] if is_mirrored(camera) else frame
-
-
-def resize_with_pad(frame: np.ndarray, size: int, method: Image.Resampling) -> np.ndarray:
-    """Return uint8 [size, size, 3]: the whole frame, centred on black."""
-    if frame.shape[:2] == (size, size):
-        return frame
-    longest = max(frame.shape[:2])
-    height = max(frame.shape[0] * size // longest, 1)
-    width = max(frame.shape[1] * size // longest, 1)
-    top = (size - height) // 2
-    left = (size - width) // 2
-    padded = np.zeros((size, size, 3), np.uint8)
-    resized = np.asarray(Image.fromarray(frame).resize((width, height), method))
-    padded[top : top + height, left : left + width] = resized
-    return padded
 
 
 class NetworkThread:

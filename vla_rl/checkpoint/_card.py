@@ -17,6 +17,7 @@ def write_policy_card(folder: Path, policy: Actor, header: dict[str, Any], expor
         "Policy": header.get("class", header["policy"]),
         "Cameras": ", ".join(policy.cameras),
         "Frame size": traits.image_size,
+        "Framing": traits.framing.describe() if traits.framing else None,
         "Actions": f"{spec.size} numbers, {spec.space}, {spec.rate_hz:g} Hz",
         "Actions in a chunk": traits.horizon,
         "Tasks": traits.trained_on.get("tasks"),

@@ -19,7 +19,7 @@ from vla_rl._support import ranks
 from vla_rl._support.errors import UserError
 
 FORMAT = 1  # of a built-in policy
-CUSTOM_FORMAT = 2  # of a user's class: the header adds `class` and `arguments`
+CUSTOM_FORMAT = 2  # of a user's class, with `class` and `arguments`; or with a `framing` that must not be ignored
 FILE = "policy.safetensors"
 TRAINER = "trainer."
 SHARD_FILE = re.compile(r"shards-[\w-]+/\d+\.safetensors")

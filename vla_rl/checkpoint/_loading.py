@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vla_rl._adapters.actor import actor_traits
 from vla_rl._distributed import sharding
 from vla_rl._nn.devices import resolve_device, weights_must_fit
 from vla_rl._nn.storage import find_local
 from vla_rl._support.console import say
 from vla_rl._support.errors import UserError
+from vla_rl._support.framing import check_framing, overridden
 from vla_rl.checkpoint import _custom
 from vla_rl.checkpoint._file import FILE, SHARD_FILE, Stored, read
 from vla_rl.checkpoint._saving import stored_tensors
@@ -30,13 +32,18 @@ def load_policy(
 
     docs/policies.md lists each family's `settings`. A trained checkpoint remembers its own.
     What a class of your own saved needs that class as `policy_class`. `settings` then override its stored arguments.
+    Every policy takes `framing`, whose keys override those that it stored.
     """
+    framing = settings.pop("framing", {})
+    check_framing(framing)
     target = resolve_device(device, allow_meta=True)
     found = _find(str(source))
     if isinstance(found, Source):
         _refuse_class(policy_class, found.name)
         family = recognise(found)
-        return open_pretrained(family, found, device, _settings_for(family.family, settings))
+        published = open_pretrained(family, found, device, _settings_for(family.family, settings))
+        _set_framing(published, {}, framing)
+        return published
 
     header, tensors = read(found)
     _check_header(header, found)
@@ -51,6 +58,7 @@ def load_policy(
         policy = _open_mini(header, tensors, target, settings, found)
     restore(policy, tensors)
     policy.trained_on = _without_imports(header["trained_on"])
+    _set_framing(policy, header.get("framing", {}), framing)
     return policy
 
 
@@ -112,6 +120,16 @@ def _find(name: str) -> Path | Source:
     for file in filter(SHARD_FILE.fullmatch, source.files):
         source.path(file)  # fetches it
     return source.path(FILE)
+
+
+def _set_framing(policy: Any, stored: dict[str, Any], changes: Mapping[str, Any]) -> None:
+    if not (stored or changes):
+        return
+    check_framing(stored)
+    policy.framing = overridden(stored, changes)
+    framing = actor_traits(policy).framing
+    assert framing
+    framing.check_cameras(policy.cameras)
 
 
 def _settings_for(family: str, settings: dict[str, Any]) -> dict[str, Any]:
@@ -199,6 +217,7 @@ def _check_header(header: dict[str, Any], path: Path) -> None:
         and isinstance(config, dict)
         and isinstance(header.get("trained_on"), dict)
         and isinstance(header.get("arguments", {}), dict)
+        and isinstance(header.get("framing", {}), dict)
         and isinstance(name, str)
         and re.fullmatch(r"[\w.<>-]*", name)  # it is quoted in words that the user will paste
         and not _names_a_class([config, header["trained_on"]])

@@ -90,7 +90,12 @@ def _header(policy: Any) -> dict[str, Any]:
     header: dict[str, Any] = {"format": FORMAT, "policy": "custom", "config": {}}
     if isinstance(policy, Mini | Pretrained):
         header.update(policy=policy.family, config=policy.config)
-    header["trained_on"] = actor_traits(policy).trained_on
+    traits = actor_traits(policy)
+    header["trained_on"] = traits.trained_on
+    if traits.framing:
+        header["framing"] = traits.framing.to_json()
+        if not traits.framing.only_stretches:
+            header["format"] = CUSTOM_FORMAT
     if isinstance(policy, Pretrained):
         header["base_fingerprint"] = policy.source.fingerprint
         header["trained"] = policy.is_trained

@@ -66,6 +66,7 @@ def _conventions(policy: Any) -> dict[str, Any]:
     conventions: dict[str, Any] = {
         "cameras": list(policy.cameras),
         "image_size": traits.image_size,
+        "framing": traits.framing.describe() if traits.framing else None,
         "horizon": traits.horizon,
         "actions": asdict(policy.action_spec),
     }

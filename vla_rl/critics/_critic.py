@@ -10,9 +10,12 @@ from PIL import Image
 from torch import Tensor, nn
 
 from vla_rl import checkpoint
+from vla_rl._adapters.actor import framing_of
 from vla_rl._nn import storage
 from vla_rl._nn.devices import resolve_device
 from vla_rl._nn.model_card import write_card
+from vla_rl._support.framing import Framing
+from vla_rl._support.pixels import all_framed
 from vla_rl.critics._networks import TwinQ
 from vla_rl.policies import Mini
 from vla_rl.types import ActionSpec, Observation, on_host
@@ -33,6 +36,7 @@ class QCritic(nn.Module):
         self.cameras = policy.cameras
         self.horizon = policy.horizon
         self.image_size = policy.image_size
+        self.framing = policy.framing
         self.bins = bins
         self.twins = TwinQ(policy.config["width"], policy.horizon * policy.action_spec.size, bins)
         self.twins.to(policy.action_scaling.device)
@@ -41,14 +45,16 @@ class QCritic(nn.Module):
     def load(cls, source: str | os.PathLike, device: str = "cpu") -> "QCritic":
         """Return the critic in the folder that `vla-rl critic` wrote, in its checkpoint, or at a hub id."""
         header, tensors = storage.read(storage.locate(str(source), FILE, _MAKERS), "critic", FORMAT, _MAKERS)
-        critic = cls(checkpoint.build(header["config"], tensors["policy.text_vectors"]), header["bins"])
+        policy = checkpoint.build(header["config"], tensors["policy.text_vectors"])
+        policy.framing = header.get("framing")
+        critic = cls(policy, header["bins"])
         critic.load_state_dict(tensors)
         return critic.to(resolve_device(device))
 
     def save(self, folder: Path, method: str) -> None:
         """Write `folder`/critic.safetensors, and a model card. `method` is how it was trained."""
         header = {"format": FORMAT, "critic": method, "config": self.policy.config, "bins": self.bins}
-        storage.write(folder / FILE, header, self.state_dict())
+        storage.write(folder / FILE, header | {"framing": self.framing}, self.state_dict())
         facts = {
             "Method": method,
             "Instructions": self.policy.instructions,
@@ -66,7 +72,7 @@ class QCritic(nn.Module):
 
     def encode(self, obs: Observation) -> Tensor:
         """Return the backbone's features [B, F]. Frames of another size are resized first."""
-        images = {camera: _resized(obs.images[camera], self.image_size) for camera in self.cameras}
+        images = {camera: self._resized(obs.images[camera]) for camera in self.cameras}
         return self.policy.features_of(self.policy.prepare_inputs(replace(obs, images=images)))
 
     def q_of_features(self, features: Tensor, actions: np.ndarray) -> np.ndarray:
@@ -91,6 +97,16 @@ class QCritic(nn.Module):
         theirs = _backbone_tensors(actor)
         return ours.keys() == theirs.keys() and all(theirs[name].equal(ours[name].to(theirs[name])) for name in ours)
 
+    def _resized(self, frames: np.ndarray) -> np.ndarray:
+        """The steered policy's frames are cropped and turned already, so only their size may differ."""
+        size = self.image_size
+        if frames.shape[1:3] == (size, size):
+            return frames
+        framing = framing_of(self)
+        if framing:
+            return all_framed(frames, Framing(size, filter=framing.filter), camera="")
+        return np.array([Image.fromarray(frame).resize((size, size), Image.Resampling.BOX) for frame in frames])
+
 
 def _is_clipped(action_spec: ActionSpec) -> bool:
     """Return whether environments cut these commands at 1. They do so to changes, and not to targets."""
@@ -99,9 +115,3 @@ def _is_clipped(action_spec: ActionSpec) -> bool:
 
 def _backbone_tensors(policy: Mini) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in policy.state_dict().items() if not name.startswith("head.")}
-
-
-def _resized(frames: np.ndarray, size: int) -> np.ndarray:
-    if frames.shape[1:3] == (size, size):
-        return frames
-    return np.array([Image.fromarray(frame).resize((size, size), Image.Resampling.BOX) for frame in frames])

@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vla_rl._adapters.actor import framing_of
 from vla_rl._support.errors import Unusable
+from vla_rl._support.framing import Framing
 from vla_rl.critics._critic import QCritic
-from vla_rl.data import Recording, read_instructions, read_steps
+from vla_rl.data import Recording, read_framed, read_instructions, read_steps
 from vla_rl.types import Observation
 
 _ENCODING_BATCH = 256
@@ -93,10 +95,11 @@ def read_transitions(recording: Recording, critic: QCritic, discount: float, inn
 
 def _encode(recording: Recording, state: np.ndarray, frames: np.ndarray, critic: QCritic) -> Tensor:
     instructions = read_instructions(recording)
+    framing = framing_of(critic) or Framing(critic.image_size)
     features = []
     for first in range(0, len(frames), _ENCODING_BATCH):
         rows = frames[first : first + _ENCODING_BATCH]
-        images = {camera: recording.frames(camera, rows, critic.image_size) for camera in critic.cameras}
+        images = {camera: read_framed(recording, camera, rows, framing, camera) for camera in critic.cameras}
         keys = np.zeros((len(rows), 2), np.int64)  # nothing is drawn
         features.append(critic.encode(Observation(images, state[rows], instructions[rows].tolist(), keys)))
     return torch.cat(features)

@@ -4,6 +4,7 @@ from vla_rl.data._curation import CURATION_FORMAT as CURATION_FORMAT
 from vla_rl.data._curation import read_curation as read_curation
 from vla_rl.data._frames import Frames as Frames
 from vla_rl.data._frames import decoded as decoded
+from vla_rl.data._frames import read_framed as read_framed
 from vla_rl.data._layout import FLIPS as FLIPS
 from vla_rl.data._layout import Layout as Layout
 from vla_rl.data._layout import find_layout as find_layout

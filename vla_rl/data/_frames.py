@@ -14,6 +14,8 @@ import numpy as np
 from vla_rl._support.console import progress, say
 from vla_rl._support.errors import Unusable, UserError
 from vla_rl._support.files import explain
+from vla_rl._support.framing import Framing
+from vla_rl._support.pixels import all_framed
 from vla_rl.data._layout import Layout, read_instructions, read_steps
 from vla_rl.data._recording import Recording
 
@@ -107,6 +109,39 @@ def decoded(
         yield frames
 
 
+def read_framed(
+    episode: Recording,
+    source: str,
+    indices: Sequence[int] | np.ndarray,
+    framing: Framing,
+    camera: str,
+    flips: tuple[int, ...] = (),
+) -> np.ndarray:
+    """Return frames of the data's camera `source` as the input of a policy's `camera`: uint8 [n, size, size, 3]."""
+    framing = _framing_left(episode, source, framing, camera)
+    if framing == Framing(framing.size):  # readers stretch as they decode, and a simulator draws at this size
+        return np.flip(episode.frames(source, indices, framing.size), flips)
+    block = max(_BLOCK_BYTES // episode.frames(source, indices[:1]).nbytes, 1)
+    wholes = (episode.frames(source, indices[first : first + block]) for first in range(0, len(indices), block))
+    return np.concatenate([all_framed(np.flip(whole, flips), framing, camera) for whole in wholes])
+
+
+def _framing_left(episode: Recording, source: str, wanted: Framing, camera: str) -> Framing:
+    """Return what remains to be done. A policy's own recordings are cropped already, and must not be cropped twice."""
+    recorded = episode.conventions.framing if episode.conventions else None
+    if recorded is None:
+        return wanted
+    recorded = recorded.renamed({camera: source})
+    if recorded.shows_the_same(wanted, [camera]):
+        return Framing(wanted.size, filter=wanted.filter)
+    if recorded.only_stretches and wanted.fit == "stretch":  # a crop is given in shares, which stretching keeps
+        return wanted
+    raise Unusable(
+        f"The frames of {episode.name} were recorded as: {recorded.describe()}. They cannot be made into: "
+        f"{wanted.describe()}. Keep the framing of the recording."
+    )
+
+
 def _check_space(episodes: Sequence[Recording], layout: Layout, folder: Path) -> None:
     needed = _SPARE_BYTES
     for episode in episodes:
@@ -180,9 +215,9 @@ def _read_columns(episode: Recording, layout: Layout, weight: np.ndarray | None)
 
 
 def _copy_images(episode: Recording, layout: Layout, images: dict[str, ImageFile], row: int) -> None:
-    for name, camera in layout.cameras.items():
+    for camera, source in layout.cameras.items():
         block = max(_BLOCK_BYTES // (3 * layout.image_size**2), 1)
         for first in range(0, episode.length, block):
             end = min(first + block, episode.length)
-            frames = episode.frames(camera, range(first, end), layout.image_size)
-            images[name].write(row + first, np.flip(frames, layout.flips))
+            frames = read_framed(episode, source, range(first, end), layout.framing, camera, layout.flips)
+            images[camera].write(row + first, frames)

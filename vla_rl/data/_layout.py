@@ -10,6 +10,7 @@ import numpy as np
 from vla_rl._settings.fields import checked
 from vla_rl._settings.sft import LayoutSettings
 from vla_rl._support.errors import Unusable, UserError, unknown
+from vla_rl._support.framing import Framing, overridden
 from vla_rl.data._recording import Recording
 from vla_rl.types import ActionSpec
 
@@ -20,15 +21,20 @@ _RESERVED_NAMES = ("state", "text", "features", "choice")  # a policy keeps thes
 
 @dataclass(frozen=True)
 class Layout:
-    """Which cameras a policy gets from a data set, how large and which way up, and what the numbers mean."""
+    """Which cameras a policy gets from a data set, how they are framed, and what the numbers mean."""
 
     cameras: dict[str, str]  # the policy's name for each, and the data's
-    image_size: int  # 0 if there is no camera
-    flips: tuple[int, ...]
+    framing: Framing  # its size is 0 if there is no camera
+    flips: tuple[int, ...]  # from the stored frames to those that a camera gives
     state_size: int
     action_spec: ActionSpec
     scene: dict[str, Any]
     declared: bool  # the user vouches for episodes that record no conventions
+
+    @property
+    def image_size(self) -> int:
+        """The side of the policy's frames, in pixels."""
+        return self.framing.size
 
 
 class Steps(NamedTuple):
@@ -45,8 +51,12 @@ def find_layout(
     image_size: int | None = None,
     actions: str | Mapping[str, Any] | None = None,
     orientation: str | None = None,
+    framing: Mapping[str, Any] | None = None,
 ) -> Layout:
-    """Return the layout of the first episode that can be read. Others that differ from it are unusable."""
+    """Return the layout of the first episode that can be read. Others that differ from it are unusable.
+
+    `framing` has some of the fields of a `Framing`. The rest follow from the data.
+    """
     causes = []
     for episode in episodes:
         try:
@@ -58,7 +68,7 @@ def find_layout(
             names = _choose_cameras(episodes, cameras)
             return Layout(
                 cameras=names,
-                image_size=_square_size(episode, list(names.values()), image_size),
+                framing=_choose_framing(episode, names, image_size, framing or {}),
                 flips=FLIPS[orientation or "upright"],
                 state_size=steps.state.shape[1],
                 action_spec=action_spec,
@@ -90,6 +100,22 @@ def _read_numbers(episode: Recording, name: str) -> np.ndarray:
     if values.dtype.kind not in "biuf" or not (np.abs(values) <= np.finfo(np.float32).max).all():
         raise Unusable(f"{episode.name} has {name}s that are not finite numbers.")
     return values.reshape(length, -1).astype(np.float32)
+
+
+def _choose_framing(episode: Recording, cameras: dict[str, str], size: int | None, asked: Mapping[str, Any]) -> Framing:
+    if not cameras:
+        return Framing(0)
+    sources = list(cameras.values())
+    size = _square_size(episode, sources, size or asked.get("size"))
+    conventions = episode.conventions
+    usual = Framing(size)
+    if conventions and conventions.framing:
+        usual = conventions.framing.renamed(cameras)
+    elif conventions and conventions.scene and episode.frames(sources[0], [0]).shape[1:3] == (size, size):
+        usual = Framing(size, filter="area")  # as a simulator makes its frames
+    framing = Framing.from_json(overridden(usual.to_json(), asked) | {"size": size})
+    framing.check_cameras(list(cameras))
+    return framing
 
 
 def _square_size(episode: Recording, cameras: list[str], asked: int | None) -> int:

@@ -13,6 +13,7 @@ import pyarrow as pa
 from PIL import Image
 
 from vla_rl._support.errors import Unusable, check_count
+from vla_rl._support.framing import Framing
 from vla_rl.types import ActionSpec
 
 MAX_SIZE = 4096
@@ -30,6 +31,7 @@ class Conventions:
     action_spec: ActionSpec
     cameras: tuple[str, ...] = ()  # that every episode should have
     scene: dict[str, Any] = field(default_factory=dict)  # the environment's tasks, shift and perturb
+    framing: Framing | None = None  # what has been done to the cameras' frames; None if they are their own
 
 
 class Recording:

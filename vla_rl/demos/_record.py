@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from vla_rl._adapters.actor import actor_traits
 from vla_rl._adapters.env import EnvAdapter, adapt_env
 from vla_rl._output.report import Report
 from vla_rl._output.runs import CONFIG, check_unused, write_result
@@ -60,9 +61,14 @@ def record_demos(
         if not env.cameras:
             raise UserError("Demonstrations need a camera. Set env.cameras=[agentview,wrist].")
         check_fit(env, expert)
+        framing = actor_traits(expert).framing  # episodes keep the frames that their actor saw
         if mistakes:
             check_fit(env, ScriptedExpert())
-        writer = LeRobotWriter(scratch, env.action_spec, env.scene)
+            if framing and not framing.only_stretches:
+                raise UserError(
+                    "Mistakes are filmed whole, and this policy's frames are not. Record them on their own."
+                )
+        writer = LeRobotWriter(scratch, env.action_spec, env.scene, framing=framing)
         recorder = _Recorder(env, expert, writer, settings)
         with progress("Recording", (episodes + mistakes) * len(env.tasks)) as advance:
             for task in range(len(env.tasks)):

@@ -17,6 +17,7 @@ from vla_rl._settings.deploy import DeploySettings
 from vla_rl._settings.fields import checked
 from vla_rl._support.console import say
 from vla_rl._support.errors import UserError, unknown
+from vla_rl._support.framing import Framing
 from vla_rl.deploy._arms import ArmThreads, IsDone
 from vla_rl.deploy._dry_run import first_observation, report_dry_run, try_policy
 from vla_rl.deploy._log import ArmLog, resumable
@@ -78,7 +79,7 @@ def deploy(
         if dry_run:
             return report_dry_run(out, envs, checks)
 
-        log = stack.enter_context(closing(ArmLog(out, envs[0].action_spec, instruction, episodes)))
+        log = stack.enter_context(closing(ArmLog(out, envs[0].action_spec, envs[0].framing, instruction, episodes)))
         seeds = np.random.default_rng(seed).integers(2**62, size=episodes).tolist()[log.played() :]
         arms = ArmThreads(actor, learning, is_done, log, seeds, greedy and learning is None)
         if learning:
@@ -161,16 +162,17 @@ def _check_learning(learns: bool, reward: Reward | None, demos: Any, trackers: S
 
 def _connect(profiles: list[Profile], actor: Actor, instruction: str, max_steps: int, stack: ExitStack) -> list[ArmEnv]:
     """Return the arms, which only listen as yet, once each is known to fit the actor."""
-    image_size = actor_traits(actor).image_size or profiles[0].image_size
+    traits = actor_traits(actor)
+    framing = traits.framing or Framing(traits.image_size or profiles[0].image_size)
     cameras = tuple(dict.fromkeys([*actor.cameras, *profiles[0].cameras]))
-    if max_steps * len(cameras) * 3 * image_size**2 > _MAX_EPISODE_BYTES:
+    if max_steps * len(cameras) * 3 * framing.size**2 > _MAX_EPISODE_BYTES:
         raise UserError(f"An episode's frames would take over {_MAX_EPISODE_BYTES / 1e9:.0f} GB. Lower max_steps.")
     envs = []
     for profile in profiles:
         for camera in cameras:
             if camera not in profile.cameras:
                 raise UserError(f"{unknown('camera', camera, profile.cameras)} Name it in the profile's cameras.")
-        env = stack.enter_context(closing(ArmEnv(profile, cameras, image_size, instruction)))
+        env = stack.enter_context(closing(ArmEnv(profile, cameras, framing, instruction)))
         actor.action_spec.check(env.action_spec, theirs="profile's", remedy="Set the profile's actions.")
         check_fit(env, actor)
         envs.append(env)

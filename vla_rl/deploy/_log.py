@@ -14,6 +14,7 @@ from vla_rl._output.runs import write_result
 from vla_rl._support.console import say
 from vla_rl._support.errors import UserError
 from vla_rl._support.files import exclusive, read_json, write_json
+from vla_rl._support.framing import Framing
 from vla_rl._support.stats import describe, tally
 from vla_rl.data import LeRobotWriter, Recording, read_episodes
 from vla_rl.real import ArmEpisode, ArmObservation, ArmStep
@@ -87,7 +88,7 @@ class RecordedEpisode:
 class ArmLog:
     """Each episode is on disk, in a data set that opens, before the next begins. It goes on from any in `out`."""
 
-    def __init__(self, out: Path, action_spec: ActionSpec, instruction: str, planned: int) -> None:
+    def __init__(self, out: Path, action_spec: ActionSpec, framing: Framing, instruction: str, planned: int) -> None:
         self._out = out
         self._instruction = instruction
         self._planned = planned
@@ -97,7 +98,9 @@ class ArmLog:
         self._lock = threading.Lock()
         with ExitStack() as stack:
             stack.enter_context(exclusive(out / _EPISODES, wait=False))
-            self._writer = LeRobotWriter(out / "dataset", action_spec, {}, episodes_a_file=1, robot=None, append=True)
+            self._writer = LeRobotWriter(
+                out / "dataset", action_spec, {}, episodes_a_file=1, robot=None, append=True, framing=framing
+            )
             self._outcomes = self._read_outcomes() if resumable(out) else []
             self._held = stack.pop_all()
 

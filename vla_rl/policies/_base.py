@@ -41,6 +41,7 @@ class BasePolicy(nn.Module, abc.ABC):
     def __init__(self) -> None:
         super().__init__()
         self.temperature = 1.0
+        self.framing: dict[str, Any] | None = None  # how a camera's frame becomes its input
         self.trained_on: dict[str, Any] = {}  # the environment's tasks, shift and perturb
 
     @torch.no_grad()

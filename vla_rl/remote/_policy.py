@@ -5,11 +5,12 @@ from collections.abc import Coroutine
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from vla_rl._settings.fields import checked
 from vla_rl._settings.serve import MAX_ROWS, RemoteSettings
 from vla_rl._support.errors import check_count, read_key
+from vla_rl._support.framing import Framing
+from vla_rl._support.pixels import framed
 from vla_rl._wire import openpi
 from vla_rl._wire.packing import pack
 from vla_rl.remote._client import Client, check_url
@@ -17,7 +18,7 @@ from vla_rl.types import LIBERO_ACTIONS, ActionSpec, Observation, Sample
 
 # As in openpi's LIBERO example.
 _OPENPI_RENDER_SIZE = 256
-_OPENPI_SENT_SIZE = 224
+_OPENPI_FRAMING = Framing(224, fit="pad")
 _OPENPI_HORIZON = 5
 
 _ENVELOPE_BYTES = 64  # of a batch's message, around its rows
@@ -45,6 +46,7 @@ class RemotePolicy:
         self.action_spec = LIBERO_ACTIONS
         self.cameras: tuple[str, ...] = ("agentview", "wrist")
         self.horizon = horizon
+        self.framing: dict[str, Any] | None = None
         self.trained_on: dict[str, Any] = {}
         try:
             metadata = self._run(self._client.metadata())
@@ -90,6 +92,8 @@ class RemotePolicy:
             self.action_spec = ActionSpec.from_json(told["action_spec"])
             self.cameras = tuple(told["cameras"].keys())
             self.trained_on = dict(told["trained_on"])
+            if told.get("framing"):
+                self.framing = Framing.from_json(told["framing"]).to_json()
             self._batch_size = told["batch_size"]
             decoding = told["decoding"]
         except (KeyError, TypeError, ValueError, AttributeError, RecursionError):
@@ -117,12 +121,14 @@ class RemotePolicy:
         for camera in self.cameras:
             frame = openpi.reorient(camera, obs.images[camera][index])
             if not self._is_ours:
-                frame = openpi.resize_with_pad(frame, _OPENPI_SENT_SIZE, Image.Resampling.BILINEAR)
+                frame = framed(frame, _OPENPI_FRAMING, camera)
             row[openpi.image_key(camera)] = frame
         row[openpi.STATE] = obs.state[index]
         row[openpi.PROMPT] = obs.instruction[index]
         if self._is_ours:
             row[openpi.KEY] = obs.keys[index].tolist()
+        if self.framing:  # whoever made the observation has applied it, as for a local policy
+            row[openpi.FRAMED] = True
         return row
 
     def _actions(self, reply: dict, rows: tuple[int, ...]) -> np.ndarray:

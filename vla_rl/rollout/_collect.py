@@ -68,6 +68,8 @@ def check_fit(env: Env | EnvAdapter, actor: Actor) -> None:
     for camera in actor.cameras:
         if camera not in adapted.cameras:
             raise UserError(f"The policy needs the camera {camera}. Add it to env.cameras.")
+        if traits.framing and not adapted.has_image_size:  # a camera's frames may have any size and shape
+            continue
         wanted = traits.image_size
         offered = adapted.frame_size(camera)
         if wanted and offered and offered != wanted:

@@ -8,6 +8,7 @@ import numpy as np
 
 from vla_rl._adapters.actor import actor_traits, check_sample
 from vla_rl._adapters.env import EnvAdapter
+from vla_rl._support.framing import Framing
 from vla_rl.protocols import Actor, Env
 from vla_rl.rollout._recorder import Recorder
 from vla_rl.types import Episode, EpisodeSpec, Observation, Sample, on_host
@@ -26,7 +27,9 @@ class Rows:
     ) -> None:
         self._env = env
         self._actor = actor
-        self._takes_tensors = actor_traits(actor).takes_tensors
+        traits = actor_traits(actor)
+        self._takes_tensors = traits.takes_tensors
+        self._framing = traits.framing
         self._keep_images = keep_images
         self._on_episode = on_episode
         self._waiting = deque(enumerate(specs))
@@ -63,7 +66,8 @@ class Rows:
         check_sample(self._actor, sample, len(rows), must_be_finite=not self._env.guards_actions)
         actions = np.zeros((self._env.num_envs, *sample.actions.shape[1:]), sample.actions.dtype)
         actions[rows] = sample.actions
-        self._obs, reward, terminated, truncated, self._info = self._env.step(actions, rows)
+        obs, reward, terminated, truncated, self._info = self._env.step(actions, rows)
+        self._obs = self._env.framed(obs, self._framing)
         for index, row in enumerate(rows):
             self._running[row].add_decision(sample, index, self._info, row, float(reward[row]))
         self._add_moment(rows)
@@ -75,7 +79,8 @@ class Rows:
     def _begin(self, idle: list[int], spare: dict[int, EpisodeSpec], first: bool) -> None:
         begun = {row: Recorder(*self._waiting.popleft()) for row in idle[: len(self._waiting)]}
         specs = spare | {row: recorder.spec for row, recorder in begun.items()}
-        self._obs, self._info = reset_rows(self._env, specs, first)
+        obs, self._info = reset_rows(self._env, specs, first)
+        self._obs = self._env.framed(obs, self._framing)
         self._running |= begun
         self._add_moment(list(begun))
         self._finish([row for row in begun if self._info["diverged"][row]])  # a scene can blow up while it settles
@@ -117,11 +122,11 @@ def reset_rows(env: Env | EnvAdapter, specs: dict[int, EpisodeSpec], first: bool
     return obs, info
 
 
-def first_observation(env: EnvAdapter, spec: EpisodeSpec, count: int) -> Observation:
+def first_observation(env: EnvAdapter, spec: EpisodeSpec, count: int, framing: Framing | None) -> Observation:
     """Reset the environment to `spec`, and return `count` copies of what a row then sees."""
     obs, info = reset_rows(env, dict.fromkeys(range(env.num_envs), spec), first=True)
     keys = np.array([[seed, 0] for seed in range(count)], np.int64)
-    return _observation(obs, info, [0] * count, keys, takes_tensors=False)
+    return _observation(env.framed(obs, framing), info, [0] * count, keys, takes_tensors=False)
 
 
 def _observation(obs: dict, info: dict, rows: list[int], keys: np.ndarray, takes_tensors: bool) -> Observation:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from vla_rl._support.errors import UserError
+from vla_rl._support.framing import Framing
+from vla_rl._support.pixels import framed
 from vla_rl._wire import openpi
 from vla_rl._wire.packing import unpack
 
@@ -44,7 +45,7 @@ class RequestReader:
     """Reads messages for one policy. Entries that it has no use for are ignored, as openpi ignores them."""
 
     cameras: tuple[str, ...]
-    image_size: int | None
+    framing: Framing | None  # None leaves frames as they come
     greedy: bool  # for clients that do not say
     max_rows: int
 
@@ -65,14 +66,17 @@ class RequestReader:
         for name in needed:
             if name not in row:
                 raise UserError(f"The request lacks {name}. This policy reads {', '.join(needed)}.")
+        is_framed = row.get(openpi.FRAMED, False)
+        if not isinstance(is_framed, bool):
+            raise UserError(f"{openpi.FRAMED} must be true or false.")
         return Row(
             prompt=_read_prompt(row[openpi.PROMPT]),
             key=_read_key(row[openpi.KEY]) if openpi.KEY in row else default_key,
-            images={camera: self._read_frame(camera, row[openpi.image_key(camera)]) for camera in self.cameras},
+            images={name: self._read_frame(name, row[openpi.image_key(name)], is_framed) for name in self.cameras},
             state=_read_state(row[openpi.STATE]),
         )
 
-    def _read_frame(self, camera: str, frame: Any) -> np.ndarray:
+    def _read_frame(self, camera: str, frame: Any, is_framed: bool) -> np.ndarray:
         """openpi also takes floats from 0 to 1, and channels first."""
         name = openpi.image_key(camera)
         if not (isinstance(frame, np.ndarray) and frame.ndim == 3 and 3 in (frame.shape[0], frame.shape[2])):
@@ -86,10 +90,9 @@ class RequestReader:
         if frame.dtype != np.uint8:
             raise UserError(f"{name} must hold uint8, or floats from 0 to 1.")
         frame = openpi.reorient(camera, frame)
-        if not self.image_size:
+        if self.framing is None:
             return frame
-        # From 224 px, this filter comes closer than openpi's bilinear one to a render at the policy's own size.
-        return openpi.resize_with_pad(frame, self.image_size, Image.Resampling.BICUBIC)
+        return framed(frame, Framing(self.framing.size) if is_framed else self.framing, camera)
 
 
 def _unpack_map(message: str | bytes) -> dict:

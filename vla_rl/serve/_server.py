@@ -17,6 +17,7 @@ from websockets.protocol import State
 
 from vla_rl._adapters.actor import actor_traits
 from vla_rl._support.errors import UserError
+from vla_rl._support.framing import Framing
 from vla_rl._wire import openpi
 from vla_rl._wire.packing import pack
 from vla_rl.protocols import Actor
@@ -37,7 +38,7 @@ class Server:
     """Hands clients' requests to a batcher, and sends its answers back. Its coroutines run in the network's thread."""
 
     def __init__(self, policy: Actor, batcher: Batcher, greedy: bool, max_clients: int, key: str) -> None:
-        self._reader = RequestReader(policy.cameras, actor_traits(policy).image_size, greedy, batcher.size)
+        self._reader = RequestReader(policy.cameras, _framing(policy), greedy, batcher.size)
         self._inbox = batcher.inbox
         self._max_clients = max_clients
         self._key = key
@@ -127,6 +128,15 @@ class _Connection(websocket.ServerConnection):
         self.protocol.fail = explain  # type: ignore[method-assign]
 
 
+def _framing(policy: Actor) -> Framing | None:
+    """A policy that has a size and no framing gets its frames padded, as openpi pads them."""
+    traits = actor_traits(policy)
+    if traits.framing or not traits.image_size:
+        return traits.framing
+    # From 224 px, this filter comes closer than openpi's bilinear one to a render at the policy's own size.
+    return Framing(traits.image_size, fit="pad", filter="bicubic")
+
+
 def _conventions(policy: Actor, batch_size: int) -> dict[str, Any]:
     """Return what a client is told of the policy."""
     traits = actor_traits(policy)
@@ -135,6 +145,7 @@ def _conventions(policy: Actor, batch_size: int) -> dict[str, Any]:
         "cameras": {name: openpi.image_key(name) for name in policy.cameras},
         "mirrored": [name for name in policy.cameras if openpi.is_mirrored(name)],
         "image_size": traits.image_size,
+        "framing": traits.framing.to_json() if traits.framing else None,
         "action_spec": asdict(policy.action_spec),
         "horizon": traits.horizon,
         "decoding": traits.decoding,

@@ -38,6 +38,7 @@ def sft(
     image_size: int | None = SftSettings.image_size,
     actions: str | Mapping[str, Any] | None = SftSettings.actions,
     orientation: str | None = SftSettings.orientation,
+    framing: Mapping[str, Any] | None = SftSettings.framing,
     policy: str | os.PathLike | Actor = SftSettings.policy,
     policy_settings: Mapping[str, Any] | None = None,
     steps: int = SftSettings.steps,
@@ -55,6 +56,7 @@ def sft(
 
     `curation` filters the episodes and weights their steps. `cameras` and `image_size` default to the data's.
     `actions` and `orientation` declare the conventions of data that do not record them: see docs/data.md.
+    `framing` says how a camera's frame becomes the policy's input. The checkpoint keeps it for every other command.
     """
     out = Path(out)
     settings = SftSettings(
@@ -63,6 +65,7 @@ def sft(
         image_size=image_size,
         actions=actions,
         orientation=orientation,
+        framing=framing,
         policy=policy,
         steps=steps,
         batch_size=batch_size,
@@ -97,6 +100,8 @@ def sft(
         if is_new:
             model.fit_scaling(frames.state, frames.actions)
         model.trained_on = layout.scene or actor_traits(model).trained_on
+        if layout.cameras:
+            model.framing = layout.framing.to_json()
         learner.prepare_training()
         tracker = stack.enter_context(closing(Tracker(out, trackers)))
         # The ranks work on different frames, so each needs noise of its own.

@@ -18,6 +18,7 @@ from vla_rl._settings.policies import MiniSettings
 from vla_rl._settings.sft import SftSettings
 from vla_rl._support import ranks
 from vla_rl._support.errors import Unusable, UserError, check_choice
+from vla_rl._support.framing import overridden
 from vla_rl.data import Layout, Recording, find_layout, read_instructions
 from vla_rl.policies import Mini, Pretrained, Source, VlmPolicy, open_pretrained
 
@@ -107,7 +108,9 @@ def _new_vlm_policy(
 
 
 def _layout_of_data(episodes: Sequence[Recording], settings: SftSettings) -> Layout:
-    layout = find_layout(episodes, settings.cameras, settings.image_size, settings.actions, settings.orientation)
+    layout = find_layout(
+        episodes, settings.cameras, settings.image_size, settings.actions, settings.orientation, settings.framing
+    )
     if not layout.cameras:
         raise UserError("cameras must name at least one, as in [image] or {agentview: image}.")
     return layout
@@ -115,9 +118,13 @@ def _layout_of_data(episodes: Sequence[Recording], settings: SftSettings) -> Lay
 
 def _layout_for(policy: Any, episodes: Sequence[Recording], settings: SftSettings) -> Layout:
     """Return how a policy that has its own cameras and actions will see the data, or refuse the pair."""
-    image_size = actor_traits(policy).image_size
+    traits = actor_traits(policy)
+    image_size = traits.image_size
+    framing = overridden(traits.framing.to_json() if traits.framing else {}, settings.framing or {})
     cameras = settings.cameras or policy.cameras
-    layout = find_layout(episodes, cameras, settings.image_size or image_size, settings.actions, settings.orientation)
+    layout = find_layout(
+        episodes, cameras, settings.image_size or image_size, settings.actions, settings.orientation, framing
+    )
     policy.action_spec.check(layout.action_spec, theirs="data's", remedy="Give data of the same robot.")
     has_other_size = bool(layout.cameras) and image_size not in (None, layout.image_size)
     if set(layout.cameras) != set(policy.cameras) or has_other_size:

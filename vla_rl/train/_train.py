@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from vla_rl._adapters.actor import actor_traits
 from vla_rl._adapters.env import EnvAdapter, adapt_env
 from vla_rl._learning import Learner, Validation, audit_reward, learn
 from vla_rl._output.runs import CONFIG, check_unused, write_result
@@ -64,12 +65,14 @@ def train(
         official = evaluation_specs(env, "official", episodes)
         reserved = evaluation_specs(env, "reserved", validation_episodes)
 
-        obs = first_observation(env, official[0], count=2)
+        framing = actor_traits(policy).framing
+        obs = first_observation(env, official[0], 2, framing)
         privileged_size = np.shape(obs.info["privileged"])[1]
         learner.set_up(
             obs, privileged_size=privileged_size, imitation_losses=learner.demonstrations(demos), shard=shard
         )
-        forecast(learner, env, first_observation(env, official[0], env.num_envs), source.keep_images, iterations)
+        full_batch = first_observation(env, official[0], env.num_envs, framing)
+        forecast(learner, env, full_batch, source.keep_images, iterations)
         audit_reward(learner, audit, _audited_scene(make_env, env))
         policy.trained_on = env.scene  # type: ignore[attr-defined]
 

@@ -35,6 +35,7 @@ def untrained_mini(env: GymEnv, settings: dict[str, Any], seed: int, device: str
     }
     with seeded(seed):
         policy = Mini([env.tasks[0].instruction], **arguments | settings)
+    policy.framing = {"filter": "area"}  # as the environment resizes
     action_bounds = np.outer([-1, 1], np.ones(env.action_spec.size))
     policy.fit_scaling(states, action_bounds)
     return policy.to(resolve_device(device))

@@ -12,6 +12,7 @@ import numpy as np
 from vla_rl._support.console import say
 from vla_rl._support.errors import Unusable, UserError
 from vla_rl._support.files import read_json
+from vla_rl._support.framing import Framing
 from vla_rl.data._lerobot.parquet import episodes_in, read_records
 from vla_rl.data._lerobot.store import Store
 from vla_rl.data._names import order_cameras
@@ -187,7 +188,10 @@ class Meta:
             if sidecar["format"] > SIDECAR_FORMAT:
                 raise UserError(f"{self.store.name} was recorded by a newer vla-rl. Upgrade vla-rl.")
             action_spec = ActionSpec.from_json(sidecar["action_spec"])
-            return Conventions(action_spec, order_cameras(self.cameras), sidecar["scene"])
+            framing = Framing.from_json(sidecar["framing"]) if sidecar.get("framing") else None
+            if framing is None and self.cameras and "human" in self.features:  # release 0.1.0 stretched an arm's
+                framing = Framing(self.features[next(iter(self.cameras.values()))]["shape"][0])
+            return Conventions(action_spec, order_cameras(self.cameras), sidecar["scene"], framing)
         except (KeyError, TypeError) as error:
             raise UserError(f"{self.store.name}: {SIDECAR} is damaged ({error}). {REMEDY}") from None
 

@@ -10,6 +10,7 @@ import pandas as pd
 from vla_rl._output.video import VideoWriter
 from vla_rl._support.errors import UserError
 from vla_rl._support.files import atomic, read_json, write_json
+from vla_rl._support.framing import Framing
 from vla_rl.data._lerobot.meta import INFO, REMEDY, SIDECAR, SIDECAR_FORMAT, STATS, TASKS, Meta, Row
 from vla_rl.data._lerobot.parquet import Rows
 from vla_rl.data._lerobot.statistics import PixelStatistics, column_statistics
@@ -30,7 +31,8 @@ class LeRobotWriter:
     """Writes a data set into `root`: call `add` for each episode, then `close`. Frames go straight to disk.
 
     `close` may follow every `add`. The data set then opens whenever the process dies. With `append`, the writer goes on
-    after the episodes that an earlier one closed in `root`, if there are any.
+    after the episodes that an earlier one closed in `root`, if there are any. `framing` is what has been done to the
+    cameras' frames.
     """
 
     def __init__(
@@ -41,12 +43,14 @@ class LeRobotWriter:
         episodes_a_file: int = 100,
         robot: str | None = "panda",
         append: bool = False,
+        framing: Framing | None = None,
     ) -> None:
         self._root = root
         self._action_spec = action_spec
         self._scene = scene
         self._episodes_a_file = episodes_a_file
         self._robot = robot
+        self._framing = framing
         self._fps = round(action_spec.rate_hz)
 
         self._rows: list[Row] = []
@@ -116,6 +120,8 @@ class LeRobotWriter:
         statistics.update({key: pixels.summary() for key, pixels in self._pixels.items()})
         write_json(self._root / STATS, statistics)
         sidecar = {"format": SIDECAR_FORMAT, "action_spec": asdict(self._action_spec), "scene": self._scene}
+        if self._framing:
+            sidecar["framing"] = self._framing.to_json()
         write_json(self._root / SIDECAR, sidecar)
         write_json(self._root / INFO, self._info(columns))
 
@@ -125,6 +131,9 @@ class LeRobotWriter:
         if not meta.conventions:
             raise UserError(f"{self._root} was not recorded by vla-rl, so nothing is added to it. Give a new folder.")
         self._action_spec.check(meta.conventions.action_spec, "new episodes'", "earlier ones'", "Give a new folder.")
+        earlier = meta.conventions.framing
+        if earlier and self._framing and not earlier.shows_the_same(self._framing, meta.cameras):
+            raise UserError(f"The frames in {self._root} were {earlier.describe()}. Keep that, or give a new folder.")
         self._rows = meta.episode_rows
         self._tasks = {task: index for index, task in meta.tasks.items()}
         statistics = read_json(self._root / STATS, REMEDY)

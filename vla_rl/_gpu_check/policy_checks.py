@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
 from vla_rl._gpu_check import hardware
 from vla_rl._gpu_check.models import Model, advantages_of, draw_episodes, joined_trace, log_probs, observe
 from vla_rl._gpu_check.plan import Outcome, Unavailable
+from vla_rl._support.memory import free_memory
 from vla_rl.algorithms import GRPO
 from vla_rl.checkpoint import save_policy
 from vla_rl.policies import BasePolicy
@@ -39,7 +39,7 @@ class PolicyChecks:
         """Compare log-probabilities and greedy actions with those of the same weights in float32 on the CPU."""
         policy = self._policy
         needed = 5 * sum(parameter.numel() for parameter in policy.parameters())  # float32, and room to compute
-        if needed > psutil.virtual_memory().available:
+        if needed > free_memory():
             raise Unavailable(f"The CPU's copy needs {needed / hardware.GIB:.0f} GiB of free host memory.")
         reference = self.model.open(torch.device("cpu"), "float32", **self.model.plain)
         scene = observe(policy, [0])

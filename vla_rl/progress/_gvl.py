@@ -38,14 +38,19 @@ class GVL(VLMModel, GVLSettings):
     def progress(self, clip: Clip, instruction: str) -> np.ndarray:
         """Return [T]: the VLM's percentages as shares, in true order, with NaN for a frame that got none.
 
-        If no answer comes at all, the VLM is asked once more, with the frames in another order.
+        Every frame rests on one answer. If that leaves more than one without a value, the VLM is asked again.
         """
         rng = np.random.default_rng(clip.seed)
-        values, answer = self._ask_shuffled(clip, instruction, rng)
-        if answer.rejected or not answer.text.strip():  # every frame rests on this one answer
-            values, answer = self._ask_shuffled(clip, instruction, rng)
-        if np.isnan(values[1:]).all():
-            raise Unusable(f"The VLM gave no usable percentage for any of {len(clip) - 1} frames: {answer.describe()}")
+        frames = np.arange(1, len(clip))
+        values, answer = self._ask_shuffled(clip, instruction, frames, rng)
+        lost = np.isnan(values[frames])
+        if lost.sum() > 1 or lost.all():
+            second_values, answer = self._ask_shuffled(clip, instruction, frames, rng)
+            values = _filled(values, second_values)
+        if np.isnan(values[frames]).all():
+            values = self._ask_in_halves(clip, instruction, frames, rng)
+        if np.isnan(values[frames]).all():
+            raise Unusable(f"The VLM gave no usable percentage for any of {len(frames)} frames: {answer.describe()}")
         return values
 
     def success(self, clip: Clip, instruction: str, progress: np.ndarray) -> float:
@@ -55,9 +60,24 @@ class GVL(VLMModel, GVLSettings):
             return math.nan
         return success_score(spearmanr(times, progress[times]).statistic, low=-1, threshold=_SUCCESS_VOC)
 
-    def _ask_shuffled(self, clip: Clip, instruction: str, rng: np.random.Generator) -> tuple[np.ndarray, Answer]:
-        """The progress [T] from one query in a new order, and the answer that it was read from."""
-        order = 1 + rng.permutation(len(clip) - 1)
+    def _ask_in_halves(self, clip: Clip, instruction: str, frames: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """The progress [T] of frames that got no answer together, as when a server's filter objects to one of them."""
+        values = _no_values(clip)
+        while len(frames) > 1:
+            halves = [frames[::2], frames[1::2]]  # each spans the whole episode
+            for half in halves:
+                values = _filled(values, self._ask_shuffled(clip, instruction, half, rng)[0])
+            unanswered = [half for half in halves if np.isnan(values[half]).all()]
+            if len(unanswered) != 1:  # if both are, no single frame is the cause
+                break
+            (frames,) = unanswered
+        return values
+
+    def _ask_shuffled(
+        self, clip: Clip, instruction: str, frames: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, Answer]:
+        """The progress [T] from one query about these frames in a new order, and the answer that it was read from."""
+        order = frames[rng.permutation(len(frames))]
         first = 1 + sum(len(example.clip) for example in self._examples(clip))  # numbers run on from the examples'
         numbers = range(first, first + len(order))
         prompt = self._prompt(clip, instruction, order, numbers, rng)
@@ -69,7 +89,7 @@ class GVL(VLMModel, GVLSettings):
         percentages = parse(answer.text, numbers, answer.truncated)
         failures = Counter(f"frames_{cause}" for cause in percentages.failures.values())
         self._count(unparsed=1 if failures else 0, **failures)
-        values = np.zeros(len(clip))
+        values = _no_values(clip)
         values[order] = percentages.values / 100
         return values, answer
 
@@ -107,3 +127,12 @@ class GVL(VLMModel, GVLSettings):
                 number += 1
             prompt += fill(builtin_template("gvl_example"), task=escape_tags(example.instruction), frames=frames)
         return prompt
+
+
+def _no_values(clip: Clip) -> np.ndarray:
+    """[T]: the anchor's 0, and then NaN."""
+    return np.append(0.0, np.full(len(clip) - 1, np.nan))
+
+
+def _filled(values: np.ndarray, others: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(values), others, values)

@@ -15,10 +15,11 @@ from vla_rl._output.report import Report
 from vla_rl._output.runs import CONFIG, check_unused, write_result
 from vla_rl._output.tracking import Tracker
 from vla_rl._settings.critic import CriticSettings
+from vla_rl._settings.data import Data
 from vla_rl._support.console import progress, say
 from vla_rl._support.errors import Unusable, UserError
 from vla_rl.critics import LEARNERS, QCritic, Transitions, read_transitions
-from vla_rl.data import Recording, find_layout, read_episodes
+from vla_rl.data import Recording, by_data_set, find_layout, read_episodes
 from vla_rl.policies import Mini
 from vla_rl.progress import auroc
 from vla_rl.types import on_host
@@ -33,7 +34,7 @@ _PANELS = {"Loss": ["loss"], "Mean Q": ["q"], "Q against the outcome": ["held_ou
 
 def train_critic(
     policy: Mini,
-    data: str | os.PathLike | Sequence[str | os.PathLike],
+    data: Data,
     out: str | os.PathLike,
     *,
     method: str = CriticSettings.method,
@@ -56,7 +57,7 @@ def train_critic(
             "Clone one on the same data and with the same horizon, and give that as policy=."
         )
     settings = CriticSettings(
-        data=[data] if isinstance(data, str | os.PathLike) else data,
+        data=data,
         method=method,
         steps=steps,
         discount=discount,
@@ -65,7 +66,9 @@ def train_critic(
         conservatism=conservatism,
         seed=seed,
     )
-    recordings = [recording for source in settings.data or () for recording in _open(source, policy)]
+    recordings = read_episodes(data)
+    for data_set in by_data_set(recordings):
+        _check_suits(data_set, policy)
 
     rng = np.random.default_rng(seed)
     resources = Resources(out)
@@ -106,11 +109,9 @@ def train_critic(
     return write_result(out, "critic", summary | {"problems": problems})
 
 
-def _open(source: str | os.PathLike, policy: Mini) -> Sequence[Recording]:
-    recordings = read_episodes(source)
+def _check_suits(recordings: Sequence[Recording], policy: Mini) -> None:
     layout = find_layout(recordings, policy.cameras, policy.image_size, framing=policy.framing)
     policy.action_spec.check(layout.action_spec, theirs="data's", remedy="Give data of the same robot.")
-    return recordings
 
 
 def _read(

@@ -72,7 +72,7 @@ class Cloner:
 
     def step(self) -> float:
         """Take one step, and return the batch's loss before it."""
-        rows = self._rng.integers(len(self._data.state), size=self._batch_size)
+        rows = self._data.draws.rows(self._rng, self._batch_size)
         read = self._reader(rows)
         own_rows = len(rows[ranks.rank() :: ranks.size()])
         loss = self.microbatch.run(lambda: self._accumulate_gradients(rows, read), own_rows)

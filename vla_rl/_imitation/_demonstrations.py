@@ -1,6 +1,5 @@
 """Demonstrations beside RL: a loss that keeps the policy near what an expert or an operator did."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ from torch import Tensor
 from vla_rl._adapters.actor import actor_traits
 from vla_rl._adapters.imitation import imitator
 from vla_rl._imitation._loss import ImitationLoss
+from vla_rl._settings.data import Data, data_in_words
 from vla_rl._support.errors import UserError
 from vla_rl.data import Frames, decoded, find_layout, read_episodes
 from vla_rl.protocols import Policy
@@ -24,14 +24,12 @@ Microbatch = int | Callable[[], int | None] | None
 
 
 @contextmanager
-def demonstrations(
-    source: str | os.PathLike, policy: Policy, microbatch: Microbatch, scratch: Path
-) -> Iterator[Losses]:
+def demonstrations(source: Data, policy: Policy, microbatch: Microbatch, scratch: Path) -> Iterator[Losses]:
     """Decode the episodes of `source` that did not fail into the folder `scratch`, and yield the loss on them."""
     student = imitator(policy)
     episodes = [episode for episode in read_episodes(source) if episode.success is not False]
     if not episodes:
-        raise UserError(f"{source} holds only failures. Give demonstrations that succeed.")
+        raise UserError(f"{data_in_words(source)} holds only failures. Give demonstrations that succeed.")
     traits = actor_traits(policy)
     framing = traits.framing.to_json() if traits.framing else None
     layout = find_layout(episodes, policy.cameras, traits.image_size, framing=framing)
@@ -46,7 +44,7 @@ def imitation_losses(policy: Policy, frames: Frames, microbatch: Microbatch) -> 
     loss = ImitationLoss(imitator(policy), frames, during_rl=True)
 
     def losses(rng: np.random.Generator) -> Iterator[Tensor]:
-        rows = rng.integers(len(frames.episode), size=_BATCH_SIZE)
+        rows = frames.draws.rows(rng, _BATCH_SIZE)
         return loss.parts(rows, microbatch() if callable(microbatch) else microbatch)
 
     return losses

@@ -1,6 +1,5 @@
 """A run's policy, algorithm and reward: how they are checked, set up, saved and resumed."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ from vla_rl._distributed import sharding
 from vla_rl._imitation import demonstrations
 from vla_rl._learning._state import pack_states, unpack_states
 from vla_rl._nn.resources import Resources
+from vla_rl._settings.data import Data
 from vla_rl._support import ranks
 from vla_rl._support.errors import UserError
 from vla_rl._support.files import exclusive
@@ -88,7 +88,7 @@ class Learner:
         """Whether episodes are to carry the policy's features."""
         return self.needs.features and self._traits.features is not None
 
-    def demonstrations(self, demos: str | os.PathLike | None, takeovers: bool = False) -> Losses | None:
+    def demonstrations(self, demos: Data | None, takeovers: bool = False) -> Losses | None:
         """Read `demos`, and return the imitation loss on them. With `takeovers`, an operator may supply others."""
         weight = algorithm_traits(self.algorithm).imitation
         if (demos and weight == 0) or (weight and not demos and not takeovers):

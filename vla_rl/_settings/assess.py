@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
+from vla_rl._settings.data import ORIENTATIONS, Data, check_data, data_sources
 from vla_rl._settings.fields import MAX_SEED, PathLike, Settings, setting
 from vla_rl._settings.models import MAX_FRAMES
-from vla_rl._settings.sft import ORIENTATIONS
 from vla_rl._support.errors import UserError, check_number
 
 DEFAULT_ENCODER = "microsoft/resnet-18"
@@ -20,10 +20,14 @@ _EXAMPLES = "successful episodes, for models that take some; null: the data's ot
 class DataSettings(Settings):
     """What every `progress` command is told of its episodes."""
 
-    data: PathLike | None = setting(
-        None, "a video, a folder of videos or stills, a LeRobot data set or hub id, or LIBERO HDF5"
+    draws_frames: ClassVar[bool] = False  # so that a data set's weight has an effect
+
+    data: Data | None = setting(
+        None, "videos or stills; LeRobot folders or hub ids; RLDS, HDF5 or ROS bags", check=check_data
     )
-    instruction: str | None = setting(None, "the task, in words; null: the data's own")
+    instruction: str | None = setting(
+        None, "the task, for episodes that have none; if all have one, it replaces theirs"
+    )
     cameras: Sequence[str] | None = setting(None, "cameras to read; null: the model's own, or the main one")
     orientation: str | None = setting(
         None, "how the stored frames look: upright, mirrored, upside_down or rotated", choices=ORIENTATIONS
@@ -34,6 +38,8 @@ class DataSettings(Settings):
         if isinstance(self.cameras, list | tuple):  # a camera may be named by a number, as in cameras=[0,1]
             self.cameras = [str(name) if type(name) is int else name for name in self.cameras]
         super().__post_init__()
+        if self.data and not self.draws_frames and any(source.weight != 1 for source in data_sources(self.data)):
+            raise UserError("data.weight applies to commands that train, and this one only scores. Leave it out.")
 
 
 @dataclass(kw_only=True)
@@ -65,6 +71,8 @@ class CurateSettings(ScoreSettings):
 @dataclass(kw_only=True)
 class FitSettings(DataSettings):
     """Train a pairwise progress model, on one demonstration or thousands."""
+
+    draws_frames: ClassVar[bool] = True
 
     cameras: Sequence[str] | None = setting(None, "cameras to read; null: the first episode's, up to three")
     labels: str = setting(
@@ -115,8 +123,10 @@ class ProgressBenchSettings(DataSettings):
 class AuditSettings(DataSettings):
     """Say whether a progress model is fit to train on, from episodes whose truth is known."""
 
-    data: PathLike | None = setting(
-        None, "recorded episodes, of which reversed, frozen, looping and mislabelled copies are made too"
+    data: Data | None = setting(
+        None,
+        "recorded episodes, of which reversed, frozen, looping and mislabelled copies are made too",
+        check=check_data,
     )
     examples: PathLike | None = setting(None, _EXAMPLES)
     episodes: int = setting(3, "for each task and kind of episode; of the data, ten times as many", low=1, high=1000)

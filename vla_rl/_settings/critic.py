@@ -1,17 +1,17 @@
 """The settings of `vla-rl critic`."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from vla_rl._settings.fields import MAX_SEED, PathLike, Settings, setting
+from vla_rl._settings.data import Data, check_data
+from vla_rl._settings.fields import MAX_SEED, Settings, setting
 
 
 @dataclass(kw_only=True)
 class CriticSettings(Settings):
     """How `train_critic` learns a Q function."""
 
-    data: Sequence[PathLike] | None = setting(
-        None, "one or more runs of `vla-rl demos`; rollouts=true records a policy's"
+    data: Data | None = setting(
+        None, "one or more runs of `vla-rl demos`; rollouts=true records a policy's", check=check_data
     )
     method: str = setting("calql", "calql, deas or iql", choices=("calql", "iql", "deas"))
     steps: int = setting(4000, "optimiser steps", low=1, high=100_000_000)

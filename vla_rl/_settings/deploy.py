@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from vla_rl._settings.data import Data, check_data
 from vla_rl._settings.fields import MAX_SEED, Settings, setting
 from vla_rl._settings.train import AUDIT_MODES, TRACKERS
 from vla_rl._support.errors import UserError
@@ -19,7 +20,9 @@ class DeploySettings(Settings):
     dry_run: bool = setting(False, "check everything, and move nothing")
     episodes: int = setting(10, "of all arms together, with those of a run that is resumed", low=1, high=100_000)
     max_steps: int = setting(400, "in an episode", low=1, high=100_000)
-    demos: str | None = setting(None, "demonstrations for algorithm.imitation, beside the operator's guidance")
+    demos: Data | None = setting(
+        None, "demonstrations for algorithm.imitation, beside the operator's guidance", check=check_data
+    )
     greedy: bool = setting(True, "a policy that is steered, or learns, always samples")
     audit: str = setting(
         "warn",

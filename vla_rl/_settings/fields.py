@@ -36,6 +36,7 @@ class Rule:
     high: float
     choices: Sequence[str] | None  # for a list of names, each must be one of these
     kind: str | None  # what a choice is called in a message, if not by the setting's name
+    check: Callable[[str, Any], None] | None = None  # takes the key and the value, in place of the usual checks
 
 
 def setting(
@@ -46,9 +47,10 @@ def setting(
     high: float = math.inf,
     choices: Sequence[str] | None = None,
     kind: str | None = None,
+    check: Callable[[str, Any], None] | None = None,
 ) -> Any:
     """Declare a field of a `Settings` class. `low` and `high` bound a number, and are themselves allowed."""
-    return dataclasses.field(default=default, metadata={"rule": Rule(help, low, high, choices, kind)})
+    return dataclasses.field(default=default, metadata={"rule": Rule(help, low, high, choices, kind, check)})
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -97,7 +99,9 @@ def check_value(key: str, value: Any, annotation: Any, rule: Rule) -> None:
     allowed = {typing.get_origin(option) or option for option in options}
     if Any in allowed or (value is None and type(None) in allowed):
         return
-    if bool in allowed:
+    if rule.check:
+        rule.check(key, value)
+    elif bool in allowed:
         check_flag(key, value)
     elif float in allowed:
         check_number(key, value, rule.low, rule.high)

@@ -4,11 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from vla_rl._settings.data import ORIENTATIONS, Data, check_data
 from vla_rl._settings.fields import MAX_SEED, PathLike, Settings, setting
 from vla_rl._settings.train import TRACKERS
 from vla_rl._support.framing import check_framing
-
-ORIENTATIONS = ("upright", "mirrored", "upside_down", "rotated")
 
 
 @dataclass(kw_only=True)
@@ -40,7 +39,9 @@ class LayoutSettings(Settings):
 class SftSettings(LayoutSettings):
     """What `sft` clones, into which policy, and for how long."""
 
-    data: PathLike | None = setting(None, "a run of `vla-rl demos`, a LeRobot folder or hub id, or LIBERO HDF5")
+    data: Data | None = setting(
+        None, "runs of `vla-rl demos`; LeRobot folders or hub ids; RLDS, HDF5 or ROS bags", check=check_data
+    )
     curation: PathLike | None = setting(None, "a run of `vla-rl progress curate`, or its curation.json")
     policy: Any = setting(
         "mini", "or the folder or hub id of a VLM, which gets a new head, or of a policy to go on training"

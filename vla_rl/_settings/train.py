@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from vla_rl._settings.fields import MAX_SEED, PathLike, Settings, setting
+from vla_rl._settings.data import Data, check_data
+from vla_rl._settings.fields import MAX_SEED, Settings, setting
 
 AUDIT_MODES = ("require", "warn", "skip")
 TRACKERS = ("tensorboard", "wandb")
@@ -15,7 +16,7 @@ _MAX_ITERATIONS = 10_000_000
 class TrainSettings(Settings):
     """Of `vla-rl train`."""
 
-    demos: PathLike | None = setting(None, "demonstrations for algorithm.imitation")
+    demos: Data | None = setting(None, "demonstrations for algorithm.imitation", check=check_data)
     audit: str = setting("require", "of a reward's model, before training", choices=AUDIT_MODES)
     iterations: int = setting(50, "rounds of collecting and updating", low=1, high=_MAX_ITERATIONS)
     patience: int | None = setting(

@@ -13,6 +13,7 @@ import numpy as np
 from vla_rl._output.report import Report
 from vla_rl._output.runs import CONFIG, check_unused, write_result
 from vla_rl._settings.assess import MIN_AUDIT_FRAMES, AuditSettings
+from vla_rl._settings.data import Data
 from vla_rl._settings.fields import PathLike, checked
 from vla_rl._support.console import progress, say
 from vla_rl._support.errors import Unusable, UserError
@@ -39,7 +40,7 @@ def audit(
     out: PathLike,
     *,
     make_env: Callable[..., LiberoEnv] | None = None,
-    data: PathLike | None = AuditSettings.data,
+    data: Data | None = AuditSettings.data,
     episodes: int = AuditSettings.episodes,
     frames: int | None = AuditSettings.frames,
     instruction: str | None = AuditSettings.instruction,

@@ -14,6 +14,7 @@ import numpy as np
 from vla_rl._output.report import Report
 from vla_rl._output.runs import CONFIG, check_unused, write_result
 from vla_rl._settings.assess import ProgressBenchSettings
+from vla_rl._settings.data import Data, data_in_words
 from vla_rl._settings.fields import PathLike, checked
 from vla_rl._support.console import progress, say
 from vla_rl._support.errors import Unusable, UserError
@@ -65,7 +66,7 @@ class _Entry:
 @checked(ProgressBenchSettings)
 def bench(
     models: Mapping[str, ProgressModel],
-    data: PathLike,
+    data: Data,
     out: PathLike,
     *,
     episodes: int = ProgressBenchSettings.episodes,
@@ -113,7 +114,7 @@ def bench(
     return write_result(
         out,
         "progress bench",
-        {"data": str(data), "protocol": shown, "verdict": verdict, "models": results, "failed": failed},
+        {"data": data_in_words(data), "protocol": shown, "verdict": verdict, "models": results, "failed": failed},
     )
 
 

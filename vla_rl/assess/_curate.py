@@ -12,6 +12,7 @@ import numpy as np
 from vla_rl._output.report import Report
 from vla_rl._output.runs import CONFIG, check_unused, write_result
 from vla_rl._settings.assess import CurateSettings
+from vla_rl._settings.data import Data, data_in_words
 from vla_rl._settings.fields import PathLike, checked
 from vla_rl._support.console import say
 from vla_rl._support.files import write_json
@@ -33,7 +34,7 @@ class _Choice:
 @checked(CurateSettings)
 def curate(
     model: ProgressModel,
-    data: PathLike,
+    data: Data,
     out: PathLike,
     *,
     keep: float | None = CurateSettings.keep,
@@ -60,10 +61,12 @@ def curate(
     report = Report("Curation")
     choices = _choose(score_episodes(judge, reader, frames, videos=0, report=report), keep)
     stored = [_curation_entry(choice, sharpness) for choice in choices]
-    write_json(out / "curation.json", {"format": CURATION_FORMAT, "data": str(data), "episodes": stored}, indent=None)
+    write_json(
+        out / "curation.json", {"format": CURATION_FORMAT, "data": data_in_words(data), "episodes": stored}, indent=None
+    )
 
     kept = sum(choice.keep for choice in choices)
-    result: dict[str, Any] = {"data": str(data), "kept": kept}
+    result: dict[str, Any] = {"data": data_in_words(data), "kept": kept}
     summary = f"Kept {kept} of {len(choices)} episodes"
     for outcome, name in ((True, "successes"), (False, "failures")):
         labelled = [choice.keep for choice in choices if choice.episode.outcome is outcome]

@@ -16,6 +16,7 @@ from vla_rl._output.report import Report
 from vla_rl._output.runs import CONFIG, check_unused, write_result
 from vla_rl._output.tracking import Tracker
 from vla_rl._settings.assess import FitSettings
+from vla_rl._settings.data import Data
 from vla_rl._settings.fields import PathLike, checked
 from vla_rl._support.console import progress, say
 from vla_rl._support.errors import Unusable, UserError
@@ -51,7 +52,7 @@ _SHOWN_VLM_FRAMES = 8
 
 @checked(FitSettings)
 def fit(
-    data: PathLike,
+    data: Data,
     out: PathLike,
     *,
     instruction: str | None = FitSettings.instruction,
@@ -166,7 +167,10 @@ class _Dataset:
                 continue
             instruction = self.reader.instruction(recording)
             success = recording.success is not False
-            yield [trainer.make_clip(episode, instruction, labels, success) for _ in range(self.clips_per_episode)]
+            yield [
+                trainer.make_clip(episode, instruction, labels, success, recording.weight)
+                for _ in range(self.clips_per_episode)
+            ]
 
     def _take_layout_from(self, recording: Recording) -> None:
         cameras = self.reader.named_cameras or recording.cameras

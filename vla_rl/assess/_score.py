@@ -11,6 +11,7 @@ import numpy as np
 from vla_rl._output.report import Report
 from vla_rl._output.runs import CONFIG, check_unused, write_result
 from vla_rl._settings.assess import ScoreSettings
+from vla_rl._settings.data import Data, data_in_words
 from vla_rl._settings.fields import PathLike, checked
 from vla_rl._support.console import progress, say
 from vla_rl._support.errors import Unusable
@@ -48,7 +49,7 @@ class EpisodeScore:
 @checked(ScoreSettings)
 def score(
     model: ProgressModel,
-    data: PathLike,
+    data: Data,
     out: PathLike,
     *,
     instruction: str | None = ScoreSettings.instruction,
@@ -79,7 +80,7 @@ def score(
     report.paragraph(summary)
     add_episode_table(report, entries)
     report.write(out)
-    result = {"data": str(data), "voc": mean_voc, "usage": judge.usage, "episodes": entries}
+    result = {"data": data_in_words(data), "voc": mean_voc, "usage": judge.usage, "episodes": entries}
     return write_result(out, "progress score", result)
 
 

@@ -4,8 +4,10 @@ import math
 import textwrap
 from collections.abc import Iterable
 
+from vla_rl._settings.data import DataSource
 from vla_rl._settings.fields import Rule, Settings, rules
 from vla_rl.cli._commands import COMMANDS, Command
+from vla_rl.cli._keys import DATA_SECTIONS
 from vla_rl.cli._layers import recipe_names
 from vla_rl.cli._parts import MODEL, POLICY_SETTINGS, Choice, Config, Group, defaults_of
 from vla_rl.cli._yaml import dump_value
@@ -28,6 +30,9 @@ def command_help(command: Command) -> str:
     blocks = [_description(command), "Keys and defaults:", "\n".join([*own, *_common_lines(command)])]
     for group in command.groups:
         blocks += _group_blocks(group)
+    for key in command.defaults.keys() & DATA_SECTIONS:
+        beneath = {name: value for name, value in defaults_of(DataSource).items() if name != "path"}
+        blocks.append(_block(f"{key}.KEY=, for each data set in {key}=A,B", _lines(DataSource, beneath)))
     if "model" in command.defaults or command.name == "train":
         blocks += _group_blocks(MODEL)
     if "policy" in command.defaults:

@@ -6,11 +6,13 @@ from vla_rl.cli._parts import TARGET
 
 _MODEL_PATHS = ("source", "vlm", "encoder", "template", "goal")
 _MODEL_TEXTS = ("endpoint", "api_key_env")
+DATA_SECTIONS = ("data", "demos")
 _MODEL_SECTIONS = ("model", "reward.model")
 
 PATH_KEYS = {
     *("policy", "compare", "data", "curation", "examples", "demos", "steering", "robot", "encoder", "vlm"),
     *("env.tasks", "reward.examples"),
+    *(f"{section}.{key}" for section in DATA_SECTIONS for key in ("path", "robot")),
     *("policy.base", "policy.text_encoder", "policy.tokenizer", "policy.backbone"),
     *(f"{section}.{key}" for section in _MODEL_SECTIONS for key in _MODEL_PATHS),
 }
@@ -18,6 +20,7 @@ _TEXT_KEYS = {
     *PATH_KEYS,
     *("out", "config", "recipe", "instruction", "device", "api_key_env"),
     *("env.instruction", "policy.statistics", "policy.api_key_env"),
+    *(f"{section}.{key}" for section in DATA_SECTIONS for key in ("instruction", "split")),
     *_MODEL_SECTIONS,
     *(f"{section}.{key}" for section in _MODEL_SECTIONS for key in _MODEL_TEXTS),
 }

@@ -10,14 +10,14 @@ from typing import Any
 
 from vla_rl._support.errors import UserError, unknown
 from vla_rl.cli._interpolation import mark_expressions
-from vla_rl.cli._keys import is_text
+from vla_rl.cli._keys import DATA_SECTIONS, is_text
 from vla_rl.cli._parts import TARGET, Config
 from vla_rl.cli._records import is_record, out_is_spent, recorded_values
 from vla_rl.cli._words import read_words, split_names
 from vla_rl.cli._yaml import read_config
 
 NAME = ""  # within a section, the key of the word that chooses it: `algorithm=ppo` is {NAME: "ppo"}
-_SECTIONS = ("env", "algorithm", "reward", "curriculum", "policy", "model", "reward.model")
+_SECTIONS = ("env", "algorithm", "reward", "curriculum", "policy", "model", "reward.model", *DATA_SECTIONS)
 
 
 @dataclass(frozen=True)

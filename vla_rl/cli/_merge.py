@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from vla_rl._settings.commands import SeveralModelsSettings
 from vla_rl.cli._classes import UserSection
 from vla_rl.cli._commands import Command
+from vla_rl.cli._data import merge_data
 from vla_rl.cli._interpolation import evaluate_expressions
+from vla_rl.cli._keys import DATA_SECTIONS
 from vla_rl.cli._layers import NAME, Layer, head, overlay
 from vla_rl.cli._models import merge_model, merge_models, names_a_model
 from vla_rl.cli._parts import TARGET, Config, Group
@@ -30,7 +32,10 @@ def merge(command: Command, layers: Sequence[Layer]) -> Config:
         if section is not None:
             config[group.name] = section
 
-    config.update(overlay([Layer(defaults), *(layer.without([*groups, "policy", "model"]) for layer in layers)]))
+    sections = [*groups, "policy", "model", *DATA_SECTIONS]
+    config.update(overlay([Layer(defaults), *(layer.without(sections) for layer in layers)]))
+    for key in defaults.keys() & DATA_SECTIONS:
+        config[key] = merge_data(key, layers)
     if "model" in defaults:
         inside = [layer.under("model") for layer in layers]
         several = SeveralModelsSettings in command.settings

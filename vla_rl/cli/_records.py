@@ -78,6 +78,8 @@ def _start_of_relative_out(out: Any, folder: Path) -> list[Path]:
 
 
 def _found(key: str, value: Any, starts: list[Path]) -> Any:
+    if isinstance(value, dict):  # one of several data sets, with keys of its own
+        return value | {name: _found(key, value[name], starts) for name in value.keys() & {"path", "robot"}}
     if not isinstance(value, str) or not value or value.lower() in RESERVED_NAMES:
         return value
     if key == "env.tasks" and not value.lower().endswith(".bddl"):

@@ -27,7 +27,10 @@ from vla_rl.cli._parts import Config
 from vla_rl.cli._words import parse_override, split_names, split_words
 
 MAX_JOBS = 1000
-_INPUT_KEYS = ("policy", "compare", "data", "demos", "curation", "steering", "model.source", "reward.model.source")
+_INPUT_KEYS = (
+    *("policy", "compare", "curation", "steering", "model.source", "reward.model.source"),
+    *("data", "data.path", "demos", "demos.path"),
+)
 
 
 class _Planned(NamedTuple):

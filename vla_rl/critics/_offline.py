@@ -12,10 +12,12 @@ from torch.nn import functional as F
 
 from vla_rl._nn.hl_gauss import histogram
 from vla_rl._settings.critic import CriticSettings
+from vla_rl._support.draws import Draws
 from vla_rl._support.errors import UserError
 from vla_rl.critics._critic import QCritic
 from vla_rl.critics._networks import SUPPORT, mlp, to_values
 from vla_rl.critics._transitions import Transitions
+from vla_rl.types import on_host
 
 _BATCH_SIZE = 256
 _LEARNING_RATE = 1e-3
@@ -62,8 +64,9 @@ class Learner(abc.ABC):
         optimizer = torch.optim.AdamW([*twins.parameters(), *self.state_value.parameters()], _LEARNING_RATE, fused=True)
         # Constant for the first half, and then falling to zero.
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(2 * (1 - step / steps), 1))
+        draws = Draws(on_host(data.weights))
         for _ in range(steps):
-            batch = data[self.rng.integers(len(data), size=_BATCH_SIZE)]
+            batch = data[draws.rows(self.rng, _BATCH_SIZE)]
             # Without noise, the features of a frame would name its episode, and Q would have no need of the action.
             features = batch.features + _FEATURE_NOISE * torch.randn_like(batch.features)
             outputs = twins.of_taken(features, batch.chunks)

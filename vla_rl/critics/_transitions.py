@@ -28,6 +28,7 @@ class Transitions:
     next_features: Tensor  # [N, F]
     returns: Tensor  # [N]: what the episode really earned from here
     succeeds: Tensor  # [N]: the episode's outcome, 1 or 0
+    weights: Tensor  # [N]: how often each is drawn, by its data set
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -90,6 +91,7 @@ def read_transitions(recording: Recording, critic: QCritic, discount: float, inn
         next_features=features[successors],
         returns=features.new_tensor(discounted_returns(rewards, discount, starts_per_horizon)),
         succeeds=features.new_full((len(starts),), recording.success),
+        weights=features.new_full((len(starts),), recording.weight),
     )
 
 

@@ -2,6 +2,8 @@
 
 from vla_rl.data._curation import CURATION_FORMAT as CURATION_FORMAT
 from vla_rl.data._curation import read_curation as read_curation
+from vla_rl.data._described import by_data_set as by_data_set
+from vla_rl.data._described import check_orientation as check_orientation
 from vla_rl.data._frames import Frames as Frames
 from vla_rl.data._frames import decoded as decoded
 from vla_rl.data._frames import read_framed as read_framed

@@ -12,10 +12,12 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from vla_rl._support.console import progress, say
+from vla_rl._support.draws import Draws
 from vla_rl._support.errors import Unusable, UserError
 from vla_rl._support.files import explain
 from vla_rl._support.framing import Framing
 from vla_rl._support.pixels import all_framed
+from vla_rl.data._described import by_data_set
 from vla_rl.data._layout import Layout, read_instructions, read_steps
 from vla_rl.data._recording import Recording
 
@@ -67,6 +69,11 @@ class Frames:
         return self.instruction[rows].tolist()
 
     @cached_property
+    def draws(self) -> Draws:
+        """Draws rows, each as often as the weight of its data set says."""
+        return Draws(np.array([episode.weight for episode in self.used])[self.episode])
+
+    @cached_property
     def stretch(self) -> np.ndarray:
         """[N]: a number that rises with each episode, and wherever the instruction changes within one."""
         if self.instruction is None:
@@ -93,6 +100,7 @@ def decoded(
 
     The scratch files in `folder` have no names, so they go even if the process is killed.
     """
+    _check_each_data_set(episodes, layout)
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -140,6 +148,25 @@ def _framing_left(episode: Recording, source: str, wanted: Framing, camera: str)
         f"The frames of {episode.name} were recorded as: {recorded.describe()}. They cannot be made into: "
         f"{wanted.describe()}. Keep the framing of the recording."
     )
+
+
+def _check_each_data_set(episodes: Sequence[Recording], layout: Layout) -> None:
+    """Of several data sets, none may be left out whole."""
+    data_sets = by_data_set(episodes)
+    if len(data_sets) == 1:
+        return
+    for data_set in data_sets:
+        causes = []
+        for episode in data_set:
+            try:
+                _read_columns(episode, layout, None)
+                for camera in layout.cameras.values():
+                    episode.frames(camera, [0])
+                break
+            except Unusable as error:
+                causes.append(str(error))
+        else:
+            raise UserError(f"One of the data sets has no episode that can be cloned with the others. {causes[0]}")
 
 
 def _check_space(episodes: Sequence[Recording], layout: Layout, folder: Path) -> None:
@@ -198,7 +225,7 @@ def _decode(
 def _read_columns(episode: Recording, layout: Layout, weight: np.ndarray | None) -> _Columns:
     actions, state = read_steps(episode)
     if not episode.instruction:
-        raise Unusable(f"{episode.name} has no instruction.")
+        raise Unusable(f"{episode.name} has no instruction. Give one, as in data.instruction='open the drawer'.")
     if actions.shape[1] != layout.action_spec.size or state.shape[1] != layout.state_size:
         raise Unusable(f"{episode.name} has actions or states of another size than the first episode's.")
     fits = episode.conventions.action_spec == layout.action_spec if episode.conventions else layout.declared

@@ -11,6 +11,7 @@ from vla_rl._settings.fields import checked
 from vla_rl._settings.sft import LayoutSettings
 from vla_rl._support.errors import Unusable, UserError, unknown
 from vla_rl._support.framing import Framing, overridden
+from vla_rl.data._described import check_orientation
 from vla_rl.data._recording import Recording
 from vla_rl.types import ActionSpec
 
@@ -57,6 +58,7 @@ def find_layout(
 
     `framing` has some of the fields of a `Framing`. The rest follow from the data.
     """
+    check_orientation(episodes, orientation)
     causes = []
     for episode in episodes:
         try:
@@ -95,8 +97,13 @@ def read_instructions(episode: Recording) -> np.ndarray:
 def _read_numbers(episode: Recording, name: str) -> np.ndarray:
     length = episode.length  # first, so that a broken episode gives its own cause
     values = episode.column(name)
+    if values is None and episode.columns:
+        raise Unusable(
+            f"{episode.name} has no {name}s in the usual column. Choose with data.{name}_columns=[A,B] from: "
+            f"{', '.join(episode.columns)}."
+        )
     if values is None:
-        raise Unusable(f"{episode.name} has no {name}s. Cloning needs a LeRobot or LIBERO data set that has them.")
+        raise Unusable(f"{episode.name} has no {name}s. Cloning needs a data set that has them, and not only videos.")
     if values.dtype.kind not in "biuf" or not (np.abs(values) <= np.finfo(np.float32).max).all():
         raise Unusable(f"{episode.name} has {name}s that are not finite numbers.")
     return values.reshape(length, -1).astype(np.float32)
@@ -164,6 +171,7 @@ def _action_spec(episode: Recording, actions: str | Mapping[str, Any] | None, or
     if declared is None or orientation is None:
         raise UserError(
             "The data do not record what their actions mean or which way up their frames are. Declare both, as in "
-            "actions=libero orientation=mirrored, which suits lerobot/libero. docs/data.md gives the choices."
+            "data.actions=libero data.orientation=mirrored, which suits lerobot/libero and OpenVLA's LIBERO data. "
+            "docs/data.md gives the choices."
         )
     return declared

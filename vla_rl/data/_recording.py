@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
+from vla_rl._settings.data import DataSource
 from vla_rl._support.errors import Unusable, check_count
 from vla_rl._support.framing import Framing
 from vla_rl.types import ActionSpec
@@ -54,6 +55,22 @@ class Recording:
     """The frames at which annotated sub-tasks end."""
     conventions: Conventions | None = None
     """What its actions mean and which scene it shows, if the source records that."""
+    source: DataSource | None = None
+    """What the user said of its data set, if that was more than one path."""
+
+    @property
+    def weight(self) -> float:
+        """How often training draws its frames, against those of other data sets."""
+        return self.source.weight if self.source else 1.0
+
+    @cached_property
+    def columns(self) -> tuple[str, ...]:
+        """The names under which its format stores numbers for each frame."""
+        try:
+            with reading(self.name):
+                return tuple(self._column_names())
+        except Unusable:
+            return ()
 
     @cached_property
     def length(self) -> int:
@@ -91,7 +108,7 @@ class Recording:
     def column(self, name: str) -> np.ndarray | None:
         """Return a row for each frame, or None if the episode has no such column.
 
-        `name` is "action", "state", "disturbed", "gripper", "instruction", or that of a LeRobot column. Row t of
+        `name` is "action", "state", "disturbed", "gripper", "instruction", or one of `columns`. Row t of
         "action" is what was done after frame t was seen. "instruction" differs between rows if the task changes.
         """
         with reading(self.name):
@@ -112,6 +129,9 @@ class Recording:
 
     def _column(self, name: str) -> np.ndarray | None:
         return None
+
+    def _column_names(self) -> Sequence[str]:
+        return ()
 
     def _why_no_camera(self, camera: str) -> str:
         return f"{self.name} has no camera {camera!r}. It has: {', '.join(self.cameras) or 'none'}."

@@ -5,15 +5,17 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from vla_rl._settings.data import Data, DataSource, data_sources
 from vla_rl._support.errors import UserError
 from vla_rl._support.files import explain
 from vla_rl.data._decode import STILL_SUFFIXES, VIDEO_SUFFIXES
+from vla_rl.data._described import describe
 from vla_rl.data._folders import read_lone_video, read_stills, read_videos
 from vla_rl.data._hdf5 import HDF5_SUFFIXES, read_hdf5
 from vla_rl.data._labels import TABLE_SUFFIXES
 from vla_rl.data._lerobot.episode import read_lerobot
 from vla_rl.data._lerobot.store import HubStore, Store
-from vla_rl.data._names import natural
+from vla_rl.data._names import episode_name, natural
 from vla_rl.data._recording import Recording
 
 _HUB_ID = re.compile(r"\w[\w-]*/\w[\w.-]*", re.ASCII)
@@ -21,13 +23,40 @@ _MAX_FILES = 1_000_000
 _SOURCES = "Give a LeRobot data set, a LIBERO .hdf5 file, a video, or a folder of videos or stills."
 
 
-def read_episodes(source: str | os.PathLike) -> Sequence[Recording]:
+def read_episodes(source: Data) -> Sequence[Recording]:
     """Return the episodes of a data set, a video, or a folder of videos or stills. Only metadata is read here.
 
-    A string such as "lerobot/libero" is a data set on the Hugging Face hub, unless its first folder exists.
+    A string such as "lerobot/libero" is a data set on the Hugging Face hub, unless its first folder exists. A list
+    names several data sets. A mapping has a `path`, and the keys that docs/data.md lists, such as `state_columns`.
     """
-    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
-        raise UserError(f"{source!r} names no data. {_SOURCES}")
+    sources = data_sources(source)
+    if len(sources) == 1:
+        (only,) = sources
+        episodes = _read_source(only)
+        return episodes if only == DataSource(path=only.path) else describe(episodes, only, prefix="")
+    episodes = []
+    for each, label in zip(sources, _labels(sources), strict=True):
+        episodes += describe(_read_source(each), each, prefix=f"{label}/")
+    return episodes
+
+
+def _labels(sources: list[DataSource]) -> list[str]:
+    """Return each path's last part, numbered where it repeats, so that episodes keep their names if it is moved."""
+    labels: list[str] = []
+    for source in sources:
+        path = Path(os.path.abspath(source.path))
+        name = episode_name(path, path)
+        label = name
+        repeats = 1
+        while label in labels:
+            repeats += 1
+            label = f"{name}-{repeats}"
+        labels.append(label)
+    return labels
+
+
+def _read_source(settings: DataSource) -> list[Recording]:
+    source = settings.path
     path = Path(os.path.abspath(os.path.expanduser(source)))
     suffix = path.suffix.lower()
     try:

@@ -1,7 +1,6 @@
 """The learning loop, in a thread beside arms that never wait for it. Each arm acts with a copy of the policy."""
 
 import copy
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -15,6 +14,7 @@ from vla_rl._adapters.algorithm import algorithm_traits
 from vla_rl._adapters.members import class_name
 from vla_rl._imitation import Losses
 from vla_rl._learning import Learner, audit_reward, learn
+from vla_rl._settings.data import Data
 from vla_rl._support.cancellation import cancel_on
 from vla_rl._support.errors import UserError
 from vla_rl.deploy._log import RecordedEpisode
@@ -48,7 +48,7 @@ class BackgroundLearning:
         self._closing = threading.Event()
         self._error: BaseException | None = None
 
-    def prepare(self, demos: str | os.PathLike | None, audit: str) -> None:
+    def prepare(self, demos: Data | None, audit: str) -> None:
         """Do what needs no arm: hold the run's folder, read the demonstrations, and audit the reward."""
         audit_reward(self._learner, audit, make_env=None)
         self._stack.enter_context(self._learner)

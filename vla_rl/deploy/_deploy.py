@@ -13,6 +13,7 @@ from vla_rl._adapters.actor import actor_traits
 from vla_rl._adapters.reward import RewardAdapter
 from vla_rl._output.runs import CONFIG, check_unused
 from vla_rl._output.tracking import check_trackers
+from vla_rl._settings.data import Data
 from vla_rl._settings.deploy import DeploySettings
 from vla_rl._settings.fields import checked
 from vla_rl._support.console import say
@@ -46,7 +47,7 @@ def deploy(
     dry_run: bool = DeploySettings.dry_run,
     algorithm: Algorithm | None = None,
     reward: Reward | None = None,
-    demos: str | os.PathLike | None = DeploySettings.demos,
+    demos: Data | None = DeploySettings.demos,
     seed: int = DeploySettings.seed,
     audit: str = DeploySettings.audit,
     trackers: Sequence[str] = DeploySettings.trackers,

@@ -5,12 +5,15 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from vla_rl._settings.data import Data
 from vla_rl._settings.fields import PathLike
+from vla_rl._support.console import say
 from vla_rl._support.errors import Unusable
 from vla_rl.progress._judge import Judge
 from vla_rl.progress._sampling import even_frames
@@ -23,14 +26,15 @@ if TYPE_CHECKING:
 class ClipReader:
     """Reads clips and example episodes from the recordings in `data`.
 
-    `instruction` replaces the recordings' own, and `cameras` the model's choice. With `main_only`, a clip has one
-    camera. Examples come from `examples`, or else from `data`. `orientation` says how the stored frames look, and clips
-    are turned upright. It does not apply to those `examples` that record their own conventions.
+    `instruction` is for the recordings that have none. If all have one, it can only be meant to replace theirs.
+    `cameras` replaces the model's choice. With `main_only`, a clip has one camera. Examples come from `examples`, or
+    else from `data`. `orientation` says how the stored frames look, and clips are turned upright. It does not apply to
+    those `examples` that record their own conventions.
     """
 
     def __init__(
         self,
-        data: PathLike,
+        data: Data,
         instruction: str | None = None,
         cameras: Sequence[str] | str | None = None,
         examples: PathLike | None = None,
@@ -38,21 +42,27 @@ class ClipReader:
         orientation: str | None = None,
         main_only: bool = False,
     ) -> None:
-        from vla_rl.data import FLIPS, read_episodes  # slow, and a model that only scores needs no reader
+        from vla_rl.data import FLIPS, check_orientation, read_episodes  # slow, and a model may only score
 
         if isinstance(cameras, str):
             cameras = [cameras]
         self.recordings = read_episodes(data)
+        check_orientation(self.recordings, orientation)
         self.named_cameras = [str(name) for name in cameras or ()]
         self.seed = seed
         self._instruction = " ".join((instruction or "").split())
+        self._replaces_instructions = bool(self._instruction) and not self._has_blanks()
+        if self._replaces_instructions:
+            say("Every episode has an instruction of its own, so instruction= replaces them all.")
         self._given_examples = read_episodes(examples) if examples else None
         self._flips = FLIPS[orientation or "upright"]
         self._main_only = main_only
 
     def instruction(self, recording: Recording) -> str:
         """Return the instruction for a recording, which may be blank."""
-        return self._instruction or recording.instruction
+        if self._replaces_instructions:
+            return self._instruction
+        return recording.instruction or self._instruction
 
     def check(self, recording: Recording) -> None:
         """Raise `Unusable` if no model could score the recording."""
@@ -112,6 +122,14 @@ class ClipReader:
             if len(found) == judge.shots:
                 break
         return tuple(found)
+
+    def _has_blanks(self) -> bool:
+        """Return whether any episode that can be read has no instruction."""
+        for recording in self.recordings:
+            with suppress(Unusable):
+                if not recording.instruction and recording.length:
+                    return True
+        return False
 
     def _is_upright_example(self, recording: Recording) -> bool:
         return recording.conventions is not None and recording in (self._given_examples or ())

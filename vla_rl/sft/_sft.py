@@ -19,6 +19,7 @@ from vla_rl._nn.resources import Resources
 from vla_rl._output.report import Report
 from vla_rl._output.runs import CONFIG, check_unused, write_result
 from vla_rl._output.tracking import Tracker, check_trackers
+from vla_rl._settings.data import Data
 from vla_rl._settings.sft import SftSettings
 from vla_rl._support import ranks
 from vla_rl._support.console import progress, say
@@ -30,7 +31,7 @@ _LOG_EVERY = 50
 
 
 def sft(
-    data: str | os.PathLike,
+    data: Data,
     out: str | os.PathLike,
     *,
     curation: str | os.PathLike | None = SftSettings.curation,

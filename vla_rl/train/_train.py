@@ -13,6 +13,7 @@ from vla_rl._adapters.env import EnvAdapter, adapt_env
 from vla_rl._learning import Learner, Validation, audit_reward, learn
 from vla_rl._output.runs import CONFIG, check_unused, write_result
 from vla_rl._output.tracking import check_trackers
+from vla_rl._settings.data import Data
 from vla_rl._settings.fields import checked
 from vla_rl._settings.train import TrainSettings
 from vla_rl._support import ranks
@@ -37,7 +38,7 @@ def train(
     algorithm: Algorithm,
     reward: Reward,
     curriculum: Curriculum | None = None,
-    demos: str | os.PathLike | None = TrainSettings.demos,
+    demos: Data | None = TrainSettings.demos,
     audit: str = TrainSettings.audit,
     iterations: int = TrainSettings.iterations,
     patience: int | None = TrainSettings.patience,

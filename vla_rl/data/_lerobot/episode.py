@@ -1,7 +1,7 @@
 """The episodes of a LeRobot data set."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -18,6 +18,8 @@ from vla_rl.data._names import clean, order_cameras
 from vla_rl.data._recording import Broken, Recording, reading
 
 _ALIASES = {"action": ("action", "actions"), "state": ("observation.state", "state")}
+_NOT_NUMBERS = ("video", "image", "string")
+_INDICES = ("index", "episode_index", "frame_index", "task_index")
 _SUCCESS_COLUMNS = ("next.success", "success", "is_success", "is_episode_successful")
 _REWARD_COLUMNS = ("next.reward", "reward")
 
@@ -159,6 +161,10 @@ class _Episode(Recording):
         if name == "gripper":
             return self._gripper()
         return self._numbers(*_ALIASES.get(name, [name]))
+
+    def _column_names(self) -> Sequence[str]:
+        features = self._meta.features
+        return [name for name in features if features[name].get("dtype") not in _NOT_NUMBERS and name not in _INDICES]
 
     def _numbers(self, *names: str) -> np.ndarray | None:
         """Return the first of these columns that the episode has, unless it is a camera's."""

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from vla_rl._output.video import VideoWriter
 from vla_rl._support.errors import UserError
@@ -111,9 +110,8 @@ class LeRobotWriter:
         if not self._rows:
             return
         self._finish_file()
-        tasks = pd.DataFrame({"task_index": self._tasks.values()}, index=pd.Index(self._tasks, name="task"))
-        self._write_table(TASKS, tasks, index=True)
-        self._write_table(_EPISODES, pd.DataFrame(self._rows))
+        self._write_table(TASKS, {"task": list(self._tasks), "task_index": list(self._tasks.values())}, index="task")
+        self._write_table(_EPISODES, self._rows)
 
         columns = _join(self._columns)
         statistics = {name: column_statistics(values) for name, values in columns.items()}
@@ -187,14 +185,17 @@ class LeRobotWriter:
         self._videos.clear()
         chunk, file = divmod(self._files, _FILES_A_CHUNK)
         columns = _join(self._columns[self._stored :])
-        table = pd.DataFrame({name: list(values) for name, values in columns.items()})
+        table = {name: list(values) for name, values in columns.items()}
         self._write_table(_DATA_PATH.format(chunk_index=chunk, file_index=file), table)
         self._files += 1
         self._stored = self.episodes
 
-    def _write_table(self, name: str, table: pd.DataFrame, index: bool = False) -> None:
+    def _write_table(self, name: str, contents: dict[str, list] | list[Row], index: str | None = None) -> None:
+        import pandas as pd  # slow, and reading needs none of it
+
+        table = pd.DataFrame(contents).set_index(index) if index else pd.DataFrame(contents)
         with atomic(self._root / name) as scratch:
-            table.to_parquet(scratch, index=index)
+            table.to_parquet(scratch, index=bool(index))
 
     def _info(self, columns: Columns) -> dict[str, Any]:
         features: dict[str, Any] = {

@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
+from vla_rl._support.draws import Draws
 from vla_rl._support.errors import UserError
 from vla_rl.progress._pairwise.labels import done_labels
 from vla_rl.progress._pairwise.model import PairwiseCritic
@@ -34,6 +35,7 @@ class TrainingClip:
     instruction: str
     progress: np.ndarray  # [T], NaN where unknown
     done: np.ndarray  # [T], NaN where unknown
+    weight: float = 1.0  # how often it is drawn
 
     @property
     def nbytes(self) -> int:
@@ -58,7 +60,9 @@ class PairwiseTrainer:
 
         self._schedule = torch.optim.lr_scheduler.LambdaLR(self._optimizer, warm_up_and_decay)
 
-    def make_clip(self, episode: Clip, instruction: str, labels: np.ndarray, success: bool) -> TrainingClip:
+    def make_clip(
+        self, episode: Clip, instruction: str, labels: np.ndarray, success: bool, weight: float
+    ) -> TrainingClip:
         """Return an episode's first and last frames and a random one from each stretch between, augmented."""
         last = len(labels) - 1
         edges = np.linspace(1, last, _CLIP_FRAMES - 1)
@@ -75,7 +79,7 @@ class PairwiseTrainer:
             camera: self._model.reader.prepare(_augment(pixels[frames], self._rng))
             for camera, pixels in self._model.numbered_views(episode).items()
         }
-        return TrainingClip(views, instruction, progress, done)
+        return TrainingClip(views, instruction, progress, done, weight)
 
     def train(self, clips: Sequence[TrainingClip], steps: int) -> Iterator[float]:
         """Take `steps` of the optimiser's steps on batches drawn from `clips`, and yield the loss of each."""
@@ -83,8 +87,9 @@ class PairwiseTrainer:
         if isinstance(reader, GridReader) and self._schedule.last_epoch == 0:
             reader.calibrate([clip.views for clip in clips])
         self._model.network.train()
+        draws = Draws([clip.weight for clip in clips])
         for _ in range(steps):
-            drawn = self._rng.integers(len(clips), size=reader.clips_per_step)
+            drawn = draws.rows(self._rng, reader.clips_per_step)
             loss = self._loss([self._subsample(clips[index]) for index in drawn])
             self._optimizer.zero_grad()
             loss.backward()

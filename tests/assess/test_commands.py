@@ -16,7 +16,7 @@ from vla_rl.cli import _config, main
 from vla_rl.progress import FrameCounter
 
 
-def test_bad_episodes_are_listed_and_the_rest_scored(progress, block_finder, blocks, film):
+def test_bad_episodes_are_listed_and_the_rest_scored(progress, block_finder, blocks, film, refusal):
     film(blocks / "one.mp4", [0])
     film(blocks / "still.mp4", [0.5] * 9)
     film(blocks / "blank.mp4", [0, 1])
@@ -38,8 +38,8 @@ def test_bad_episodes_are_listed_and_the_rest_scored(progress, block_finder, blo
         assert episodes[f"{name}.mp4"]["voc"] is None and cause in episodes[f"{name}.mp4"]["problem"]
     report = (result["out"] / "report.html").read_text()
     assert report.count('class="clip"') == 6 and "<script>go" not in report and "&lt;script&gt;go" in report
-    missing = progress("score", f"data={blocks / 'a.mp4'}", block_finder, "cameras=[wrist]", "instruction=go")
-    assert "no camera 'wrist'" in missing["episodes"][0]["problem"] and missing["voc"]["value"] is None
+    words = [f"data={blocks / 'a.mp4'}", block_finder, "cameras=[wrist]", "instruction=go", f"out={blocks / 'none'}"]
+    assert "no camera 'wrist'" in refusal("progress", "score", *words)
 
 
 @pytest.mark.parametrize(
@@ -49,15 +49,19 @@ def test_bad_episodes_are_listed_and_the_rest_scored(progress, block_finder, blo
         ("droid", 11, 5),
         ("robometer-clips", 3, 0),
         ("robo-dopamine", 2, 0),
-        ("vlac-stills", 2, 2),
         ("lerobot-v2", 5, 0),
-        ("lerobot-v3", 1, 1),
     ],
 )
 def test_real_folders_score_as_they_are(progress, data_dir, folder, count, unscored):
     episodes = progress("score", f"data={data_dir / folder}", "model=counter", "frames=2")["episodes"]
     assert len(episodes) == count and sum(entry["voc"] is None for entry in episodes) == unscored
     assert all(bool(entry["problem"]) == (entry["voc"] is None) for entry in episodes)
+
+
+@pytest.mark.parametrize("folder", ["vlac-stills", "lerobot-v3"])
+def test_real_folders_with_no_instruction_are_refused(data_dir, folder, refusal, tmp_path):
+    words = [f"data={data_dir / folder}", "model=counter", "frames=2", f"out={tmp_path}"]
+    assert "No episode can be scored" in refusal("progress", "score", *words)
 
 
 def test_the_bench_exposes_a_frame_counter(progress, block_finder, blocks):

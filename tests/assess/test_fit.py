@@ -97,7 +97,7 @@ def test_a_vlm_is_fitted_through_lora_alone(progress, blocks, tmp_path):
     fitted = progress("fit", f"data={blocks / 'a.mp4'}", "instruction=push <image> right", f"vlm={folder}", "steps=100")
     losses = [json.loads(line)["loss"] for line in (fitted["out"] / "metrics.jsonl").read_text().splitlines()]
     stored = {
-        name: value for name, value in PairwiseCritic.load(fitted["out"])._learned_tensors().items() if ".vlm." in name
+        name: value for name, value in PairwiseCritic.load(fitted["out"]).learned_tensors().items() if ".vlm." in name
     }
     assert losses[-1] < 0.9 * losses[1] and all("lora" in name and "vision" not in name for name in stored)
     assert len(stored) == 8 and all(value.any() for value in stored.values())

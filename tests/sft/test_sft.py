@@ -59,7 +59,8 @@ def test_without_curation_failures_are_cloned_and_counted(tmp_path, capsys):
     result = sft(record(tmp_path / "data"), tmp_path / "out", steps=1, **SMALL)
     assert (result["episodes"], result["failures"], result["frames"]) == (2, 1, 16)
     assert "1 of the 2 episodes to clone are marked as failures" in capsys.readouterr().err
-    assert not [path for path in (tmp_path / "out").iterdir() if path.name.startswith((".", "tmp"))]
+    hidden = [path.name for path in (tmp_path / "out").iterdir() if path.name.startswith((".", "tmp"))]
+    assert hidden == [".settings.json"]
 
 
 def test_a_dropped_episode_has_no_effect(tmp_path):

@@ -1,5 +1,7 @@
 """Any actor's optional members, and the check of what it returns."""
 
+import sys
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +19,7 @@ _REQUIRED = {
     "cameras": "a tuple with the names of the cameras that it reads",
     "sample(obs, greedy)": "which returns a Sample",
 }
+_SAMPLED_WEIGHTS = 256  # of each tensor
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,21 @@ def framing_of(model: object) -> Framing | None:
     check_framing(values)
     size = getattr(model, "image_size", None)
     return Framing.from_json({**values, "size": size} if size else values)
+
+
+def fingerprint(actor: Actor) -> str:
+    """Return the actor's class and, for a torch module, a checksum of some of its weights.
+
+    They are rounded to bfloat16, so that a policy has the same fingerprint on a GPU as on the host.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(actor, torch.nn.Module):
+        return class_name(actor)
+    checksum = 0
+    for weight in actor.parameters():
+        some = weight.detach().flatten()[:_SAMPLED_WEIGHTS].bfloat16().float()
+        checksum = zlib.crc32(some.cpu().numpy().tobytes(), checksum)
+    return f"{class_name(actor)} (weights {checksum:08x})"
 
 
 def check_sample(actor: Actor, sample: Sample, rows: int, must_be_finite: bool = True) -> None:

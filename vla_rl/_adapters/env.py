@@ -54,6 +54,12 @@ class EnvAdapter:
         return self.simulator["protocol"] is not None
 
     @property
+    def conditions(self) -> dict[str, Any]:
+        """What must stay the same for its episodes to belong to one run."""
+        frames = {camera: self.frame_size(camera) for camera in self.cameras}
+        return {"scene": self.scene, "step_limits": self.step_limits, "frames": frames}
+
+    @property
     def repeats_starts(self) -> bool:
         """Whether one placement always gives the same start. Asking may reset the environment."""
         return getattr(self._inner, "repeats_starts", False)

@@ -1,6 +1,6 @@
 """An experiment is a chain of ordinary commands, called stages.
 
-A stopped experiment goes on from its last finished stage when it is started again with the same folder.
+A stopped experiment goes on from where it was when it is started again with the same folder.
 """
 
 import shlex
@@ -21,16 +21,15 @@ _SCRIPTS = Path(__file__).parents[2] / "scripts"
 
 
 def stage(out: Path, command: str, *words: str) -> Result:
-    """Run a command into `out`, unless it has finished there already, and return its result.
+    """Start or resume a command in `out`, unless it has finished there already, and return its result.
 
-    The command "rehearse" is the script of that name: a deployment on the simulated arm.
+    The command "rehearse" is the script of that name: a deployment on the simulated arm. It alone starts again,
+    since a new arm would repeat the starts that have been played.
     """
     if not _is_finished(out):
-        if command == "train" and (out / "latest" / "policy.safetensors").exists():
-            words = ("resume=true",)
-        elif out.exists():
+        if command == "rehearse" and out.exists():
             out.rename(out.with_name(f"{out.name}-unfinished-{time.time_ns()}"))
-        _run(command, [*words, f"out={out}"])
+        _run(command, [*words, "resume=true", f"out={out}"])
     return _result(out)
 
 

@@ -15,10 +15,13 @@ from vla_rl._imitation._augment import Augmenter
 from vla_rl._imitation._loss import ImitationLoss
 from vla_rl._nn.microbatch import Microbatch, microbatches
 from vla_rl._nn.resources import Resources
+from vla_rl._nn.snapshots import TrainingState
+from vla_rl._output.journal import Journal
 from vla_rl._settings.sft import SftSettings
 from vla_rl._support import ranks
 from vla_rl._support.console import progress
 from vla_rl._support.errors import UserError
+from vla_rl.checkpoint import stored_tensors
 from vla_rl.data import Frames
 from vla_rl.policies import Inputs, Mini, Pretrained
 
@@ -43,7 +46,13 @@ class Cloner:
     """
 
     def __init__(
-        self, imitator: Imitator, data: Frames, settings: SftSettings, learning_rate: float, resources: Resources
+        self,
+        imitator: Imitator,
+        data: Frames,
+        settings: SftSettings,
+        learning_rate: float,
+        resources: Resources,
+        journal: Journal,
     ) -> None:
         self._imitator = imitator
         self._policy = imitator.policy
@@ -65,10 +74,15 @@ class Cloner:
         largest_pass = min(self._batch_size, self._frames_that_fit_the_host())
         pass_size = settings.microbatch_size or largest_pass
         self.microbatch = Microbatch(min(pass_size, self._batch_size), "microbatch_size")
-        self._encoded = self._encode_all() if imitator.encodes_once else None
+        self._encoded = self._encode_all(journal) if imitator.encodes_once else None
         self._augmenter = None
         if isinstance(self._policy, Mini):  # a pretrained encoder has seen enough kinds of image
             self._augmenter = Augmenter(self._policy.image_size, largest_pass, pass_size, self._rng)
+
+    @property
+    def state(self) -> TrainingState:
+        """All that a step changes."""
+        return TrainingState(partial(stored_tensors, self._policy), [self._optimizer], [self._schedule], self._rng)
 
     def step(self) -> float:
         """Take one step, and return the batch's loss before it."""
@@ -140,8 +154,8 @@ class Cloner:
 
         return read
 
-    def _encode_all(self) -> Inputs:
-        """A frozen backbone reads each frame once, however many steps there are."""
+    def _encode_all(self, journal: Journal) -> Inputs:
+        """A frozen backbone reads each frame once, however many steps and restarts there are."""
         batches = list(microbatches(np.arange(len(self._data.state)), _ENCODING_BATCH))
         microbatch = Microbatch(_ENCODING_BATCH, "microbatch_size")
 
@@ -151,7 +165,8 @@ class Cloner:
         parts = []
         with self._resources.timing("encoding frames"), progress("Encoding frames", len(batches)) as advance:
             for rows in batches:
-                parts += microbatch.run(partial(encode, rows), len(rows))
+                encode_batch = partial(microbatch.run, partial(encode, rows), len(rows))
+                parts += journal.remember(f"encoded-{rows[0]}", encode_batch)
                 advance()
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from vla_rl import assess
 from vla_rl._learning._learner import Learner
+from vla_rl._output.runs import has_saved_work
 from vla_rl._support import ranks
 from vla_rl._support.console import say
 from vla_rl._support.errors import UserError
@@ -28,8 +29,9 @@ def audit_reward(learner: Learner, mode: str, make_env: Callable[..., Any] | Non
 
     out = learner.out / "audit"
     if not (out / "result.json").exists():
-        shutil.rmtree(out, ignore_errors=True)  # the remains of an audit that was stopped
-        assess.audit(reward.progress_model, out, make_env=make_env, examples=reward.examples)
+        if not has_saved_work(out):
+            shutil.rmtree(out, ignore_errors=True)  # whatever is left of an audit that cannot go on
+        assess.audit(reward.progress_model, out, make_env=make_env, examples=reward.examples, resume=True)
     checks = read_json(out / "result.json", "Delete its folder.")["checks"]
     needed = reward.audit_checks or checks
     faults = [check["fault"] for name, check in checks.items() if name in needed and check["passed"] is False]

@@ -151,17 +151,17 @@ class Learner:
 
     def save_latest(self) -> None:
         """Write all that resuming needs, in one atomic step."""
+        self._withdraw_result()
         with self.resources.timing("saving"):
             tensors, layouts = pack_states(self.algorithm, self.reward)
             header = vars(self.state) | self.state.notes | layouts
             del header["notes"]
             checkpoint.write(self.policy, self.out / "latest", tensors, header)
         self.resources.write()
-        if ranks.leads():  # a finished run that goes on is no longer finished
-            (self.out / "result.json").unlink(missing_ok=True)
 
     def save_checkpoint(self) -> None:
         """Write the policy as the run's checkpoint."""
+        self._withdraw_result()
         with self.resources.timing("saving"):
             checkpoint.save_policy(self.policy, self.out / "checkpoint")
 
@@ -169,6 +169,11 @@ class Learner:
         """Give the policy the weights of the run's checkpoint."""
         _, tensors = checkpoint.read(self.out / "checkpoint" / checkpoint.FILE)
         checkpoint.restore(self.policy, tensors)
+
+    def _withdraw_result(self) -> None:
+        """A finished run that goes on is no longer finished."""
+        if ranks.leads():
+            (self.out / "result.json").unlink(missing_ok=True)
 
     def _restore(self) -> None:
         header, tensors = checkpoint.read(self._latest)

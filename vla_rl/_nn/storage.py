@@ -14,6 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from vla_rl._support.console import say
 from vla_rl._support.errors import UserError
 from vla_rl._support.files import atomic
 
@@ -84,6 +85,8 @@ def read(
         raise UserError(f"{path} holds no {kind} model. Give a checkpoint from {makers}.")
     if header["format"] > newest:
         raise UserError(f"{path} has format {header['format']}, and this vla-rl reads up to {newest}. Upgrade vla-rl.")
+    if header.get("partial"):
+        say(f"Warning: {path} is partly trained: its run was stopped after {header['partial']}. resume=true goes on.")
     if not mapped:
         tensors = {name: tensor.clone() for name, tensor in tensors.items()}
     return header, tensors

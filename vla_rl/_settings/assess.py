@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from vla_rl._settings.data import ORIENTATIONS, Data, check_data, data_sources
-from vla_rl._settings.fields import MAX_SEED, PathLike, Settings, setting
+from vla_rl._settings.fields import MAX_SEED, PathLike, setting
 from vla_rl._settings.models import MAX_FRAMES
+from vla_rl._settings.runs import ResumeSettings
 from vla_rl._support.errors import UserError, check_number
 
 DEFAULT_ENCODER = "microsoft/resnet-18"
@@ -17,7 +18,7 @@ _EXAMPLES = "successful episodes, for models that take some; null: the data's ot
 
 
 @dataclass(kw_only=True)
-class DataSettings(Settings):
+class DataSettings(ResumeSettings):
     """What every `progress` command is told of its episodes."""
 
     draws_frames: ClassVar[bool] = False  # so that a data set's weight has an effect

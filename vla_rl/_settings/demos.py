@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from vla_rl._settings.fields import Settings, setting
+from vla_rl._settings.fields import setting
+from vla_rl._settings.runs import ResumeSettings
 
 
 @dataclass(kw_only=True)
-class DemosSettings(Settings):
+class DemosSettings(ResumeSettings):
     """What `record_demos` records."""
 
     episodes: int = setting(50, "successes to keep, for each task", low=1, high=100_000)

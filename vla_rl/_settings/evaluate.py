@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
-from vla_rl._settings.fields import Settings, setting
+from vla_rl._settings.fields import setting
+from vla_rl._settings.runs import ResumeSettings
 from vla_rl._settings.train import MAX_SCORED_EPISODES
 
 
 @dataclass(kw_only=True)
-class EvalSettings(Settings):
+class EvalSettings(ResumeSettings):
     """Of `vla-rl eval`."""
 
     episodes: int | None = setting(None, "for each task; null: the protocol's number", low=1, high=MAX_SCORED_EPISODES)

@@ -6,6 +6,7 @@ from typing import Any
 
 from vla_rl._settings.data import ORIENTATIONS, Data, check_data
 from vla_rl._settings.fields import MAX_SEED, PathLike, Settings, setting
+from vla_rl._settings.runs import ResumeSettings
 from vla_rl._settings.train import TRACKERS
 from vla_rl._support.framing import check_framing
 
@@ -36,7 +37,7 @@ class LayoutSettings(Settings):
 
 
 @dataclass(kw_only=True)
-class SftSettings(LayoutSettings):
+class SftSettings(LayoutSettings, ResumeSettings):
     """What `sft` clones, into which policy, and for how long."""
 
     data: Data | None = setting(

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vla_rl._settings.data import Data, check_data
-from vla_rl._settings.fields import MAX_SEED, Settings, setting
+from vla_rl._settings.fields import MAX_SEED, setting
+from vla_rl._settings.runs import ResumeSettings
 
 AUDIT_MODES = ("require", "warn", "skip")
 TRACKERS = ("tensorboard", "wandb")
@@ -13,7 +14,7 @@ _MAX_ITERATIONS = 10_000_000
 
 
 @dataclass(kw_only=True)
-class TrainSettings(Settings):
+class TrainSettings(ResumeSettings):
     """Of `vla-rl train`."""
 
     demos: Data | None = setting(None, "demonstrations for algorithm.imitation", check=check_data)
@@ -34,5 +35,4 @@ class TrainSettings(Settings):
     )
     seed: int = setting(0, "of placements, noise and minibatches", high=MAX_SEED)
     shard: bool = setting(False, "under torchrun: divide the trained weights among the ranks, with FSDP2")
-    resume: bool = setting(False, "go on with the run in out")
     trackers: Sequence[str] = setting((), "where else to log metrics", choices=TRACKERS, kind="tracker")

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -14,6 +15,13 @@ from filelock import FileLock, Timeout
 
 from vla_rl._support.errors import UserError
 
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+_SCRATCH_NAME = re.compile(r"\.[0-9a-f]{8}\..+")
+
+
+class DiskFull(UserError):
+    """A write has failed for want of space, which is no fault of the work in hand."""
+
 
 def cache_dir() -> Path:
     """Return where assets, scenes and kernels are kept: VLA_RL_CACHE, or the user's cache folder."""
@@ -24,15 +32,39 @@ def cache_dir() -> Path:
 def explain(error: OSError, path: object = None) -> UserError:
     """Return a failed read or write as a message with its remedy."""
     where = path or error.filename or "a file"
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return UserError(f"The disk is full while writing {where}. Free space, or move out= or VLA_RL_CACHE.")
+    if error.errno in _DISK_FULL:
+        return DiskFull(f"The disk is full while writing {where}. Free space, or move out= or VLA_RL_CACHE.")
     return UserError(f"Cannot use {where}: {error.strerror or error}. Check the path and its permissions.")
+
+
+@contextmanager
+def plain_if_full(folder: Path) -> Iterator[None]:
+    """Turn a full disk into its message, whichever library in the block was writing to `folder`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _DISK_FULL:
+            raise explain(error, error.filename or folder) from error
+        raise
+
+
+def scratch_path(path: Path) -> Path:
+    """Return a hidden name beside `path` that no other process takes."""
+    return path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
+
+
+def remove_scratch(folder: Path) -> None:
+    """Delete what killed saves have left in a run's folder. No other process may be writing there."""
+    for parent, folders, files in os.walk(folder):
+        for name in filter(_SCRATCH_NAME.fullmatch, [*folders, *files]):
+            _remove(Path(parent, name))
+        folders[:] = [name for name in folders if not name.startswith(".")]
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path beside `path`, and move it there if the block succeeds. A folder must be new."""
-    scratch = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
+    scratch = scratch_path(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield scratch
@@ -43,10 +75,14 @@ def atomic(path: Path) -> Iterator[Path]:
     except OSError as error:
         raise explain(error, path) from error
     finally:
-        if scratch.is_dir():
-            shutil.rmtree(scratch, ignore_errors=True)
-        elif scratch.exists():
-            scratch.unlink()
+        _remove(scratch)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    elif path.exists():
+        path.unlink()
 
 
 @contextmanager
@@ -67,9 +103,9 @@ def exclusive(path: Path, wait: bool = True) -> Iterator[None]:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Write UTF-8 text, atomically."""
+    """Write UTF-8 text, atomically. A stray byte of a file's name is escaped, in a way that JSON reads back."""
     with atomic(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+        scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_json(path: Path, value: Any, indent: int | None = 2) -> None:

@@ -3,20 +3,20 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from vla_rl._output.journal import long_run
 from vla_rl._output.report import Report
-from vla_rl._output.runs import CONFIG, check_unused, write_result
 from vla_rl._settings.assess import MIN_AUDIT_FRAMES, AuditSettings
 from vla_rl._settings.data import Data
 from vla_rl._settings.fields import PathLike, checked
 from vla_rl._support.console import progress, say
 from vla_rl._support.errors import Unusable, UserError
+from vla_rl.assess._answers import Answers, check_same_data, check_same_model
 from vla_rl.assess._checks import Check, Response, run_checks, summarise_kinds
 from vla_rl.assess._format import describe_estimate, spaced, table_cell
 from vla_rl.assess._trials import Trial, loop_ends, recorded_trials, simulated_trials
@@ -48,80 +48,73 @@ def audit(
     orientation: str | None = AuditSettings.orientation,
     examples: PathLike | None = AuditSettings.examples,
     seed: int = AuditSettings.seed,
+    resume: bool = AuditSettings.resume,
 ) -> dict[str, Any]:
     """Try the model on episodes from `make_env`'s tasks, on `data`, or on both, and return the result.
 
-    The result's `fit` is the verdict.
+    The result's `fit` is the verdict. With `resume`, a run in `out` goes on.
     """
-    out = Path(out)
     judge = Judge(model)
-    check_unused(out, CONFIG)
     if not (make_env or data):
         raise UserError("Say what to audit on: env.tasks=[libero_object/0], data=PATH, or both.")
     frames = frames or max(min(judge.max_frames, _DEFAULT_FRAMES), MIN_AUDIT_FRAMES)
-    problems: list[dict[str, str]] = []
-    sources = []
-    if data:
-        reader = ClipReader(data, instruction, cameras, examples, seed, orientation)
-        sources.append(recorded_trials(reader, judge, _RECORDINGS_PER_EPISODE * episodes, frames, problems))
-    if make_env:
-        example_reader = ClipReader(examples) if examples else None
-        sources.append(simulated_trials(make_env, judge, episodes, frames, seed, example_reader))
+    read_as = {"instruction": instruction, "cameras": cameras, "orientation": orientation, "seed": seed}
+    with long_run(Path(out), "progress audit", resume, episodes=episodes, frames=frames, **read_as) as journal:
+        check_same_model(journal, judge)
+        journal.check_same(recorded=bool(data), simulated=bool(make_env))
+        finished = journal.result()
+        if finished:
+            return finished
+        problems: list[dict[str, str]] = []
+        sources = []
+        if data:
+            reader = ClipReader(data, instruction, cameras, examples, seed, orientation)
+            check_same_data(journal, reader)
+            sources.append(recorded_trials(reader, judge, _RECORDINGS_PER_EPISODE * episodes, frames, problems))
+        if make_env:
+            example_reader = ClipReader(examples) if examples else None
+            sources.append(simulated_trials(make_env, judge, episodes, frames, seed, example_reader, journal))
 
-    responses, shown = _run_trials(judge, chain(*sources))
-    if not responses:
-        raise UserError(f"No episode can be audited. {problems[0]['problem']}")
-    for response in responses:
-        if response.problem:
-            problems.append({"name": f"{response.name} ({response.kind})", "problem": response.problem})
+        answers = Answers(judge, journal)
+        responses, shown = _run_trials(judge, answers, chain(*sources))
+        if not responses:
+            raise UserError(f"No episode can be audited. {problems[0]['problem']}")
+        for response in responses:
+            if response.problem:
+                problems.append({"name": f"{response.name} ({response.kind})", "problem": response.problem})
 
-    checks = run_checks(responses)
-    faults = [check["fault"] for check in checks.values() if check["passed"] is False and check["decides"]]
-    verdict = _verdict(checks, faults)
-    rows = [[spaced(name), describe_estimate(check), check["needs"], _status(check)] for name, check in checks.items()]
-    for name, measured, needs, status in rows:
-        say(f"{name:24} {measured:24} {needs:14} {status}")
-    say(verdict)
-    kinds = summarise_kinds(responses)
-    _report(verdict, rows, kinds, shown).write(out)
-    result = {
-        "fit": not faults,
-        "verdict": verdict,
-        "checks": checks,
-        "kinds": kinds,
-        "problems": problems,
-        "frames": frames,
-        "seed": seed,
-        "usage": judge.usage,
-    }
-    return write_result(out, "progress audit", result)
+        result = _judgement(responses) | {"problems": problems, "frames": frames, "seed": seed, "usage": answers.usage}
+        for name, measured, needs, status in _rows(result["checks"]):
+            say(f"{name:24} {measured:24} {needs:14} {status}")
+        say(result["verdict"])
+        return journal.finish(result, lambda: _report(result, shown).write(journal.out))
 
 
-def _run_trials(judge: Judge, trials: Iterable[Trial]) -> tuple[list[Response], list[_Answered]]:
+def _run_trials(judge: Judge, answers: Answers, trials: Iterable[Trial]) -> tuple[list[Response], list[_Answered]]:
     """Every response, and the first few trials of each kind, whose frames are kept for the report."""
     responses = []
     shown = []
     counts: Counter[str] = Counter()
     with progress("Auditing", None) as advance:
-        for answered in judge.map(partial(_ask, judge), trials):
-            responses.append(answered.response)
-            counts[answered.trial.kind] += 1
-            if counts[answered.trial.kind] <= _VIDEOS_PER_KIND:
-                shown.append(answered)
-            advance(answered.trial.name)
+        for trial, answer in answers.map(lambda trial: vars(_ask(judge, trial)), trials):
+            responses.append(Response(**answer))
+            counts[trial.kind] += 1
+            if counts[trial.kind] <= _VIDEOS_PER_KIND:
+                shown.append(_Answered(trial, responses[-1]))
+            advance(trial.name)
     return responses, shown
 
 
-def _ask(judge: Judge, trial: Trial) -> _Answered:
+def _ask(judge: Judge, trial: Trial) -> Response:
     no_curve = np.full(len(trial.clip), np.nan)
     unanswered = Response(trial.kind, trial.name, trial.success, trial.unrelated, trial.clip.truth, no_curve)
     try:
         curve = judge.progress(trial.clip, trial.instruction)
     except Unusable as error:
-        return _Answered(trial, replace(unanswered, problem=str(error)))
+        return replace(unanswered, problem=str(error))
     pair_reward = _pair_reward(judge, trial)
     success_score = judge.success(trial.clip, trial.instruction, curve)
-    return _Answered(trial, replace(unanswered, curve=curve, success_score=success_score, pair_reward=pair_reward))
+    return replace(unanswered, curve=curve, success_score=success_score, pair_reward=pair_reward)
 
 
 def _pair_reward(judge: Judge, trial: Trial) -> float:
@@ -136,6 +129,13 @@ def _pair_reward(judge: Judge, trial: Trial) -> float:
         return np.nan
 
 
+def _judgement(responses: list[Response]) -> dict[str, Any]:
+    checks = run_checks(responses)
+    faults = [check["fault"] for check in checks.values() if check["passed"] is False and check["decides"]]
+    kinds = summarise_kinds(responses)
+    return {"fit": not faults, "verdict": _verdict(checks, faults), "checks": checks, "kinds": kinds}
+
+
 def _verdict(checks: dict[str, Check], faults: list[str]) -> str:
     verdict = f"Not fit to train on: {'; '.join(faults)}." if faults else "Fit to train on."
     # Most models have no pair scores, and that is no gap in their audit.
@@ -143,6 +143,10 @@ def _verdict(checks: dict[str, Check], faults: list[str]) -> str:
     if unmeasured:
         verdict += f" Not measured: {spaced(', '.join(unmeasured))}."
     return verdict
+
+
+def _rows(checks: dict[str, Check]) -> list[list[str]]:
+    return [[spaced(name), describe_estimate(check), check["needs"], _status(check)] for name, check in checks.items()]
 
 
 def _status(check: Check) -> str:
@@ -153,10 +157,11 @@ def _status(check: Check) -> str:
     return "FAILS" if check["decides"] else "beware"
 
 
-def _report(verdict: str, rows: list[list[str]], kinds: dict[str, dict], shown: list[_Answered]) -> Report:
+def _report(result: dict[str, Any], shown: list[_Answered]) -> Report:
+    kinds = result["kinds"]
     report = Report("Audit")
-    report.paragraph(verdict)
-    report.table(["Check", "Measured (95% interval)", "Needs", ""], rows)
+    report.paragraph(result["verdict"])
+    report.table(["Check", "Measured (95% interval)", "Needs", ""], _rows(result["checks"]))
 
     report.heading("By kind of clip")
     keys = list(next(iter(kinds.values())))

@@ -1,6 +1,5 @@
 """`progress bench`: models side by side, on the same frames, under OpenGVL's protocol."""
 
-import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -11,13 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from vla_rl._output.journal import Journal, long_run
 from vla_rl._output.report import Report
-from vla_rl._output.runs import CONFIG, check_unused, write_result
 from vla_rl._settings.assess import ProgressBenchSettings
 from vla_rl._settings.data import Data, data_in_words
 from vla_rl._settings.fields import PathLike, checked
 from vla_rl._support.console import progress, say
 from vla_rl._support.errors import Unusable, UserError
+from vla_rl._support.files import DiskFull
+from vla_rl.assess._answers import Answers, check_same_data
 from vla_rl.assess._format import describe_estimate, json_number, table_cell
 from vla_rl.assess._metrics import auroc_of_pairs, bootstrap, mean_or_none, negative_rate, voc, voc_f1
 from vla_rl.progress import ClipReader, Judge, even_frames, resampled_frames
@@ -78,44 +79,45 @@ def bench(
     orientation: str | None = ProgressBenchSettings.orientation,
     examples: PathLike | None = ProgressBenchSettings.examples,
     seed: int = ProgressBenchSettings.seed,
+    resume: bool = ProgressBenchSettings.resume,
 ) -> dict[str, Any]:
     """Score the first `episodes` with each model, and return the result.
 
     `price` is for a million prompt and completion tokens. A model that cannot be run is listed as `failed`.
+    With `resume`, a run in `out` goes on.
     """
-    out = Path(out)
-    check_unused(out, CONFIG)
-    reader = ClipReader(data, instruction, cameras, examples, seed, orientation, main_only=not cameras)
-    episodes = min(episodes, len(reader.recordings))
-    outcomes = {recording.success for recording in reader.recordings[:episodes]}
-    protocol = _Protocol(reader, episodes, frames, sampling, has_both_outcomes=True in outcomes and False in outcomes)
+    read_as = {"instruction": instruction, "cameras": cameras, "orientation": orientation, "seed": seed}
+    with long_run(Path(out), "progress bench", resume, models=list(models), price=price, **read_as) as journal:
+        journal.check_same(episodes=episodes, frames=frames, sampling=sampling)
+        finished = journal.result()
+        if finished:
+            return finished
+        reader = ClipReader(data, instruction, cameras, examples, seed, orientation, main_only=not cameras)
+        check_same_data(journal, reader)
+        episodes = min(episodes, len(reader.recordings))
+        outcomes = {recording.success for recording in reader.recordings[:episodes]}
+        protocol = _Protocol(reader, episodes, frames, sampling, has_both_outcomes=outcomes >= {True, False})
+        results, failed = _run_models(models, protocol, price, journal)
 
-    results: dict[str, ModelResult] = {}
-    failed: dict[str, str] = {}
-    for name in models:
-        try:  # `models` may build each on demand, so that one VLM at a time is in memory
-            results[name] = _run_model(name, Judge(models[name]), protocol, price)
-        except UserError as error:  # the other models' results, perhaps paid for, are not thrown away
-            failed[name] = str(error)
-            if len(failed) == len(models):
-                raise
-            say(f"Warning: {name} is left out. {error}")
-
-    verdict = _verdict(results)
-    if failed:
-        verdict += f" Could not be run: {', '.join(failed)}."
-    for name, result in results.items():
-        measured = [key for key in _METRICS if result[key]["episodes"]]
-        figures = [f"{_METRICS[key]} {_with_count(result, key)}" for key in measured]
-        say(f"{name}: {', '.join(figures) or 'nothing was scored'}")
-    say(verdict)
-    _report(results, verdict, reader).write(out)
-    shown = {"episodes": episodes, "frames": frames, "sampling": sampling, "seed": seed, "cameras": cameras or "main"}
-    return write_result(
-        out,
-        "progress bench",
-        {"data": data_in_words(data), "protocol": shown, "verdict": verdict, "models": results, "failed": failed},
-    )
+        verdict = _verdict(results)
+        if failed:
+            verdict += f" Could not be run: {', '.join(failed)}."
+        for name, result in results.items():
+            measured = [key for key in _METRICS if result[key]["episodes"]]
+            figures = [f"{_METRICS[key]} {_with_count(result, key)}" for key in measured]
+            say(f"{name}: {', '.join(figures) or 'nothing was scored'}")
+        say(verdict)
+        shown = {
+            "episodes": episodes,
+            "frames": frames,
+            "sampling": sampling,
+            "seed": seed,
+            "cameras": cameras or "main",
+        }
+        return journal.finish(
+            {"data": data_in_words(data), "protocol": shown, "verdict": verdict, "models": results, "failed": failed},
+            lambda: _report(results, verdict, reader).write(journal.out),
+        )
 
 
 def sample_frames(length: int, count: int, sampling: str, seed: int) -> np.ndarray:
@@ -126,16 +128,45 @@ def sample_frames(length: int, count: int, sampling: str, seed: int) -> np.ndarr
     return np.append(0, np.sort(others))
 
 
-def _run_model(name: str, judge: Judge, protocol: _Protocol, price: Sequence[float] | None) -> ModelResult:
-    usage_before = judge.usage
-    started = time.monotonic()
-    entries = []
+def _run_models(
+    models: Mapping[str, ProgressModel], protocol: _Protocol, price: Sequence[float] | None, journal: Journal
+) -> tuple[dict[str, ModelResult], dict[str, str]]:
+    """The result of each model that ran, and the reason for each that did not."""
+
+    def run(name: str, key: str) -> ModelResult:
+        judge = Judge(models[name])  # `models` may build each on demand, so that one VLM at a time is in memory
+        return _run_model(name, judge, Answers(judge, journal, key), protocol, price)
+
+    results: dict[str, ModelResult] = {}
+    failed: dict[str, str] = {}
+    for number, name in enumerate(models):
+        key = f"model{number}"
+        try:
+            results[name] = journal.remember(key, partial(run, name, key))
+        except UserError as error:  # the other models' results, perhaps paid for, are not thrown away
+            if isinstance(error, DiskFull) or len(failed) + 1 == len(models):
+                raise
+            failed[name] = str(error)
+            say(f"Warning: {name} is left out. {error}")
+    entries = [entry for result in results.values() for entry in result["episodes"]]
+    if not any(entry["progress"] for entry in entries):
+        journal.abandon()
+        raise UserError(f"No episode can be scored. {entries[0]['problem']}")
+    return results, failed
+
+
+def _run_model(
+    name: str, judge: Judge, answers: Answers, protocol: _Protocol, price: Sequence[float] | None
+) -> ModelResult:
+    episodes = []
     with progress(name, protocol.episodes) as advance:
-        for entry in judge.map(partial(_score_episode, judge, protocol), range(protocol.episodes)):
-            entries.append(entry)
+        for _, entry in answers.map(
+            lambda index: asdict(_score_episode(judge, protocol, index)), range(protocol.episodes)
+        ):
+            episodes.append(entry)
             advance()
-    cost = _cost(judge.usage - usage_before, time.monotonic() - started, price)
-    return {**_summary(entries), **cost, "episodes": [asdict(entry) for entry in entries]}
+    cost = _cost(+answers.usage, answers.seconds, price)
+    return {**_summary([_Entry(**entry) for entry in episodes]), **cost, "episodes": episodes}
 
 
 def _score_episode(judge: Judge, protocol: _Protocol, index: int) -> _Entry:

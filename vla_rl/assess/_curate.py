@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from vla_rl._output.journal import long_run
 from vla_rl._output.report import Report
-from vla_rl._output.runs import CONFIG, check_unused, write_result
 from vla_rl._settings.assess import CurateSettings
 from vla_rl._settings.data import Data, data_in_words
 from vla_rl._settings.fields import PathLike, checked
 from vla_rl._support.console import say
 from vla_rl._support.files import write_json
-from vla_rl.assess._score import EpisodeScore, add_clip, add_episode_table, score_episodes
+from vla_rl.assess._answers import check_same_model
+from vla_rl.assess._score import EpisodeScore, add_clips, add_episode_table, score_episodes
 from vla_rl.progress import ClipReader, Judge
 from vla_rl.protocols import ProgressModel
 
@@ -46,43 +47,40 @@ def curate(
     frames: int | None = CurateSettings.frames,
     videos: int = CurateSettings.videos,
     seed: int = CurateSettings.seed,
+    resume: bool = CurateSettings.resume,
 ) -> dict[str, Any]:
     """Write `out`/curation.json for `sft`, and return the result.
 
     `keep` is the best share of each task's episodes; None keeps those whose VOC and success score both reach 0.5.
     Only the model judges: the data's own outcomes are merely compared with its choice.
+    With `resume`, a run in `out` goes on.
     """
-    from vla_rl.data import CURATION_FORMAT  # slow, and the audit needs no reader
-
-    out = Path(out)
     judge = Judge(model)
-    check_unused(out, CONFIG)
-    reader = ClipReader(data, instruction, cameras, examples, seed, orientation)
-    report = Report("Curation")
-    choices = _choose(score_episodes(judge, reader, frames, videos=0, report=report), keep)
-    stored = [_curation_entry(choice, sharpness) for choice in choices]
-    write_json(
-        out / "curation.json", {"format": CURATION_FORMAT, "data": data_in_words(data), "episodes": stored}, indent=None
-    )
+    read_as = {"instruction": instruction, "cameras": cameras, "orientation": orientation, "seed": seed}
+    with long_run(Path(out), "progress curate", resume, frames=frames, **read_as) as journal:
+        journal.check_same(keep=keep, sharpness=sharpness)
+        check_same_model(journal, judge)
+        finished = journal.result()
+        if finished:
+            return finished
+        reader = ClipReader(data, instruction, cameras, examples, seed, orientation)
+        scores, _ = score_episodes(judge, reader, frames, journal)
+        choices = _choose(scores, keep)
+        _write_curation(journal.out, data, choices, sharpness)
+        result, summary = _summarise(data, choices)
+        advice = f"Give sft curation={out}" if result["kept"] else "To keep the better half, add keep=0.5."
+        say(f"{summary}. {advice}")
 
-    kept = sum(choice.keep for choice in choices)
-    result: dict[str, Any] = {"data": data_in_words(data), "kept": kept}
-    summary = f"Kept {kept} of {len(choices)} episodes"
-    for outcome, name in ((True, "successes"), (False, "failures")):
-        labelled = [choice.keep for choice in choices if choice.episode.outcome is outcome]
-        if labelled:
-            result[f"labelled_{name}"] = {"kept": sum(labelled), "episodes": len(labelled)}
-            summary += f"; {sum(labelled)} of the {len(labelled)} labelled as {name}"
-    result["episodes"] = [{**asdict(each.episode), "quality": each.quality, "keep": each.keep} for each in choices]
+        def write_report() -> None:
+            verdicts = {choice.episode.name: "Kept. " if choice.keep else "Dropped. " for choice in choices}
+            report = Report("Curation")
+            add_clips(report, judge, reader, scores, videos, prefix=lambda episode: verdicts[episode.name])
+            report.heading("Best first")
+            report.paragraph(f"{summary}.")
+            add_episode_table(report, result["episodes"], more_keys=("quality", "keep"))
+            report.write(journal.out)
 
-    advice = f"Give sft curation={out}" if kept else "To keep the better half, add keep=0.5."
-    say(f"{summary}. {advice}")
-    _show_clips(report, judge, reader, choices, videos)
-    report.heading("Best first")
-    report.paragraph(f"{summary}.")
-    add_episode_table(report, result["episodes"], more_keys=("quality", "keep"))
-    report.write(out)
-    return write_result(out, "progress curate", result)
+        return journal.finish(result, write_report)
 
 
 def gap_weights(progress: np.ndarray, sharpness: float) -> np.ndarray:
@@ -113,14 +111,27 @@ def _choose(scores: list[EpisodeScore], share: float | None) -> list[_Choice]:
     return choices
 
 
-def _show_clips(report: Report, judge: Judge, reader: ClipReader, choices: list[_Choice], videos: int) -> None:
-    """Their frames are read again, since the choice is known only when all have been scored."""
-    by_name = {choice.episode.name: choice for choice in choices}
-    scored = [recording for recording in reader.recordings if by_name[recording.name].episode.progress]
-    for recording in scored[:videos]:
-        choice = by_name[recording.name]
-        clip = reader.read(recording, np.array(choice.episode.frames), judge)
-        add_clip(report, choice.episode, clip.frames, prefix="Kept. " if choice.keep else "Dropped. ")
+def _summarise(data: Data, choices: list[_Choice]) -> tuple[dict[str, Any], str]:
+    """The result, and its counts in words."""
+    kept = sum(choice.keep for choice in choices)
+    result: dict[str, Any] = {"data": data_in_words(data), "kept": kept}
+    summary = f"Kept {kept} of {len(choices)} episodes"
+    for outcome, name in ((True, "successes"), (False, "failures")):
+        labelled = [choice.keep for choice in choices if choice.episode.outcome is outcome]
+        if labelled:
+            result[f"labelled_{name}"] = {"kept": sum(labelled), "episodes": len(labelled)}
+            summary += f"; {sum(labelled)} of the {len(labelled)} labelled as {name}"
+    result["episodes"] = [{**asdict(each.episode), "quality": each.quality, "keep": each.keep} for each in choices]
+    return result, summary
+
+
+def _write_curation(out: Path, data: Data, choices: list[_Choice], sharpness: float) -> None:
+    from vla_rl.data import CURATION_FORMAT  # slow, and the audit needs no reader
+
+    stored = [_curation_entry(choice, sharpness) for choice in choices]
+    write_json(
+        out / "curation.json", {"format": CURATION_FORMAT, "data": data_in_words(data), "episodes": stored}, indent=None
+    )
 
 
 def _curation_entry(choice: _Choice, sharpness: float) -> dict[str, Any]:

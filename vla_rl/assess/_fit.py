@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 
 from vla_rl._nn.devices import describe_placement, placement_in_words
+from vla_rl._nn.snapshots import Snapshots
+from vla_rl._output.journal import Journal, long_run
 from vla_rl._output.report import Report
-from vla_rl._output.runs import CONFIG, check_unused, write_result
 from vla_rl._output.tracking import Tracker
 from vla_rl._settings.assess import FitSettings
 from vla_rl._settings.data import Data
 from vla_rl._settings.fields import PathLike, checked
 from vla_rl._support.console import progress, say
 from vla_rl._support.errors import Unusable, UserError
+from vla_rl.assess._answers import check_same_data
 from vla_rl.progress import (
     ClipReader,
     Judge,
@@ -65,45 +68,62 @@ def fit(
     steps: int | None = FitSettings.steps,
     seed: int = FitSettings.seed,
     device: str = FitSettings.device,
+    resume: bool = FitSettings.resume,
 ) -> dict[str, Any]:
     """Write a `PairwiseCritic` to `out`/checkpoint, and return the result.
 
-    An episode without an outcome is taken to succeed.
+    An episode without an outcome is taken to succeed. With `resume`, a run in `out` goes on.
     """
-    out = Path(out)
-    check_unused(out, CONFIG)
-    dataset = _Dataset(ClipReader(data, instruction, cameras, seed=seed, orientation=orientation), labels)
+    read_as = {"instruction": instruction, "cameras": cameras, "orientation": orientation, "seed": seed}
+    with long_run(Path(out), "progress fit", resume, **read_as) as journal:
+        journal.check_same(labels=labels, image_size=image_size, steps=steps)
+        finished = journal.result()
+        if finished:
+            return finished
+        dataset = _Dataset(ClipReader(data, instruction, cameras, seed=seed, orientation=orientation), labels)
+        check_same_data(journal, dataset.reader)
+        settings = FitSettings(encoder=encoder, image_size=image_size, vlm=vlm, steps=steps, seed=seed, device=device)
+        return _fit(dataset, settings, journal)
+
+
+def _fit(dataset: _Dataset, settings: FitSettings, journal: Journal) -> dict[str, Any]:
+    out = journal.out
+    vlm = settings.vlm
     clips = dataset.clips_per_episode * len(dataset.recordings)
-    steps = steps or max(int(clips * _STEPS_PER_CLIP), _MIN_STEPS)
+    steps = settings.steps or max(int(clips * _STEPS_PER_CLIP), _MIN_STEPS)
     largest_size = _MAX_VLM_IMAGE_SIZE if vlm else _MAX_IMAGE_SIZE
     conventions = dataset.recordings[0].conventions
 
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(settings.seed)
     with torch.random.fork_rng([]):
-        torch.manual_seed(seed)
+        torch.manual_seed(settings.seed)
         model = PairwiseCritic(
             dataset.cameras,
             dataset.instructions,
-            image_size=image_size or min(max(dataset.frame_size, _MIN_IMAGE_SIZE), largest_size),
-            encoder=None if vlm else _portable_name(encoder),
+            image_size=settings.image_size or min(max(dataset.frame_size, _MIN_IMAGE_SIZE), largest_size),
+            encoder=None if vlm else _portable_name(settings.encoder),
             vlm=_portable_name(vlm) if vlm else None,
             few_shot=len(dataset.successes()) < _FEW_SHOT_BELOW * len(dataset.instructions),
-            device=device,
+            device=settings.device,
         )
         model.trained_on = conventions.scene if conventions else {}
         placement = describe_placement(model.network)
         assert placement
         say(f"Fitting on {placement_in_words(placement)}.")
-        metrics = _train(model, dataset, steps, rng, out)
+        metrics = _Training(model, dataset, steps, rng, journal).run()
 
     used = dataset.usable()
     failures = len(used) - len(dataset.successes())
     result: dict[str, Any] = {"episodes": len(used), "failures": failures, "steps": steps, "cameras": dataset.cameras}
-    report = Report("Fitting a progress model")
-    report.table(list(result), [list(result.values())])
-    report.curves(metrics, {"Loss": ["loss"]}, x="step")
-    _show_fitted_episodes(report, model, dataset, _SHOWN_VLM_FRAMES if vlm else _SHOWN_FRAMES)
-    report.write(out)
+    counts = dict(result)
+
+    def write_report() -> None:
+        report = Report("Fitting a progress model")
+        report.table(list(counts), [list(counts.values())])
+        report.curves(metrics, {"Loss": ["loss"]}, x="step")
+        _show_fitted_episodes(report, model, dataset, _SHOWN_VLM_FRAMES if vlm else _SHOWN_FRAMES)
+        report.write(out)
+
     for problem in list(dataset.problems.values())[:_MAX_WARNINGS]:
         say(f"Warning: {problem}")
     say(f"Fitted on {len(used)} of {len(dataset.reader.recordings)} episodes, into {out / 'checkpoint'}.")
@@ -111,7 +131,7 @@ def fit(
     result["loss"] = metrics[-1]["loss"]
     result["problems"] = problems
     result["device"] = describe_placement(model.network)
-    return write_result(out, "progress fit", result)
+    return journal.finish(result, write_report)
 
 
 class _Dataset:
@@ -151,26 +171,22 @@ class _Dataset:
             cause = next(iter(self.problems.values()), "Every episode is labelled a failure; add one that succeeds.")
             raise UserError(f"There is no successful episode to fit on. {cause}")
 
-    def shuffled_clips(
-        self, judge: Judge, trainer: PairwiseTrainer, rng: np.random.Generator
-    ) -> Iterator[list[TrainingClip]]:
-        """Yield the training clips of each episode, in random order. An unreadable episode has none."""
-        for index in rng.permutation(len(self.recordings)):
-            recording = self.recordings[index]
-            frames = even_frames(recording.length, _FRAMES_READ)
-            try:
-                episode = self.reader.read(recording, frames, judge)
-                labels = progress_labels(recording, episode, frames, self.labels)
-            except Unusable as error:
-                self.problems[recording.name] = str(error)
-                yield []
-                continue
-            instruction = self.reader.instruction(recording)
-            success = recording.success is not False
-            yield [
-                trainer.make_clip(episode, instruction, labels, success, recording.weight)
-                for _ in range(self.clips_per_episode)
-            ]
+    def clips(self, index: int, judge: Judge, trainer: PairwiseTrainer) -> list[TrainingClip]:
+        """Return the training clips of one episode. An unreadable episode has none."""
+        recording = self.recordings[index]
+        frames = even_frames(recording.length, _FRAMES_READ)
+        try:
+            episode = self.reader.read(recording, frames, judge)
+            labels = progress_labels(recording, episode, frames, self.labels)
+        except Unusable as error:
+            self.problems[recording.name] = str(error)
+            return []
+        instruction = self.reader.instruction(recording)
+        success = recording.success is not False
+        return [
+            trainer.make_clip(episode, instruction, labels, success, recording.weight)
+            for _ in range(self.clips_per_episode)
+        ]
 
     def _take_layout_from(self, recording: Recording) -> None:
         cameras = self.reader.named_cameras or recording.cameras
@@ -179,36 +195,94 @@ class _Dataset:
         self.frame_size = max(first_frame.frames.shape[1:3])
 
 
-def _train(
-    model: PairwiseCritic, dataset: _Dataset, steps: int, rng: np.random.Generator, out: Path
-) -> list[dict[str, Any]]:
-    """Each pool of clips gets its share of the steps. What has been learned is saved, after Ctrl-C too."""
-    trainer = PairwiseTrainer(model, dataset.instructions, steps, rng)
-    episodes = len(dataset.recordings)
-    pool: list[TrainingClip] = []
-    losses: list[float] = []
-    with closing(Tracker(out)) as tracker, progress("Fitting", steps + episodes) as advance:
-        try:
-            for episodes_read, clips in enumerate(dataset.shuffled_clips(Judge(model), trainer, rng), start=1):
-                pool += clips
-                advance("reading")
-                has_room = sum(clip.nbytes for clip in pool) < _POOL_BYTES
-                if not pool or (has_room and episodes_read < episodes):
-                    continue
-                steps_due = math.ceil(steps * episodes_read / episodes)
-                for loss in trainer.train(pool, steps_due - len(losses)):
-                    losses.append(loss)
-                    advance(f"loss {loss:.3f}")
-                    if len(losses) % _LOG_EVERY == 0 or len(losses) in (1, steps):
-                        tracker.log({"loss": float(np.mean(losses[-_LOG_EVERY:]))}, len(losses))
-                pool = []
-        except torch.OutOfMemoryError:
-            raise UserError("Fitting ran out of GPU memory. Lower image_size, or give fewer cameras.") from None
-        finally:
-            if losses:
-                model.save(out / "checkpoint")
-    dataset.check_has_success()
-    return tracker.rows
+class _Pool(NamedTuple):
+    clips: list[TrainingClip]
+    end: int  # the episodes read so far
+    origin: dict[str, Any]  # its `first` episode and the state of the `rng` there, from which it can be read again
+
+
+class _Training:
+    """Reads the episodes in random order, a pool at a time, and gives each pool its share of the steps."""
+
+    def __init__(
+        self, model: PairwiseCritic, dataset: _Dataset, steps: int, rng: np.random.Generator, journal: Journal
+    ) -> None:
+        self._model = model
+        self._dataset = dataset
+        self._steps = steps
+        self._rng = rng
+        self._out = journal.out
+        self._trainer = PairwiseTrainer(model, dataset.instructions, steps, rng)
+        self._order = rng.permutation(len(dataset.recordings)).tolist()
+        self._snapshots = Snapshots(journal, self._trainer.state)
+        self._earlier = self._snapshots.restore()
+        self._step: int = self._earlier.get("step", 0)
+        self._losses = deque(self._earlier.get("losses", ()), maxlen=_LOG_EVERY)
+        dataset.problems.update(self._earlier.get("problems", {}))
+
+    def run(self) -> list[dict[str, Any]]:
+        """Take the steps that are left, and return the metrics. What has been learned is saved, after a stop too."""
+        done = self._step + self._earlier.get("pool", {"first": 0})["first"]
+        with (
+            closing(Tracker(self._out, rows=self._earlier.get("rows", ()))) as tracker,
+            progress("Fitting", self._steps + len(self._order), done) as advance,
+        ):
+            partial = None
+            try:
+                for pool in self._pools(advance):
+                    self._train_on(pool, tracker, advance)
+                    pool.clips.clear()  # before the next are read
+            except BaseException as error:
+                partial = f"{self._step} of {self._steps} steps" if self._step < self._steps else None
+                if isinstance(error, torch.OutOfMemoryError):
+                    raise UserError("Fitting ran out of GPU memory. Lower image_size, or give fewer cameras.") from None
+                raise
+            finally:
+                if self._step:
+                    self._model.save(self._out / "checkpoint", partial)
+        self._dataset.check_has_success()
+        return tracker.rows
+
+    def _pools(self, advance: Callable[..., None]) -> Iterator[_Pool]:
+        first = 0
+        if self._earlier:  # the pool that it was stopped in is read again, with the same augmentation
+            after_last_step = self._rng.bit_generator.state
+            self._rng.bit_generator.state = self._earlier["pool"]["rng"]
+            pool = self._read_pool(self._earlier["pool"]["first"], advance)
+            self._rng.bit_generator.state = after_last_step
+            first = pool.end
+            yield pool
+        while first < len(self._order):
+            pool = self._read_pool(first, advance)
+            first = pool.end
+            if pool.clips:
+                yield pool
+
+    def _read_pool(self, first: int, advance: Callable[..., None]) -> _Pool:
+        origin = {"first": first, "rng": self._rng.bit_generator.state}
+        judge = Judge(self._model)
+        clips: list[TrainingClip] = []
+        end = first
+        while end < len(self._order) and sum(clip.nbytes for clip in clips) < _POOL_BYTES:
+            clips += self._dataset.clips(self._order[end], judge, self._trainer)
+            end += 1
+            advance("reading")
+        return _Pool(clips, end, origin)
+
+    def _train_on(self, pool: _Pool, tracker: Tracker, advance: Callable[..., None]) -> None:
+        def notes() -> dict[str, Any]:
+            learned = {"step": self._step, "losses": list(self._losses), "rows": tracker.rows}
+            return learned | {"pool": pool.origin, "problems": self._dataset.problems}
+
+        steps_due = math.ceil(self._steps * pool.end / len(self._order))
+        with self._snapshots.saving(notes) as after_step:
+            for loss in self._trainer.train(pool.clips, steps_due - self._step):
+                self._step += 1
+                self._losses.append(loss)
+                advance(f"loss {loss:.3f}")
+                if self._step % _LOG_EVERY == 0 or self._step in (1, self._steps):
+                    tracker.log({"loss": float(np.mean(self._losses))}, self._step)
+                after_step()
 
 
 def _show_fitted_episodes(report: Report, model: PairwiseCritic, dataset: _Dataset, frame_count: int) -> None:

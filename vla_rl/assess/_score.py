@@ -1,20 +1,21 @@
 """`progress score`: a curve for every episode."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from vla_rl._output.journal import Journal, long_run
 from vla_rl._output.report import Report
-from vla_rl._output.runs import CONFIG, check_unused, write_result
 from vla_rl._settings.assess import ScoreSettings
 from vla_rl._settings.data import Data, data_in_words
 from vla_rl._settings.fields import PathLike, checked
 from vla_rl._support.console import progress, say
-from vla_rl._support.errors import Unusable
+from vla_rl._support.errors import Unusable, UserError
+from vla_rl.assess._answers import Answers, check_same_data, check_same_model
 from vla_rl.assess._format import describe_estimate, json_number, table_cell
 from vla_rl.assess._metrics import bootstrap, voc
 from vla_rl.progress import ClipReader, Judge, even_frames
@@ -59,57 +60,81 @@ def score(
     frames: int | None = ScoreSettings.frames,
     videos: int = ScoreSettings.videos,
     seed: int = ScoreSettings.seed,
+    resume: bool = ScoreSettings.resume,
 ) -> dict[str, Any]:
     """Score `frames` evenly spaced frames of each episode, and return the result.
 
-    An episode that cannot be scored is listed with its `problem`.
+    An episode that cannot be scored is listed with its `problem`. With `resume`, a run in `out` goes on.
     """
-    out = Path(out)
     judge = Judge(model)
-    check_unused(out, CONFIG)
-    reader = ClipReader(data, instruction, cameras, examples, seed, orientation)
-    report = Report("Progress")
-    scores = score_episodes(judge, reader, frames, videos, report)
+    read_as = {"instruction": instruction, "cameras": cameras, "orientation": orientation, "seed": seed}
+    with long_run(Path(out), "progress score", resume, frames=frames, **read_as) as journal:
+        check_same_model(journal, judge)
+        finished = journal.result()
+        if finished:
+            return finished
+        reader = ClipReader(data, instruction, cameras, examples, seed, orientation)
+        scores, usage = score_episodes(judge, reader, frames, journal)
 
-    mean_voc = bootstrap([episode.voc for episode in scores if episode.voc is not None])
-    scored = [episode for episode in scores if episode.progress]
-    summary = f"Scored {len(scored)} of {len(scores)} episodes. Mean VOC: {describe_estimate(mean_voc)}."
-    say(summary)
-    entries = [asdict(episode) for episode in scores]
-    report.heading("Episodes")
-    report.paragraph(summary)
-    add_episode_table(report, entries)
-    report.write(out)
-    result = {"data": data_in_words(data), "voc": mean_voc, "usage": judge.usage, "episodes": entries}
-    return write_result(out, "progress score", result)
+        mean_voc = bootstrap([episode.voc for episode in scores if episode.voc is not None])
+        scored = [episode for episode in scores if episode.progress]
+        summary = f"Scored {len(scored)} of {len(scores)} episodes. Mean VOC: {describe_estimate(mean_voc)}."
+        say(summary)
+        entries = [asdict(episode) for episode in scores]
+
+        def write_report() -> None:
+            report = Report("Progress")
+            add_clips(report, judge, reader, scores, videos)
+            report.heading("Episodes")
+            report.paragraph(summary)
+            add_episode_table(report, entries)
+            report.write(journal.out)
+
+        result = {"data": data_in_words(data), "voc": mean_voc, "usage": usage, "episodes": entries}
+        return journal.finish(result, write_report)
 
 
 def score_episodes(
-    judge: Judge, reader: ClipReader, frames: int | None, videos: int, report: Report
-) -> list[EpisodeScore]:
-    """Return the score of every recording. The first `videos` that have a curve are also shown in the report."""
-    score_one = partial(_score_episode, judge, reader, frames or judge.max_frames)
+    judge: Judge, reader: ClipReader, frames: int | None, journal: Journal
+) -> tuple[list[EpisodeScore], Counter[str]]:
+    """Return the score of every recording, and the queries and tokens that they took. One must have a curve."""
+    check_same_data(journal, reader)
+    answers = Answers(judge, journal)
+
+    def score_one(index: int) -> dict[str, Any]:
+        return asdict(_score_episode(judge, reader, frames or judge.max_frames, index))
+
     scores = []
-    shown = 0
     warnings = 0
     with progress("Scoring", len(reader.recordings)) as advance:
-        for episode, pixels in judge.map(score_one, range(len(reader.recordings))):
+        for _, answer in answers.map(score_one, range(len(reader.recordings))):
+            episode = EpisodeScore(**answer)
             scores.append(episode)
-            if pixels is not None and shown < videos:
-                shown += 1
-                add_clip(report, episode, pixels)
             if episode.problem and warnings < _MAX_WARNINGS:
                 warnings += 1
                 prefix = "" if episode.name in episode.problem else f"{episode.name}: "
                 say(f"Warning: {prefix}{episode.problem}")
             advance()
-    return scores
+    if not any(episode.progress for episode in scores):
+        journal.abandon()
+        raise UserError(f"No episode can be scored. {scores[0].problem}")
+    return scores, answers.usage
 
 
-def add_clip(report: Report, episode: EpisodeScore, pixels: np.ndarray, prefix: str = "") -> None:
-    """Add an episode's video and curve to the report."""
-    caption = f"{prefix}{episode.name}: {episode.instruction}. VOC {table_cell(episode.voc)}"
-    report.clip(pixels, {"progress": np.array(episode.progress, float)}, caption)
+def add_clips(
+    report: Report,
+    judge: Judge,
+    reader: ClipReader,
+    scores: list[EpisodeScore],
+    videos: int,
+    prefix: Callable[[EpisodeScore], str] = lambda episode: "",
+) -> None:
+    """Add the first `videos` episodes that have a curve to the report. Their frames are read again."""
+    scored = [pair for pair in zip(reader.recordings, scores, strict=True) if pair[1].progress]
+    for recording, episode in scored[:videos]:
+        clip = reader.read(recording, np.array(episode.frames), judge)
+        caption = f"{prefix(episode)}{episode.name}: {episode.instruction}. VOC {table_cell(episode.voc)}"
+        report.clip(clip.frames, {"progress": np.array(episode.progress, float)}, caption)
 
 
 def add_episode_table(report: Report, entries: Sequence[dict[str, Any]], more_keys: Sequence[str] = ()) -> None:
@@ -123,8 +148,7 @@ def add_episode_table(report: Report, entries: Sequence[dict[str, Any]], more_ke
         report.paragraph(f"result.json has the other {len(entries) - _MAX_TABLE_ROWS}.")
 
 
-def _score_episode(judge: Judge, reader: ClipReader, count: int, index: int) -> tuple[EpisodeScore, np.ndarray | None]:
-    """The score, and the main camera's frames if there is a curve."""
+def _score_episode(judge: Judge, reader: ClipReader, count: int, index: int) -> EpisodeScore:
     recording = reader.recordings[index]
     episode = EpisodeScore(recording.name, recording.instruction, recording.success)
     try:
@@ -136,7 +160,7 @@ def _score_episode(judge: Judge, reader: ClipReader, count: int, index: int) -> 
         curve = judge.progress(clip, episode.instruction)
     except Unusable as error:
         episode.problem = str(error)
-        return episode, None
+        return episode
     episode.frames = frames.tolist()
     episode.progress = [json_number(value) for value in curve]
     episode.voc = voc(curve)
@@ -146,4 +170,4 @@ def _score_episode(judge: Judge, reader: ClipReader, count: int, index: int) -> 
         episode.problem = f"The model gave no usable value for {missing} of {len(curve)} frames."
     elif episode.voc is None:
         episode.problem = "The curve is flat, so its VOC is undefined."
-    return episode, clip.frames
+    return episode

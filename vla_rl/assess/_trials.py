@@ -6,9 +6,13 @@ Every clip is as long as every other, so that its length gives nothing away.
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from vla_rl._adapters.env import adapt_env
+from vla_rl._output.journal import Journal
 from vla_rl._settings.assess import AUDIT_LOOPS
 from vla_rl._settings.envs import CAMERAS
 from vla_rl._support.errors import Unusable
@@ -38,27 +42,34 @@ class Trial:
 
 
 def simulated_trials(
-    make_env: Callable[..., LiberoEnv], judge: Judge, count: int, frames: int, seed: int, examples: ClipReader | None
+    make_env: Callable[..., LiberoEnv],
+    judge: Judge,
+    count: int,
+    frames: int,
+    seed: int,
+    examples: ClipReader | None,
+    journal: Journal,
 ) -> Iterator[Trial]:
     """Yield `count` episodes of every task and kind, and doctored copies of the expert's successes."""
     cameras = judge.choose_cameras(list(CAMERAS))
     env = make_env(cameras=cameras, image_size=judge.image_size or _IMAGE_SIZE, num_envs=min(count, _MAX_ROWS))
     with closing(env):
+        journal.check_same(**adapt_env(env).conditions)
         instructions = [task.instruction for task in env.tasks]
         for task, instruction in enumerate(instructions):
             rng = np.random.default_rng([seed, task])
+            play = partial(_play, env, task, cameras, rng, journal)
             if examples:
                 shown = examples.examples(instruction, judge, seed)
             else:
                 times = np.linspace(0, 1, judge.example_frames)
-                successes = [episode for episode in _play(env, task, "expert", judge.shots, rng) if episode.success]
-                shown = tuple(Example(_clip(episode, cameras, len(times)), instruction, times) for episode in successes)
+                successes = [trial for trial in play("expert", judge.shots, len(times)) if trial.success]
+                shown = tuple(Example(replace(trial.clip, seed=0), instruction, times) for trial in successes)
             for kind in SIMULATED_KINDS:
-                for index, episode in enumerate(_play(env, task, kind, count, rng)):
-                    clip = replace(_clip(episode, cameras, frames), examples=shown, seed=episode.spec.seed % 2**32)
-                    trial = Trial(kind, f"{episode.task} #{index}", clip, episode.instruction, episode.success)
+                for played in play(kind, count, frames):
+                    trial = replace(played, clip=replace(played.clip, examples=shown))
                     yield trial
-                    if kind == "expert" and episode.success:
+                    if kind == "expert" and trial.success:
                         yield from _doctored(trial, instructions, rng)
 
 
@@ -104,13 +115,30 @@ def loop_ends(frames: int) -> np.ndarray:
     return at_the_middle[-AUDIT_LOOPS - 1 :]
 
 
-def _play(env: LiberoEnv, task: int, kind: str, count: int, rng: np.random.Generator) -> Iterator[Episode]:
+def _play(
+    env: LiberoEnv,
+    task: int,
+    cameras: list[str],
+    rng: np.random.Generator,
+    journal: Journal,
+    kind: str,
+    count: int,
+    frames: int,
+) -> Iterator[Trial]:
     """From reserved placements, which no demonstration uses."""
     actor = ScriptedExpert() if kind == "expert" else MistakenExpert(kind)
     placements = (RESERVED_PLACEMENTS + rng.integers(RESERVED_PLACEMENTS, size=count)).tolist()
     specs = [EpisodeSpec(task, seed=placement, placement=placement) for placement in placements]
+
+    def film(batch: list[EpisodeSpec]) -> list[dict[str, Any]]:
+        return [_filmed(episode, cameras, frames) for episode in collect(env, actor, batch, keep_images=True)]
+
     for first in range(0, count, env.num_envs):  # a batch at a time, so that few frames are in memory
-        yield from collect(env, actor, specs[first : first + env.num_envs], keep_images=True)
+        batch = specs[first : first + env.num_envs]
+        films = journal.remember(f"{kind}-{task}-{batch[0].seed}", partial(film, batch))
+        for index, each in enumerate(films, start=first):
+            clip = Clip(each["views"], seed=specs[index].seed % 2**32, truth=each["truth"])
+            yield Trial(kind, f"{each['task']} #{index}", clip, each["instruction"], each["success"])
 
 
 def _doctored(trial: Trial, instructions: list[str], rng: np.random.Generator) -> Iterator[Trial]:
@@ -132,6 +160,13 @@ def _doctored(trial: Trial, instructions: list[str], rng: np.random.Generator) -
     )
 
 
-def _clip(episode: Episode, cameras: list[str], frames: int) -> Clip:
-    whole = Clip({camera: episode.images[camera] for camera in cameras}, truth=episode.progress)
-    return whole.take(resampled_frames(len(whole), frames))
+def _filmed(episode: Episode, cameras: list[str], frames: int) -> dict[str, Any]:
+    """What a trial needs of an episode, as plain data."""
+    moments = resampled_frames(len(episode.progress), frames)
+    return {
+        "task": episode.task,
+        "instruction": episode.instruction,
+        "success": episode.success,
+        "views": {camera: episode.images[camera][moments] for camera in cameras},
+        "truth": episode.progress[moments],
+    }

@@ -19,6 +19,7 @@ from vla_rl.checkpoint._loading import restore as restore
 from vla_rl.checkpoint._loading import saved_class as saved_class
 from vla_rl.checkpoint._saving import check_savable as check_savable
 from vla_rl.checkpoint._saving import export_policy, save_policy
+from vla_rl.checkpoint._saving import stored_tensors as stored_tensors
 from vla_rl.checkpoint._saving import write as write
 
 __all__ = ["export_policy", "load_policy", "new_policy", "save_policy"]

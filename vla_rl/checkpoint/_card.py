@@ -15,6 +15,7 @@ def write_policy_card(folder: Path, policy: Actor, header: dict[str, Any], expor
     spec = policy.action_spec
     facts = {
         "Policy": header.get("class", header["policy"]),
+        "Partly trained": header.get("partial"),
         "Cameras": ", ".join(policy.cameras),
         "Frame size": traits.image_size,
         "Framing": traits.framing.describe() if traits.framing else None,

@@ -42,15 +42,24 @@ def export_policy(policy: Actor, folder: str | os.PathLike) -> None:
 
 
 def write(
-    policy: Actor, folder: Path, trainer_tensors: Mapping[str, Tensor], trainer_state: dict[str, Any] | None
+    policy: Actor,
+    folder: Path,
+    trainer_tensors: Mapping[str, Tensor],
+    trainer_state: dict[str, Any] | None,
+    partial: str | None = None,
 ) -> None:
-    """Write a checkpoint that also holds a trainer's tensors and its plain state. Every rank calls this."""
+    """Write a checkpoint that also holds a trainer's tensors and its plain state. Every rank calls this.
+
+    `partial` says how far a stopped run had come, as in "20 of 3000 steps".
+    """
     tensors = stored_tensors(policy)
     # A run writes its state again and again. A checkpoint to share stays one file.
     frozen = [] if trainer_state is None else _frozen_names(policy, tensors)
     for name, tensor in trainer_tensors.items():
         tensors[TRAINER + name] = tensor
     header = _header(policy) | {"trainer": trainer_state}
+    if partial:
+        header["partial"] = partial
     if ranks.leads():
         write_policy_card(folder, policy, header, exported=False)
     write_files(folder, header, tensors, frozen)

@@ -9,7 +9,7 @@ from vla_rl.cli._commands import COMMANDS
 from vla_rl.cli._layers import user_layers
 from vla_rl.cli._merge import merge
 from vla_rl.cli._parts import Config
-from vla_rl.cli._resume import resumed_config, wants_to_resume
+from vla_rl.cli._resume import resumed_config, resumes
 
 
 def parse(name: str, words: Sequence[str]) -> Config:
@@ -27,11 +27,13 @@ def prepare(name: str, words: Sequence[str]) -> Config:
         # Torch's threads would spin between calls, and take the cores. A user's class may be the first to import it.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     layers = user_layers(name, words, command.name_lists)
-    if "resume" in command.defaults and wants_to_resume(layers):
+    if "resume" in command.defaults and resumes(layers):
         config = resumed_config(command, layers)
         check_inputs(command, config)
         return config
     config = merge(command, layers)
+    if "resume" in config:
+        config["resume"] = False
     check_values(command, config)
     check_inputs(command, config)
     return settle_classes(config)

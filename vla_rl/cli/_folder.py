@@ -4,10 +4,10 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from vla_rl._output.runs import CONFIG, check_unused
+from vla_rl._output.runs import CONFIG, check_unused, held
 from vla_rl._support.errors import UserError
 from vla_rl._support.files import atomic, exclusive, write_text
 from vla_rl.cli._parts import Config
@@ -35,14 +35,11 @@ def claimed(out: Path, resume: bool) -> Iterator[None]:
     """Hold the folder for one command. Unless it is resumed, it must be new, or its run must have produced nothing."""
     if not resume:
         _check_is_free(out)
-    with ExitStack() as stack:
-        missing = [folder for folder in (out, *out.parents) if not os.path.lexists(folder)]
-        stack.callback(_remove_if_empty, missing)
-        stack.enter_context(_locked(out))
+    with held(out, CONFIG), _training_lock_tried(out):
         if not resume:
             _check_is_free(out)  # again, since another command may have ended just before the lock was taken
-        stack.enter_context(_undone_if_fruitless(out, resume))
-        yield
+        with _undone_if_fruitless(out, resume):
+            yield
 
 
 def _check_is_free(out: Path) -> None:
@@ -57,24 +54,22 @@ def _check_is_free(out: Path) -> None:
 
 def _is_unfinished_save(latest: Path) -> bool:
     """A kill during the very first save leaves the folder with no checkpoint in it."""
-    return latest.is_dir() and all(entry.name.startswith((".", "shards-")) for entry in latest.iterdir())
+    return latest.is_dir() and all(entry.name.startswith((".", "shards-", "README.md")) for entry in latest.iterdir())
 
 
 @contextmanager
-def _locked(out: Path) -> Iterator[None]:
-    with exclusive(out / CONFIG, wait=False):
-        training_lock = out / ".latest.lock"
-        had_training_lock = training_lock.exists()
-        try:
-            if had_training_lock:  # a program that calls `train` itself holds only this lock
-                with exclusive(out / "latest", wait=False):
-                    pass
-            yield
-        finally:
-            with suppress(OSError):
-                (out / f".{CONFIG}.lock").unlink()
-                if not had_training_lock:
-                    training_lock.unlink()
+def _training_lock_tried(out: Path) -> Iterator[None]:
+    """A program that calls a command's function itself holds only this lock."""
+    lock_file = out / ".latest.lock"
+    was_there = lock_file.exists()
+    if was_there:
+        with exclusive(out / "latest", wait=False):
+            pass
+    try:
+        yield
+    finally:
+        if not was_there:
+            lock_file.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -118,10 +113,3 @@ def _restore(record: Path, earlier: tuple[bytes, os.stat_result] | None) -> None
         with atomic(record) as scratch:
             scratch.write_bytes(content)
         os.utime(record, ns=(status.st_atime_ns, status.st_mtime_ns))
-
-
-def _remove_if_empty(folders: list[Path]) -> None:
-    """Only folders that this command made are given: never a mount point, a link or the working directory."""
-    for folder in folders:
-        with suppress(OSError):
-            folder.rmdir()

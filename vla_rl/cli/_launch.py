@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from vla_rl._distributed import collective
+from vla_rl._output.runs import finished_result, has_saved_work
 from vla_rl._support import ranks
 from vla_rl._support.console import say
 from vla_rl.cli._commands import Command
@@ -13,9 +14,14 @@ from vla_rl.cli._parts import Config
 from vla_rl.cli._run import Job
 from vla_rl.cli._trust import words_to_resume
 
+_EXTENDABLE = ("train", "deploy")  # a finished run of these may be given more to do
+
 
 def launch(command: Command, config: Config) -> int:
     """Claim the output folder, run the command, and return its exit status."""
+    if _has_finished(command, config):
+        say(f"The run in {config['out']} has finished already.")
+        return 0
     with ExitStack() as resources:
         job = Job(config, resources)
         if command.always_writes and not config["out"]:
@@ -31,6 +37,12 @@ def launch(command: Command, config: Config) -> int:
             raise
 
 
+def _has_finished(command: Command, config: Config) -> bool:
+    if not config.get("resume") or command.name in _EXTENDABLE:
+        return False
+    return finished_result(Path(config["out"]).expanduser(), command.name) is not None
+
+
 def _claim(job: Job) -> None:
     resume = job.config.get("resume", False)
     if ranks.leads():
@@ -43,7 +55,7 @@ def _claim(job: Job) -> None:
 
 def _has_progress(job: Job) -> bool:
     if "robot" not in job.config:
-        return job.latest_policy() is not None
+        return has_saved_work(job.out)
     from vla_rl.deploy import resumable
 
     return resumable(job.out)

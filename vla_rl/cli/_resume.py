@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from vla_rl._output.runs import CONFIG
+from vla_rl._output.runs import CONFIG, has_saved_work
 from vla_rl._support.console import say
 from vla_rl._support.errors import UserError, check_flag
 from vla_rl.cli._checks import check_values
@@ -19,36 +19,37 @@ from vla_rl.cli._records import recorded_values
 from vla_rl.cli._trust import cannot_change, check_code_is_named
 from vla_rl.cli._yaml import read_config
 
+_HOW_A_MODEL_IS_REACHED = ("device", "batch_size", "endpoint", "api_key_env", "concurrency", "timeout", "retries")
 _FREE_KEYS = {
     *("out", "resume", "audit", "trackers", "policy.base"),
     # How the work is divided:
-    *("device", "shard", "policy.checkpointing", "algorithm.microbatch_size"),
+    *("device", "shard", "policy.checkpointing", "microbatch_size", "algorithm.microbatch_size"),
     *("env.threads", "env.num_envs", "env.overlap"),
-    # How a reward's model is reached:
-    *(f"reward.model.{key}" for key in ("device", "batch_size", "endpoint", "api_key_env")),
-    *(f"reward.model.{key}" for key in ("concurrency", "timeout", "retries")),
+    *(f"{section}.{key}" for section in ("model", "reward.model") for key in _HOW_A_MODEL_IS_REACHED),
 }
 _LENGTH_KEYS = {"train": ("iterations", "patience"), "deploy": ("episodes",)}
-# A whole record has these. The last ones are missing from one that was cut short.
-_RECORDED_KEYS = {
-    "train": ("env", "algorithm", "reward", "seed", "out", "policy_settings"),
-    "deploy": ("robot", "max_steps", "seed", "out", "policy_settings"),
-}
 
 
-def wants_to_resume(layers: Sequence[Layer]) -> bool:
-    """Return the value of `resume`."""
+def resumes(layers: Sequence[Layer]) -> bool:
+    """Return whether there is a run to go on with. If `resume=true` finds none, the words start it."""
     resume = last_value(layers, "resume", False)
     check_flag("resume", resume)
-    return resume
+    if not resume:
+        return False
+    folder = _folder(layers)
+    if (folder / CONFIG).is_file():
+        return True
+    if has_saved_work(folder) or (folder / "result.json").exists():
+        raise UserError(f"{folder} has no {CONFIG}. Restore it. If a program began the run, give that resume=True.")
+    if all(layer.values.keys() <= {"resume", "out"} for layer in layers):
+        raise UserError(f"There is no run to resume in {folder}. Check out=, or add the words that start one.")
+    say(f"There is no run in {folder} yet, so this starts one.")
+    return False
 
 
 def resumed_config(command: Command, layers: Sequence[Layer]) -> Config:
     """Return the config to go on with. The user's layers may repeat any setting, but change only some."""
-    out = last_value(layers, "out", None)
-    if not out or not isinstance(out, str):
-        raise UserError("resume=true needs out=, the folder of the run.")
-    folder = Path(os.path.expanduser(out))
+    folder = _folder(layers)
     record = _read_record(command, folder / CONFIG)
     if command.name == "train":
         _check_has_latest(folder)
@@ -59,22 +60,34 @@ def resumed_config(command: Command, layers: Sequence[Layer]) -> Config:
     for key in OPEN_ENV_KEYS:  # null means the policy's own, which is what the run stored
         if config.get("env", {}).get(key, ...) is None:
             config["env"][key] = stored["env"].get(key)
-    if _is_inside(config["policy"], folder):
+    if _is_inside(config.get("policy"), folder):
         config["policy"] = stored["policy"]
     check_values(command, config)
     config = settle_classes(config)
-    _check_same_run(flatten(stored), flatten(config), {*_FREE_KEYS, *_LENGTH_KEYS[command.name]})
+    _check_same_run(_comparable(stored), _comparable(config), {*_FREE_KEYS, *_LENGTH_KEYS.get(command.name, ())})
     return config
 
 
+def _folder(layers: Sequence[Layer]) -> Path:
+    out = last_value(layers, "out", None)
+    if not out or not isinstance(out, str):
+        raise UserError("resume=true needs out=, the folder of the run.")
+    return Path(os.path.expanduser(out))
+
+
 def _read_record(command: Command, path: Path) -> Layer:
-    if not path.is_file():
-        raise UserError(f"There is no run to resume in {path.parent}. Check out=, or leave out resume=true.")
     remedy = "Check out=, or restore the file."
     record = read_config(path, remedy)
-    if not record.keys() >= set(_RECORDED_KEYS[command.name]):
+    if not record.keys() >= _recorded_keys(command):
         raise UserError(f"{path} is not the whole config of a run of `vla-rl {command.name}`. {remedy}")
     return Layer(recorded_values(flatten(record), path), str(path), amendable=True)
+
+
+def _recorded_keys(command: Command) -> set[str]:
+    """Keys that every version has recorded. The last of them is missing from a record that was cut short."""
+    keys = {"seed", "out", *(command.defaults.keys() & {"robot", "data", "model"})}
+    keys.update(group.name for group in command.groups if group.default)
+    return keys | {"policy_settings"} if "policy" in command.defaults else keys
 
 
 def _check_has_latest(folder: Path) -> None:
@@ -90,6 +103,16 @@ def _is_inside(path: Any, folder: Path) -> bool:
     if not isinstance(path, str) or path in RESERVED_NAMES or not exists(path):
         return False
     return Path(path).expanduser().resolve().is_relative_to(folder.resolve())
+
+
+def _comparable(config: Config) -> Config:
+    values = flatten(config)
+    if "model" in values:  # `progress bench` has a section for each of its models
+        values["model"] = {
+            label: {key: value for key, value in section.items() if key not in _HOW_A_MODEL_IS_REACHED}
+            for label, section in values["model"].items()
+        }
+    return values
 
 
 def _check_same_run(stored: Config, wanted: Config, free: set[str]) -> None:

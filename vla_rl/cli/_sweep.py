@@ -52,11 +52,13 @@ def sweep(command: Command, words: Sequence[str]) -> int:
     layers = user_layers(command.name, combinations[0], command.name_lists)
     resume = last_value(layers, "resume", False) is True
     out = last_value(layers, "out", None)
-    if resume and not (isinstance(out, str) and any(Path(os.path.expanduser(out)).glob(f"*/{CONFIG}"))):
+    if resume and not (out and isinstance(out, str)):
         raise UserError("resume=true needs out=, the folder of the sweep.")
     root = Path(os.path.expanduser(str(out or collective.gather(new_folder_name(f"{command.name} sweep"))[0])))
     if not resume:
         check_unused(root)
+    elif not any(root.glob(f"*/{CONFIG}")):
+        check_unused(root, "0")  # it may have been killed as its first job began
 
     jobs = []
     for number, combination in enumerate(combinations):

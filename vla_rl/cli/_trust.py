@@ -55,6 +55,7 @@ def cannot_change(key: str, stored: Any) -> UserError:
 def _code_in(command: Command, values: Config) -> Config:
     """Return all in a record that could lead to code which is not built in, under the keys that would name it."""
     groups = {group.name: group for group in command.groups}
+    groups["model"] = MODEL
     groups["reward.model"] = MODEL
     is_libero = values.get(f"env.{TARGET}") == LIBERO.target
     code = {}
@@ -76,10 +77,26 @@ def _code_in(command: Command, values: Config) -> Config:
 def _entries(values: Config) -> Iterator[tuple[str, Any]]:
     """Yield each key and value, with a mapping as its entries: as deep as a word can reach."""
     for key, value in values.items():
-        if isinstance(value, dict) and not key.endswith(f".{TARGET}"):
+        if key == "model" and isinstance(value, dict):
+            yield from _entries_of_models(value)
+        elif isinstance(value, dict) and not key.endswith(f".{TARGET}"):
             yield from ((f"{key}.{name}", item) for name, item in value.items())
         else:
             yield key, value
+
+
+def _entries_of_models(sections: Config) -> Iterator[tuple[str, Any]]:
+    """`progress bench` has several. One alone is named as any model is; of more, all must be given again."""
+    if len(sections) == 1 and isinstance(next(iter(sections.values())), dict):
+        yield from ((f"model.{key}", value) for section in sections.values() for key, value in section.items())
+    elif not all(map(_is_built_in_model, sections.values())):
+        yield "model", sections
+
+
+def _is_built_in_model(section: Any) -> bool:
+    if not isinstance(section, dict):
+        return False
+    return bool(MODEL.with_target(section.get(TARGET))) and not _holds_target(list(section.values()))
 
 
 def _holds_target(value: Any) -> bool:

@@ -3,26 +3,26 @@
 import os
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vla_rl._adapters.actor import actor_traits
+from vla_rl._adapters.actor import actor_traits, fingerprint
 from vla_rl._adapters.env import EnvAdapter, adapt_env
+from vla_rl._output.journal import Journal, long_run
 from vla_rl._output.report import Report
-from vla_rl._output.runs import CONFIG, check_unused, write_result
 from vla_rl._output.tracking import Tracker
 from vla_rl._settings.demos import DemosSettings
 from vla_rl._support.console import progress, say
 from vla_rl._support.errors import UserError
-from vla_rl._support.files import atomic
 from vla_rl._support.memory import free_memory
-from vla_rl.data import LeRobotWriter
 from vla_rl.demos._actors import Disturbed, Unrolled
+from vla_rl.demos._dataset import Dataset
 from vla_rl.evaluate import MakeEnv, add_video
 from vla_rl.protocols import Actor
-from vla_rl.rollout import check_fit, collect
+from vla_rl.rollout import SavedEpisodes, check_fit, collect
 from vla_rl.sim.expert import MISTAKES, MistakenExpert, ScriptedExpert
 from vla_rl.types import RESERVED_PLACEMENTS, Episode, EpisodeSpec
 
@@ -43,44 +43,52 @@ def record_demos(
     rollouts: bool = DemosSettings.rollouts,
     disturbance: float = DemosSettings.disturbance,
     seed: int = DemosSettings.seed,
+    resume: bool = DemosSettings.resume,
 ) -> dict[str, Any]:
     """Write `episodes` successes of each task, from fresh placements, to `out`/dataset, and return the result.
 
     `disturbance` is the share of the time during which the arm is pushed. A policy cloned from clean
     demonstrations has never seen a mistake, and so cannot correct one. `mistakes` more episodes of each task go
     wrong on purpose, and are kept with their outcome. With `rollouts`, the actor samples its own chunks, is not
-    pushed, and every episode is kept.
+    pushed, and every episode is kept. With `resume`, a run in `out` goes on.
     """
-    out = Path(out)
-    check_unused(out, CONFIG)
     settings = DemosSettings(
-        episodes=episodes, mistakes=mistakes, rollouts=rollouts, disturbance=disturbance, seed=seed
+        episodes=episodes, mistakes=mistakes, rollouts=rollouts, disturbance=disturbance, seed=seed, resume=resume
     )
+    fixed = {name: value for name, value in vars(settings).items() if name != "resume"}
+    with long_run(Path(out), "demos", resume, policy=fingerprint(expert), **fixed) as journal:
+        return journal.result() or _record(expert, make_env, settings, journal)
+
+
+def _record(expert: Actor, make_env: MakeEnv, settings: DemosSettings, journal: Journal) -> dict[str, Any]:
     film = Report("")
-    with closing(adapt_env(make_env())) as env, atomic(out / "dataset") as scratch:
+    with closing(adapt_env(make_env())) as env:
         if not env.cameras:
             raise UserError("Demonstrations need a camera. Set env.cameras=[agentview,wrist].")
         check_fit(env, expert)
-        framing = actor_traits(expert).framing  # episodes keep the frames that their actor saw
-        if mistakes:
+        framing = actor_traits(expert).framing
+        if settings.mistakes:
             check_fit(env, ScriptedExpert())
             if framing and not framing.only_stretches:
                 raise UserError(
                     "Mistakes are filmed whole, and this policy's frames are not. Record them on their own."
                 )
-        writer = LeRobotWriter(scratch, env.action_spec, env.scene, framing=framing)
-        recorder = _Recorder(env, expert, writer, settings)
-        with progress("Recording", (episodes + mistakes) * len(env.tasks)) as advance:
+        journal.check_same(**env.conditions)
+        recorder = _Recorder(env, expert, settings, journal)
+        with progress("Recording", (settings.episodes + settings.mistakes) * len(env.tasks)) as advance:
             for task in range(len(env.tasks)):
                 for _ in recorder.record(task):
                     advance()
-        writer.close()
+        dataset = recorder.dataset
+        dataset.close_files()
         if len(recorder.given_up) == len(recorder.tasks):
+            journal.abandon()
             raise UserError(f"{next(iter(recorder.given_up.values()))} {_REMEDY}")
-        label = "With pushes" if disturbance and not rollouts else "Undisturbed"
+        label = "With pushes" if settings.disturbance and not settings.rollouts else "Undisturbed"
         add_video(film, env, recorder.last_spec, recorder.last_actions, label)
 
-    with closing(Tracker(out)) as tracker:
+    dataset.publish()
+    with closing(Tracker(journal.out)) as tracker:
         for attempt, metrics in enumerate(recorder.attempts):
             tracker.log(metrics, attempt)
     report = Report("Demonstrations")
@@ -90,14 +98,13 @@ def record_demos(
         report.paragraph(f"{reason} It was given up.")
         say(f"Warning: a task was given up. {reason} {_REMEDY}")
     report.append("An episode", film)
-    report.write(out)
-    totals = {"episodes": writer.episodes, "failures": recorder.failures, "frames": writer.frames}
+    totals = {"episodes": dataset.writer.episodes, "failures": recorder.failures, "frames": dataset.writer.frames}
     in_words = ", ".join(f"{count} {name}" for name, count in totals.items() if count)
-    say(f"Recorded {in_words}, in {out / 'dataset'}")
+    say(f"Recorded {in_words}, in {dataset.published}")
     result = {**totals, "tasks": recorder.tasks, "scene": env.scene}
     if recorder.given_up:
         result["given_up"] = list(recorder.given_up)
-    return write_result(out, "demos", result)
+    return journal.finish(result, lambda: report.write(journal.out))
 
 
 class _Recorder:
@@ -106,12 +113,13 @@ class _Recorder:
     last_spec: EpisodeSpec
     last_actions: np.ndarray  # [steps, A]: with `last_spec`, the expert's last kept episode, for the film
 
-    def __init__(self, env: EnvAdapter, expert: Actor, writer: LeRobotWriter, settings: DemosSettings) -> None:
+    def __init__(self, env: EnvAdapter, expert: Actor, settings: DemosSettings, journal: Journal) -> None:
         self._env = env
-        self._writer = writer
         self._settings = settings
         self._actor = Unrolled(expert) if settings.rollouts else Disturbed(expert, settings.disturbance)
         self._batch_size = _episodes_that_fit(env)
+        self._saved = SavedEpisodes(journal, "episode")
+        self.dataset = Dataset(env, actor_traits(expert).framing, journal)  # the frames that it saw
         self.tasks: dict[str, dict[str, int]] = {}  # the episodes kept and the attempts, for each
         self.given_up: dict[str, str] = {}  # the reason, for each such task
         self.attempts: list[dict[str, float]] = []  # the metrics of each
@@ -133,7 +141,7 @@ class _Recorder:
                 return
             count = min(self._settings.episodes - kept, self._batch_size)
             placements = [self._placement(task, attempt) for attempt in range(tried, tried + count)]
-            for episode in self._play(self._actor, task, placements):
+            for episode in self._play(self._actor, task, placements, self._settings.rollouts):
                 tried += 1
                 self.attempts.append({"success": int(episode.success), "steps": int(episode.steps.sum())})
                 if episode.success or self._settings.rollouts:
@@ -152,31 +160,26 @@ class _Recorder:
             own = placements[index :: len(MISTAKES)]
             for first in range(0, len(own), self._batch_size):
                 actor = Disturbed(MistakenExpert(mistake), self._settings.disturbance)
-                for episode in self._play(actor, task, own[first : first + self._batch_size]):
+                for episode in self._play(actor, task, own[first : first + self._batch_size], keeps_failures=True):
                     self._write(episode)
                     yield
 
     def _placement(self, task: int, attempt: int) -> int:
         return int(np.random.default_rng([self._settings.seed, task, attempt]).integers(RESERVED_PLACEMENTS))
 
-    def _play(self, actor: Actor, task: int, placements: list[int]) -> list[Episode]:
+    def _play(self, actor: Actor, task: int, placements: list[int], keeps_failures: bool) -> list[Episode]:
+        """Those that were played before a stop come from the journal, without their frames."""
+
+        def save(episode: Episode) -> None:
+            if episode.success or keeps_failures:
+                self.dataset.keep_frames(self._saved.key(episode.spec), episode)
+            self._saved.save(replace(episode, images={}))
+
         specs = [EpisodeSpec(task, seed=placement, placement=placement) for placement in placements]
-        return collect(self._env, actor, specs, keep_images=True)
+        return collect(self._env, actor, specs, keep_images=True, on_episode=save, played=self._saved.load(specs))
 
     def _write(self, episode: Episode) -> None:
-        """The last moment is left out, since no action follows it."""
-        is_last = np.arange(len(episode.steps)) == len(episode.steps) - 1
-        columns = {
-            "observation.state": episode.state[:-1],
-            "action": episode.trace["wanted"],
-            "executed_action": episode.executed,
-            "disturbed": episode.trace["disturbed"],
-            "next.done": is_last,
-            "next.reward": (is_last & episode.success).astype(np.float32),
-            "progress": episode.progress[:-1].astype(np.float32),
-        }
-        images = {camera: frames[:-1] for camera, frames in sorted(episode.images.items())}
-        self._writer.add(episode.instruction, columns, images)
+        self.dataset.add(self._saved.key(episode.spec), episode)
         if not episode.success:
             self.failures += 1
 

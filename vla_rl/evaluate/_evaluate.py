@@ -6,10 +6,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from vla_rl._adapters.actor import actor_traits
+from vla_rl._adapters.actor import actor_traits, fingerprint
 from vla_rl._adapters.env import EnvAdapter, adapt_env
+from vla_rl._distributed import collective
+from vla_rl._output.journal import Journal, long_run
 from vla_rl._output.report import Report
-from vla_rl._output.runs import CONFIG, check_unused, write_result
 from vla_rl._output.tracking import Tracker
 from vla_rl._settings.envs import PERTURBATIONS
 from vla_rl._settings.evaluate import EvalSettings
@@ -22,7 +23,7 @@ from vla_rl.evaluate._playing import play, summarise
 from vla_rl.evaluate._protocol import evaluation_specs, protocol_record
 from vla_rl.evaluate._published import describe_published, published_score
 from vla_rl.protocols import Actor
-from vla_rl.rollout import check_fit
+from vla_rl.rollout import SavedEpisodes, check_fit
 from vla_rl.types import Episode
 
 MakeEnv = Callable[..., Any]  # gives an `Env`
@@ -41,40 +42,50 @@ def evaluate(
     compare: Actor | None = None,
     robustness: bool = EvalSettings.robustness,
     labels: dict[str, Any] | None = None,
+    resume: bool = EvalSettings.resume,
 ) -> dict[str, Any]:
     """Score `policy`, write result.json and report.html into `out`, and return the result.
 
     `make_env` returns an `Env`, and takes overrides of its arguments, as `functools.partial(LiberoEnv, ...)` does.
     `compare` is a second actor to play on the same starts. `labels` are stored in the result as they are.
-    `vla-rl eval --help` describes the other arguments.
+    With `resume`, a run in `out` goes on. `vla-rl eval --help` describes the other arguments.
     """
     out = Path(out)
-    check_unused(out, CONFIG)
     decoding = actor_traits(policy).decoding
-    with closing(adapt_env(make_env())) as env:
-        specs = evaluation_specs(env, starts, episodes, seed)
-        check_fit(env, compare or policy)
-        if robustness and not env.is_libero:
-            raise UserError("Only LIBERO's scenes can be perturbed. Leave out robustness.")
-        played = play(env, policy, specs, "Evaluating", greedy)
-        compared = play(env, compare, specs, "Comparing", greedy) if compare else None
-        films = _films(env, played)
+    settings = {"episodes": episodes, "starts": starts, "greedy": greedy, "seed": seed, "robustness": robustness}
+    with long_run(out, "eval", resume, **settings) as journal:
+        journal.check_same(policy=fingerprint(policy), compare=fingerprint(compare) if compare else None)
+        finished = journal.result()
+        if finished:
+            return finished
+        collective.gather()  # no rank writes before the first has looked at `out`
+        with closing(adapt_env(make_env())) as env:
+            specs = evaluation_specs(env, starts, episodes, seed)
+            check_fit(env, compare or policy)
+            if robustness and not env.is_libero:
+                raise UserError("Only LIBERO's scenes can be perturbed. Leave out robustness.")
+            journal.check_same(**env.conditions)
+            played = play(env, policy, specs, "Evaluating", greedy, SavedEpisodes(journal, "policy"))
+            compared = None
+            if compare:
+                compared = play(env, compare, specs, "Comparing", greedy, SavedEpisodes(journal, "compare"))
+            films = _films(env, played)
 
-    result = {**(labels or {}), **summarise(played), "protocol": protocol_record(env, specs, played, starts, greedy)}
-    if decoding:
-        result["protocol"]["decoding"] = decoding
-    if compared:
-        result["compared"] = summarise(compared) | {"paired": paired(_successes(played), _successes(compared))}
-    published = published_score(policy, result)
-    if published:
-        result["published"] = published
-    say("\n".join(_verdicts(result)))
-    if robustness:
-        result["robustness"] = _robustness(policy, make_env, env.scene["perturb"], played, greedy)
+        protocol = protocol_record(env, specs, played, starts, greedy)
+        result = {**(labels or {}), **summarise(played), "protocol": protocol}
+        if decoding:
+            protocol["decoding"] = decoding
+        if compared:
+            result["compared"] = summarise(compared) | {"paired": paired(_successes(played), _successes(compared))}
+        published = published_score(policy, result)
+        if published:
+            result["published"] = published
+        say("\n".join(_verdicts(result)))
+        if robustness:
+            result["robustness"] = _robustness(policy, make_env, env.scene["perturb"], played, greedy, journal)
 
-    _write_report(out, result, films)
-    _write_metrics(out, played)
-    return write_result(out, "eval", result)
+        _write_metrics(out, played)
+        return journal.finish(result, lambda: _write_report(out, result, films))
 
 
 def _films(env: EnvAdapter, played: list[Episode]) -> Report:
@@ -94,7 +105,7 @@ def _outcome(episode: Episode) -> str:
 
 
 def _robustness(
-    policy: Actor, make_env: MakeEnv, usual: list[str], plain: list[Episode], greedy: bool
+    policy: Actor, make_env: MakeEnv, usual: list[str], plain: list[Episode], greedy: bool, journal: Journal
 ) -> dict[str, Any]:
     """Score each perturbation that is not among the `usual` ones in turn, on the starts of the `plain` episodes."""
     specs = [episode.spec for episode in plain]
@@ -103,7 +114,7 @@ def _robustness(
         if kind in usual:
             continue
         with closing(make_env(perturb=[*usual, kind])) as env:
-            outcomes = _successes(play(env, policy, specs, f"Perturbing {kind}", greedy))
+            outcomes = _successes(play(env, policy, specs, f"Perturbing {kind}", greedy, SavedEpisodes(journal, kind)))
         scores[kind] = tally(outcomes) | {"paired": paired(outcomes, _successes(plain))}
         say(f"  {kind:12} {describe(scores[kind])}")
     return scores

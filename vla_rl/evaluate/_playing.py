@@ -1,7 +1,7 @@
 """Episodes divided among the ranks of a job. Every rank learns how all of them went; frames and traces stay put."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,17 +12,22 @@ from vla_rl._support import ranks
 from vla_rl._support.console import progress, say
 from vla_rl._support.stats import tally
 from vla_rl.protocols import Actor, Env
-from vla_rl.rollout import collect
+from vla_rl.rollout import SavedEpisodes, collect, episode_from_data, episode_to_data
 from vla_rl.types import Episode, EpisodeSpec
 
 Value = TypeVar("Value")
 
 
 def play(
-    env: Env | EnvAdapter, actor: Actor, specs: Sequence[EpisodeSpec], label: str, greedy: bool = True
+    env: Env | EnvAdapter,
+    actor: Actor,
+    specs: Sequence[EpisodeSpec],
+    label: str,
+    greedy: bool = True,
+    saved: SavedEpisodes | None = None,
 ) -> list[Episode]:
     """Play `specs` over all ranks, and return every episode, in order."""
-    episodes = list(gather_episodes(play_share(env, actor, specs, label, greedy=greedy)).values())
+    episodes = list(gather_episodes(play_share(env, actor, specs, label, saved=saved, greedy=greedy)).values())
     diverged = sum(episode.diverged for episode in episodes)
     if diverged:
         say(f"Warning: the simulation diverged in {diverged} of {len(episodes)} episodes. They count as failures.")
@@ -30,12 +35,28 @@ def play(
 
 
 def play_share(
-    env: Env | EnvAdapter, actor: Actor, specs: Sequence[EpisodeSpec], label: str, group: int = 1, **options: Any
+    env: Env | EnvAdapter,
+    actor: Actor,
+    specs: Sequence[EpisodeSpec],
+    label: str,
+    group: int = 1,
+    saved: SavedEpisodes | None = None,
+    **options: Any,
 ) -> dict[int, Episode]:
-    """Play this rank's part of `specs`, and return it by place in `specs`. A `group` of neighbours is never split."""
-    own = [index for index in range(len(specs)) if index // group % ranks.size() == ranks.rank()]
-    with progress(label, len(own)) as advance, sharding.whole(actor):
-        played = collect(env, actor, [specs[index] for index in own], on_episode=lambda episode: advance(), **options)
+    """Play this rank's part of `specs`, and return it by place in `specs`. A `group` of neighbours is never split.
+
+    Each episode goes into `saved` as it ends, and those that are there already are not played again.
+    """
+    own = {index: spec for index, spec in enumerate(specs) if index // group % ranks.size() == ranks.rank()}
+    earlier = saved.load(own.values()) if saved else {}
+    with progress(label, len(own), len(earlier)) as advance, sharding.whole(actor):
+
+        def on_episode(episode: Episode) -> None:
+            if saved:
+                saved.save(replace(episode, trace={}, log_prob=None, images={}))
+            advance()
+
+        played = collect(env, actor, list(own.values()), on_episode=on_episode, played=earlier, **options)
     return dict(zip(own, played, strict=True))
 
 
@@ -43,13 +64,9 @@ def gather_episodes(own: dict[int, Episode]) -> dict[int, Episode]:
     """Return all ranks' episodes, in order. Only this rank's have their traces and frames."""
     joined = dict(own)
     if ranks.size() > 1:
-        as_data: dict[int, dict[str, Any]] = {
-            index: vars(episode) | {"spec": asdict(episode.spec), "trace": {}, "images": {}}
-            for index, episode in own.items()
-        }
+        as_data = {index: episode_to_data(replace(episode, trace={}, images={})) for index, episode in own.items()}
         for index, fields in gather_by_index(as_data).items():
-            fields["spec"] = EpisodeSpec(**fields["spec"])
-            joined.setdefault(index, Episode(**fields))
+            joined.setdefault(index, episode_from_data(fields))
     return dict(sorted(joined.items()))
 
 

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -30,17 +30,20 @@ def collect(
     greedy: bool = False,
     keep_images: bool = False,
     on_episode: Callable[[Episode], None] | None = None,
+    played: Mapping[EpisodeSpec, Episode] | None = None,
 ) -> list[Episode]:
     """Run one episode for each spec, and return them in that order. A row that finishes takes the next spec.
 
     If the environment has `overlap`, its rows form two lanes, and the actor decides for one while the other moves.
-    `on_episode` is called with each episode as it ends.
+    `on_episode` is called with each episode as it ends. Those in `played`, from a call that was stopped, are not
+    played again, and the others come out as they would have in that call.
     """
     adapted = adapt_env(env)
     check_fit(adapted, actor)
-    if not specs:
-        return []
-    rows = Rows(adapted, actor, specs, keep_images, on_episode)
+    played = played or {}
+    if all(spec in played for spec in specs):
+        return [played[spec] for spec in specs]
+    rows = Rows(adapted, actor, specs, keep_images, on_episode, played)
     lane_count = 2 if adapted.overlap else 1
     lanes = deque(lane.tolist() for lane in np.array_split(np.arange(adapted.num_envs), lane_count))
     requests: deque[_Request] = deque()

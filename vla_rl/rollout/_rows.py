@@ -1,7 +1,8 @@
 """Which episode each row of an environment is playing, and what it last saw."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,17 @@ from vla_rl.rollout._recorder import Recorder
 from vla_rl.types import Episode, EpisodeSpec, Observation, Sample, on_host
 
 
+@dataclass
+class _StandIn:
+    """An episode that was played before. Its row lies still, but stays in the actor's batch for as long as it did.
+
+    A network's rounding depends on the size of its batch, and a simulator magnifies that into another episode.
+    """
+
+    episode: Episode
+    decisions_left: int
+
+
 class Rows:
     """Hands the waiting specs to idle rows, and records every row's episode."""
 
@@ -24,6 +36,7 @@ class Rows:
         specs: Sequence[EpisodeSpec],
         keep_images: bool,
         on_episode: Callable[[Episode], None] | None,
+        played: Mapping[EpisodeSpec, Episode],
     ) -> None:
         self._env = env
         self._actor = actor
@@ -34,12 +47,14 @@ class Rows:
         self._on_episode = on_episode
         self._waiting = deque(enumerate(specs))
         self._running: dict[int, Recorder] = {}
+        self._played = played
+        self._stand_ins: dict[int, _StandIn] = {}
         self.finished: dict[int, Episode] = {}  # by their place in `specs`
 
         # The first reset must cover every row, so spare rows get a start too, and are halted at once.
-        spare = list(range(len(specs), env.num_envs))
-        self._begin(list(range(env.num_envs)), dict.fromkeys(spare, specs[0]), first=True)
-        env.halt(spare)
+        every_row = list(range(env.num_envs))
+        self._begin(every_row, dict.fromkeys(every_row, specs[0]), first=True)
+        env.halt([row for row in every_row if row >= len(specs) or specs[row] in played])
 
     @property
     def all_finished(self) -> bool:
@@ -49,36 +64,60 @@ class Rows:
     def fill(self, lane: list[int]) -> list[int]:
         """Give the lane's idle rows the next specs, and return its rows that need a decision."""
         while self._waiting:
-            idle = [row for row in lane if row not in self._running]
-            round_under_way = bool(self._running) and not self._env.resets_rows_alone
+            idle = [row for row in lane if not self._is_busy(row)]
+            round_under_way = not self._env.resets_rows_alone and any(map(self._is_busy, range(self._env.num_envs)))
             if not idle or round_under_way:
                 break
             self._begin(idle, {}, first=False)
-        return [row for row in lane if row in self._running]
+        busy = [row for row in lane if self._is_busy(row)]
+        for row in busy:
+            if row not in self._running:
+                self._stand_ins[row].decisions_left -= 1
+        return busy if any(row in self._running for row in busy) else []
 
     def observe(self, rows: list[int]) -> Observation:
         """Return what these rows see now."""
-        keys = np.array([self._running[row].key for row in rows], np.int64)
-        return _observation(self._obs, self._info, rows, keys, self._takes_tensors)
+        stand_ins = {row: self._stand_ins[row].episode for row in rows if row not in self._running}
+        keys = [(stand_ins[row].spec.seed, 0) if row in stand_ins else self._running[row].key for row in rows]
+        obs = _observation(self._obs, self._info, rows, np.array(keys, np.int64), self._takes_tensors)
+        if not stand_ins:
+            return obs
+        # The longest instruction decides how far a batch is padded.
+        texts = [stand_ins[row].instruction if row in stand_ins else self._info["instruction"][row] for row in rows]
+        return replace(obs, instruction=texts)
 
     def step(self, rows: list[int], sample: Sample) -> None:
         """Run the chunks that the actor chose for these rows."""
         check_sample(self._actor, sample, len(rows), must_be_finite=not self._env.guards_actions)
         actions = np.zeros((self._env.num_envs, *sample.actions.shape[1:]), sample.actions.dtype)
         actions[rows] = sample.actions
-        obs, reward, terminated, truncated, self._info = self._env.step(actions, rows)
+        moving = {row: index for index, row in enumerate(rows) if row in self._running}  # with its place in `sample`
+        obs, reward, terminated, truncated, self._info = self._env.step(actions, list(moving))
         self._obs = self._env.framed(obs, self._framing)
-        for index, row in enumerate(rows):
+        for row, index in moving.items():
             self._running[row].add_decision(sample, index, self._info, row, float(reward[row]))
-        self._add_moment(rows)
+        self._add_moment(list(moving))
 
-        ended_by_actor = [] if sample.done is None else np.compress(sample.done, rows).tolist()
+        ended_by_actor = [] if sample.done is None else [row for row, index in moving.items() if sample.done[index]]
         self._env.halt(ended_by_actor)
-        self._finish([row for row in rows if terminated[row] or truncated[row] or row in ended_by_actor])
+        self._finish([row for row in moving if terminated[row] or truncated[row] or row in ended_by_actor])
+
+    def _is_busy(self, row: int) -> bool:
+        return row in self._running or (row in self._stand_ins and self._stand_ins[row].decisions_left > 0)
 
     def _begin(self, idle: list[int], spare: dict[int, EpisodeSpec], first: bool) -> None:
-        begun = {row: Recorder(*self._waiting.popleft()) for row in idle[: len(self._waiting)]}
-        specs = spare | {row: recorder.spec for row, recorder in begun.items()}
+        begun = {}
+        for row in idle[: len(self._waiting)]:
+            index, spec = self._waiting.popleft()
+            if spec in self._played:
+                self.finished[index] = self._played[spec]
+                self._stand_ins[row] = _StandIn(self._played[spec], len(self._played[spec].steps))
+            else:
+                begun[row] = Recorder(index, spec)
+        specs = {row: spec for row, spec in spare.items() if row not in begun}
+        specs |= {row: recorder.spec for row, recorder in begun.items()}
+        if not specs:
+            return
         obs, self._info = reset_rows(self._env, specs, first)
         self._obs = self._env.framed(obs, self._framing)
         self._running |= begun
@@ -122,11 +161,16 @@ def reset_rows(env: Env | EnvAdapter, specs: dict[int, EpisodeSpec], first: bool
     return obs, info
 
 
-def first_observation(env: EnvAdapter, spec: EpisodeSpec, count: int, framing: Framing | None) -> Observation:
-    """Reset the environment to `spec`, and return `count` copies of what a row then sees."""
+def first_observation(env: EnvAdapter, spec: EpisodeSpec, framing: Framing | None) -> Callable[[int], Observation]:
+    """Reset the environment to `spec`. Return a function that gives so many copies of what a row then sees."""
     obs, info = reset_rows(env, dict.fromkeys(range(env.num_envs), spec), first=True)
-    keys = np.array([[seed, 0] for seed in range(count)], np.int64)
-    return _observation(env.framed(obs, framing), info, [0] * count, keys, takes_tensors=False)
+    framed = env.framed(obs, framing)
+
+    def copies(count: int) -> Observation:
+        keys = np.array([[seed, 0] for seed in range(count)], np.int64)
+        return _observation(framed, info, [0] * count, keys, takes_tensors=False)
+
+    return copies
 
 
 def _observation(obs: dict, info: dict, rows: list[int], keys: np.ndarray, takes_tensors: bool) -> Observation:

@@ -1,6 +1,8 @@
 """The command: read the data, train, save and report."""
 
 import os
+import zlib
+from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -16,18 +18,21 @@ from vla_rl._imitation import Cloner
 from vla_rl._nn.devices import resolve_device
 from vla_rl._nn.noise import seeded
 from vla_rl._nn.resources import Resources
+from vla_rl._nn.snapshots import Snapshots
+from vla_rl._output.journal import Journal, long_run
 from vla_rl._output.report import Report
-from vla_rl._output.runs import CONFIG, check_unused, write_result
 from vla_rl._output.tracking import Tracker, check_trackers
 from vla_rl._settings.data import Data
 from vla_rl._settings.sft import SftSettings
 from vla_rl._support import ranks
 from vla_rl._support.console import progress, say
-from vla_rl.data import decoded, read_curation, read_episodes
+from vla_rl.data import Frames, decoded, read_curation, read_episodes
 from vla_rl.protocols import Actor
 from vla_rl.sft._student import make_student, usual_learning_rate
 
 _LOG_EVERY = 50
+# On resuming. What the paths lead to is compared in their place.
+_MAY_CHANGE = ("resume", "data", "curation", "policy", "microbatch_size", "device", "trackers")
 
 
 def sft(
@@ -49,6 +54,7 @@ def sft(
     seed: int = SftSettings.seed,
     device: str = SftSettings.device,
     trackers: Sequence[str] = SftSettings.trackers,
+    resume: bool = SftSettings.resume,
 ) -> dict[str, Any]:
     """Clone the demonstrations in `data`, write the policy to `out`/checkpoint, and return the result.
 
@@ -58,6 +64,7 @@ def sft(
     `curation` filters the episodes and weights their steps. `cameras` and `image_size` default to the data's.
     `actions` and `orientation` declare the conventions of data that do not record them: see docs/data.md.
     `framing` says how a camera's frame becomes the policy's input. The checkpoint keeps it for every other command.
+    With `resume`, a run in `out` goes on.
     """
     out = Path(out)
     settings = SftSettings(
@@ -75,25 +82,35 @@ def sft(
         seed=seed,
         device=str(device),
         trackers=trackers,
+        resume=resume,
     )
     resolve_device(settings.device)
     check_trackers(trackers)
-    check_unused(out, CONFIG)
-    collective.gather()  # no rank writes before the first has found `out` unused
+    fixed = {name: value for name, value in vars(settings).items() if name not in _MAY_CHANGE}
+    with long_run(out, "sft", resume, **fixed) as journal:
+        finished = journal.result()
+        collective.gather()  # no rank writes before the first has looked at `out`
+        return finished or _clone(data, settings, dict(policy_settings or {}), journal)
 
+
+def _clone(
+    data: str | os.PathLike, settings: SftSettings, policy_settings: dict[str, Any], journal: Journal
+) -> dict[str, Any]:
+    out = journal.out
+    curation = settings.curation
     episodes = read_episodes(data)
     weights = {} if curation is None else read_curation(Path(curation).expanduser(), episodes)
     kept = [episode for episode in episodes if curation is None or episode.name in weights]
     resources = Resources(out)
     with resources.timing("loading the policy"):
-        model, layout, is_new = make_student(kept, settings, dict(policy_settings or {}))
+        model, layout, is_new = make_student(kept, settings, policy_settings)
     learner = imitator(model)
-    if learning_rate is None:
-        learning_rate = usual_learning_rate(model)
+    learning_rate = usual_learning_rate(model) if settings.learning_rate is None else settings.learning_rate
 
     with ExitStack() as stack:
         with resources.timing("decoding"):
             frames = stack.enter_context(decoded(kept, layout, weights, out))
+        journal.check_same(data=_describe(frames))
         failures = sum(episode.success is False for episode in frames.used)
         if failures:
             hint = "" if curation else " `vla-rl progress curate` and curation= can leave them out."
@@ -104,15 +121,14 @@ def sft(
         if layout.cameras:
             model.framing = layout.framing.to_json()
         learner.prepare_training()
-        tracker = stack.enter_context(closing(Tracker(out, trackers)))
         # The ranks work on different frames, so each needs noise of its own.
-        with seeded(seed) if ranks.leads() else seeded(seed, ranks.rank()):
-            cloner = Cloner(learner, frames, settings, learning_rate, resources)
-            _train(cloner, model, steps, tracker, resources, out / "checkpoint")
+        with seeded(settings.seed) if ranks.leads() else seeded(settings.seed, ranks.rank()):
+            cloner = Cloner(learner, frames, settings, learning_rate, resources, journal)
+            rows = _train(cloner, model, settings, resources, journal)
 
     summary = {
-        "loss": tracker.rows[-1]["loss"],
-        "steps": steps,
+        "loss": rows[-1]["loss"],
+        "steps": settings.steps,
         "frames": len(frames.state),
         "episodes": len(frames.used),
         "failures": failures,
@@ -121,46 +137,70 @@ def sft(
         "learning_rate": learning_rate,
     }
     resources.write()
-    _write_report(out, summary, tracker.rows, frames.unusable, resources)
     if frames.unusable:
         say(f"Warning: {len(frames.unusable)} of {len(kept)} episodes were unusable. result.json lists them.")
     say(resources.summary())
     say(f"Cloned {len(frames.state)} frames into {out / 'checkpoint'}; final loss {summary['loss']:.3f}")
     unusable = [{"name": name, "cause": cause} for name, cause in frames.unusable.items()]
-    return write_result(out, "sft", {**summary, "unusable": unusable})
+    result = {**summary, "unusable": unusable}
+    return journal.finish(result, lambda: _write_report(out, summary, rows, frames.unusable, resources))
 
 
-def _train(cloner: Cloner, policy: Actor, steps: int, tracker: Tracker, resources: Resources, folder: Path) -> None:
-    """Take the steps, and save the policy in `folder` unless it has diverged."""
+def _describe(frames: Frames) -> str:
+    checksum = zlib.crc32(frames.actions.tobytes() + frames.weight.tobytes())
+    return f"{len(frames.state)} frames (checksum {checksum:08x})"
+
+
+def _train(
+    cloner: Cloner, policy: Actor, settings: SftSettings, resources: Resources, journal: Journal
+) -> list[dict[str, Any]]:
+    """Take the steps that are left, save the policy unless it has diverged, and return the metrics."""
+    steps = settings.steps
+    snapshots = Snapshots(journal, cloner.state)
+    earlier = snapshots.restore()
+    step = earlier.get("step", 0)
+    losses = deque(earlier.get("losses", ()), maxlen=_LOG_EVERY)
+    first = step + 1
 
     def save() -> None:
         with resources.timing("saving"):
             cloner.check_acts()
-            checkpoint.save_policy(policy, folder)
+            partial = f"{step} of {steps} steps" if step < steps else None
+            checkpoint.write(policy, journal.out / "checkpoint", {}, None, partial)
 
-    losses: list[float] = []
+    def announce() -> None:
+        resources.begin(policy, lambda: cloner.microbatch.size, "frames")
+
     try:
-        with progress("Cloning", steps) as advance:
-            for step in range(1, steps + 1):
+        with (
+            closing(Tracker(journal.out, settings.trackers, earlier.get("rows", ()))) as tracker,
+            progress("Cloning", steps, step) as advance,
+            snapshots.saving(lambda: {"step": step, "losses": list(losses), "rows": tracker.rows}) as after_step,
+        ):
+            while step < steps:
                 with resources.timing("updating"):
                     losses.append(cloner.step())
-                if step == 1:
-                    resources.begin(policy, lambda: cloner.microbatch.size, "frames")
+                step += 1
+                if step == first:  # which has shown how many frames fit in a pass
+                    announce()
                 advance(f"loss {losses[-1]:.3f}")
                 if step % _LOG_EVERY == 0 or step == steps:
-                    tracker.log({"loss": float(np.mean(losses[-_LOG_EVERY:]))}, step)
+                    tracker.log({"loss": float(np.mean(losses))}, step)
+                with resources.timing("saving"):
+                    after_step()
     except (KeyboardInterrupt, SystemExit, OSError):
-        if losses and ranks.size() == 1:  # ranks save together, and the others may have stopped anywhere
+        if step >= first and ranks.size() == 1:  # ranks save together, and the others may have stopped anywhere
             save()
         raise
+    if first > steps:
+        announce()
     save()
+    return tracker.rows
 
 
 def _write_report(
     out: Path, summary: dict[str, Any], rows: list[dict[str, Any]], unusable: dict[str, str], resources: Resources
 ) -> None:
-    if not ranks.leads():
-        return
     report = Report("Cloning")
     cells = [f"{value:,.4g}" if isinstance(value, float) else f"{value:,}" for value in summary.values()]
     report.table(list(summary), [cells])

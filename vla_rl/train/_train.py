@@ -10,23 +10,29 @@ import numpy as np
 
 from vla_rl._adapters.actor import actor_traits
 from vla_rl._adapters.env import EnvAdapter, adapt_env
+from vla_rl._distributed import collective
 from vla_rl._learning import Learner, Validation, audit_reward, learn
-from vla_rl._output.runs import CONFIG, check_unused, write_result
+from vla_rl._output.journal import Journal
+from vla_rl._output.runs import CONFIG, check_unused
 from vla_rl._output.tracking import check_trackers
 from vla_rl._settings.data import Data
 from vla_rl._settings.fields import checked
 from vla_rl._settings.train import TrainSettings
 from vla_rl._support import ranks
 from vla_rl._support.console import say
+from vla_rl._support.files import plain_if_full, remove_scratch
+from vla_rl._support.signals import sigterm_as_ctrl_c
 from vla_rl._support.stats import describe, outcomes, paired
 from vla_rl.curriculum import Curriculum
 from vla_rl.evaluate import MakeEnv, evaluation_specs, play, protocol_record, summarise
 from vla_rl.protocols import Algorithm, Policy, Reward
-from vla_rl.rollout import check_fit, first_observation
+from vla_rl.rollout import SavedEpisodes, check_fit, first_observation
 from vla_rl.train._forecast import forecast
 from vla_rl.train._report import keep_for_film, score_lines, write_report
 from vla_rl.train._source import SimulatorSource
 from vla_rl.types import Episode, EpisodeSpec
+
+_BEFORE_THE_FIRST_SAVE = ("audit", "latest")  # what a run may have written by then
 
 
 @checked(TrainSettings)
@@ -58,40 +64,49 @@ def train(
     out = Path(out)
     check_trackers(trackers)
     learner = Learner(policy, algorithm, reward, out, seed=seed, resume=resume)
-    if not resume:
-        check_unused(out, CONFIG)
-    with learner, closing(adapt_env(make_env())) as env:
+    if not learner.resumes:
+        check_unused(out, CONFIG, *(_BEFORE_THE_FIRST_SAVE if resume else ()))
+    journal = Journal(out, "train")
+    with sigterm_as_ctrl_c(), plain_if_full(out), learner, closing(adapt_env(make_env())) as env:
+        if ranks.leads():
+            remove_scratch(out)
+        collective.gather()  # no rank writes before that
         check_fit(env, policy)
         source = SimulatorSource(learner, env, curriculum)
         official = evaluation_specs(env, "official", episodes)
         reserved = evaluation_specs(env, "reserved", validation_episodes)
 
         framing = actor_traits(policy).framing
-        obs = first_observation(env, official[0], 2, framing)
+        copies = first_observation(env, official[0], framing)
+        obs = copies(2)
         privileged_size = np.shape(obs.info["privileged"])[1]
         learner.set_up(
             obs, privileged_size=privileged_size, imitation_losses=learner.demonstrations(demos), shard=shard
         )
-        full_batch = first_observation(env, official[0], env.num_envs, framing)
-        forecast(learner, env, full_batch, source.keep_images, iterations)
+        forecast(learner, env, copies(env.num_envs), source.keep_images, iterations)
         audit_reward(learner, audit, _audited_scene(make_env, env))
         policy.trained_on = env.scene  # type: ignore[attr-defined]
 
         if not learner.state.notes.get("before"):
-            _score_before(learner, env, official)
+            _score_before(learner, env, official, journal)
         validation = Validation(lambda: summarise(play(env, policy, reserved, "Validating")), validate_every)
         learn(learner, source, iterations=iterations, validation=validation, patience=patience, trackers=trackers)
 
         learner.load_checkpoint()
+        finished = journal.result()  # any new iteration has removed it
+        if finished:
+            say(f"The run in {out} has finished already.")
+            return finished
+        assert learner.state.best
+        saved = SavedEpisodes(journal, f"after{learner.state.best['iteration']}")
         with learner.resources.timing("scoring"):
-            played = play(env, policy, official, "Scoring after RL")
+            played = play(env, policy, official, "Scoring after RL", saved=saved)
         result = _result(learner, env, played)
         say("\n".join(f"{name}: {text}" for name, text in score_lines(result).items()))
         say(result["protocol"]["summary"])
         say(learner.resources.summary())
         learner.resources.write()
-        write_report(learner, env, result, played)
-        return write_result(out, "train", result)
+        return journal.finish(result, lambda: write_report(learner, env, result, played))
 
 
 def _audited_scene(make_env: MakeEnv, env: EnvAdapter) -> MakeEnv | None:
@@ -101,10 +116,10 @@ def _audited_scene(make_env: MakeEnv, env: EnvAdapter) -> MakeEnv | None:
     return lambda **settings: make_env(**settings | {"image_size": env.simulator["image_size"], "max_steps": None})
 
 
-def _score_before(learner: Learner, env: EnvAdapter, official: list[EpisodeSpec]) -> None:
+def _score_before(learner: Learner, env: EnvAdapter, official: list[EpisodeSpec], journal: Journal) -> None:
     learner.save_latest()  # so that a run stopped while it is scored can be resumed
     with learner.resources.timing("scoring"):
-        played = play(env, learner.policy, official, "Scoring before RL")
+        played = play(env, learner.policy, official, "Scoring before RL", saved=SavedEpisodes(journal, "before"))
     learner.state.notes["before"] = summarise(played)
     keep_for_film(learner, played)
     learner.save_latest()

@@ -48,11 +48,10 @@ def sft(job: Job) -> None:
 def train(job: Job) -> None:
     """Improve a policy by RL, or go on doing so."""
     config = job.config
-    source = job.latest_policy() or config["policy"]
-    if source == "mini" and is_other_simulator(config["env"]):
+    if config["policy"] == "mini" and is_other_simulator(config["env"]):
         policy, make_env = _new_mini(job)
     else:
-        policy = open_trainable(job, source)
+        policy = open_trainable(job, job.latest_policy() or config["policy"])
         make_env = env_maker(job, policys_own([policy], with_scene=True))
     parts = job.parts("algorithm", "curriculum", "reward")
     job.record()

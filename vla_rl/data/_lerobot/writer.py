@@ -116,6 +116,7 @@ class LeRobotWriter:
         columns = _join(self._columns)
         statistics = {name: column_statistics(values) for name, values in columns.items()}
         statistics.update({key: pixels.summary() for key, pixels in self._pixels.items()})
+        self._pixels = {key: PixelStatistics(statistics[key]) for key in self._pixels}  # rounds as appending would
         write_json(self._root / STATS, statistics)
         sidecar = {"format": SIDECAR_FORMAT, "action_spec": asdict(self._action_spec), "scene": self._scene}
         if self._framing:

@@ -79,19 +79,25 @@ class PairwiseCritic(BaseProgressModel):
         config = header["config"]
         with torch.random.fork_rng([]):
             model = cls(**config, device=device, _text_vectors=tensors.get("reader.text_vectors"))
-        if _shapes(model._learned_tensors()) != _shapes(tensors):
+        if _shapes(model.learned_tensors()) != _shapes(tensors):
             base = config["vlm"] or config["encoder"]
             raise UserError(f"{base} is not the model that {path} was fitted on. Restore it, or fit again.")
         model.network.load_state_dict(tensors, strict=False)
         model.trained_on = header["trained_on"]
         return model
 
-    def save(self, folder: Path) -> None:
-        """Write what was learned and a model card into `folder`. The pretrained model is named, and not copied."""
+    def save(self, folder: Path, partial: str | None = None) -> None:
+        """Write what was learned and a model card into `folder`. The pretrained model is named, and not copied.
+
+        `partial` says how far a stopped run had come, as in "20 of 600 steps".
+        """
         header = {"format": FORMAT, "progress": "pairwise", "config": self._config, "trained_on": self.trained_on}
-        storage.write(folder / FILE, header, self._learned_tensors())
+        if partial:
+            header["partial"] = partial
+        storage.write(folder / FILE, header, self.learned_tensors())
         base = self._config["vlm"] or self._config["encoder"]
         facts = {
+            "Partly trained": partial,
             "Instructions": self._config["instructions"][:_CARD_INSTRUCTIONS],
             "Cameras": self.cameras,
             "Frames": f"{self.image_size} x {self.image_size} pixels",
@@ -130,8 +136,8 @@ class PairwiseCritic(BaseProgressModel):
         by_name = {self.cameras.index(name): frames for name, frames in clip.views.items() if name in self.cameras}
         return by_name or dict(zip(range(self.views), clip.views.values(), strict=False))
 
-    def _learned_tensors(self) -> dict[str, Tensor]:
-        """Everything but a VLM's own weights."""
+    def learned_tensors(self) -> dict[str, Tensor]:
+        """Return the live tensors of everything but a VLM's own weights."""
         trained = {name for name, parameter in self.network.named_parameters() if parameter.requires_grad}
         state = self.network.state_dict()
         return {name: tensor for name, tensor in state.items() if name in trained or not name.startswith("reader.vlm.")}

@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
+from vla_rl._nn.snapshots import TrainingState
 from vla_rl._support.draws import Draws
 from vla_rl._support.errors import UserError
 from vla_rl.progress._pairwise.labels import done_labels
@@ -59,6 +60,11 @@ class PairwiseTrainer:
             return min((step + 1) / (0.1 * steps + 1), 1 - step / steps)
 
         self._schedule = torch.optim.lr_scheduler.LambdaLR(self._optimizer, warm_up_and_decay)
+
+    @property
+    def state(self) -> TrainingState:
+        """Return all that a step changes."""
+        return TrainingState(self._model.learned_tensors, [self._optimizer], [self._schedule], self._rng)
 
     def make_clip(
         self, episode: Clip, instruction: str, labels: np.ndarray, success: bool, weight: float

@@ -1,8 +1,10 @@
+import gc
 import os
 import signal
 import subprocess
 import sys
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 import gymnasium
@@ -10,10 +12,12 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import settings
+from matplotlib.figure import Figure
 
 import vla_rl
 from vla_rl.cli import main
 from vla_rl.policies import Mini
+from vla_rl.sim.env import LiberoEnv
 from vla_rl.types import Episode, EpisodeSpec, Observation
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
@@ -25,6 +29,31 @@ def pytest_runtest_setup():
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGTERM})
+
+
+@pytest.fixture(autouse=True)
+def frozen_heap():
+    """Each film ends with a garbage collection, which would walk all that any test has imported."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_reports():
+    """Film in small frames, and leave plots undrawn: both would take longer than the short runs that they show.
+
+    Commands that run in a process of their own write whole reports, and test_packaging.py looks into one.
+    """
+    savefig = Figure.savefig
+
+    def save_unless_svg(figure, target, **settings):
+        if settings.get("format") != "svg":
+            savefig(figure, target, **settings)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("vla_rl.evaluate._films.LiberoEnv", partial(LiberoEnv, image_size=16))
+        patch.setattr(Figure, "savefig", save_unless_svg)
+        yield
 
 
 @pytest.fixture

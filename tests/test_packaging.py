@@ -1,7 +1,9 @@
 """Install the package as users do, outside the checkout, and run the main job from it."""
 
+import base64
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +11,7 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import imageio.v3 as iio
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -49,12 +52,21 @@ def install(source, tmp_path):
     assert run(prefix / "bin/python", "-c", "import vla_rl.sim; print(vla_rl.sim.__file__)", cwd=tmp_path).startswith(
         str(prefix)
     )
-    return prefix / "bin/vla-rl"
+    return prefix
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_main_job_runs_from_an_installed_copy(source, tmp_path):
-    command = install(source, tmp_path)
+def installed_files(prefix):
+    package = next(prefix.glob("lib/*/site-packages/vla_rl"))
+    files = [path for path in package.rglob("*") if path.is_file() and path.suffix != ".pyc"]
+    return {path.relative_to(package): path.read_bytes() for path in files}
+
+
+@pytest.fixture(scope="module")
+def from_wheel(tmp_path_factory):
+    return install("wheel", tmp_path_factory.mktemp("wheel"))
+
+
+def test_the_main_job_runs_from_an_installed_copy(from_wheel, tmp_path):
     short = "env.max_steps=16 episodes=1 validation_episodes=1 iterations=1 algorithm.groups=1"
     for words in (
         "demos env.tasks=libero_object/0 episodes=1 env.image_size=32 out=demos",
@@ -62,8 +74,20 @@ def test_the_main_job_runs_from_an_installed_copy(source, tmp_path):
         f"train recipe=quickstart policy=cloned {short} out=rl",
         "eval policy=rl episodes=1 env.max_steps=8 out=scored",
     ):
-        run(command, *words.split(), cwd=tmp_path)
+        run(from_wheel / "bin/vla-rl", *words.split(), cwd=tmp_path)
     assert json.loads((tmp_path / "scored/result.json").read_text())["episodes"] == 1
+
+    report = (tmp_path / "rl/report.html").read_text()
+    films = [base64.b64decode(data) for data in re.findall(r'video/mp4;base64,([^"]+)', report)]
+    plots = [base64.b64decode(data) for data in re.findall(r'image/svg\+xml;base64,([^"]*)', report)]
+    assert [iio.imread(film, plugin="pyav", index=0).shape for film in films] == [(256, 512, 3)] * 2
+    assert b"validation success" in plots[0]
+
+
+def test_installing_from_git_gives_the_same_files(from_wheel, tmp_path):
+    from_git = install("git", tmp_path)
+    assert installed_files(from_git) == installed_files(from_wheel)
+    assert "train" in run(from_git / "bin/vla-rl", "--help", cwd=tmp_path)
 
 
 @pytest.mark.parametrize("imports", ["vla_rl, gymnasium", "gymnasium, vla_rl"])

@@ -7,7 +7,7 @@ import numpy as np
 from vla_rl.cli import main
 from vla_rl.sim.gym import GymEnv
 
-LIFT = ["env=robosuite", "env.tasks=Lift", "env.num_envs=2", "env.max_steps=6", "episodes=1"]
+LIFT = ["env=robosuite", "env.tasks=Lift", "env.max_steps=6", "episodes=1"]
 
 
 def test_a_scripted_grasp_lifts_the_cube():
@@ -23,8 +23,9 @@ def test_a_scripted_grasp_lifts_the_cube():
 
 def test_grpo_trains_on_lift_from_pixels_and_eval_scores_it(opengl, tmp_path):
     words = ["policy=mini", "reward=env", "algorithm.groups=1", "algorithm.group_size=2", "iterations=1"]
+    words.append("env.num_envs=2")
     assert main(["train", *LIFT, *words, "validation_episodes=1", "env.image_size=32", f"out={tmp_path / 'rl'}"]) == 0
-    assert main(["eval", *LIFT, f"policy={tmp_path / 'rl'}", f"out={tmp_path / 'eval'}"]) == 0
+    assert main(["eval", *LIFT, "env.num_envs=1", f"policy={tmp_path / 'rl'}", f"out={tmp_path / 'eval'}"]) == 0
     result = json.loads((tmp_path / "eval/result.json").read_text())
     assert (result["episodes"], result["protocol"]["engine"]) == (1, "robosuite")
     assert "<video" in (tmp_path / "eval/report.html").read_text()

@@ -20,6 +20,11 @@ from vla_rl.types import Sample, Score
 PROGRAMS = Path(__file__).with_name("programs")
 
 
+def pytest_itemcollected(item):
+    if "ros_python" in item.fixturenames:
+        item.add_marker("ros")
+
+
 def profile_values(command="pose", prefix="/mock"):
     """For `mock_arm`. A full action is 4 mm or 4 mrad, so 0.08 a second."""
     values = {

@@ -21,8 +21,8 @@ def make_pair():
     """Make one-row environments of both engines, closed after the test."""
     with ExitStack() as stack:
 
-        def make(task, cameras=(), **settings):
-            envs = (ProbedEnv(1, [task], cameras, engine=engine, **settings) for engine in ("cpu", "official"))
+        def make(tasks, cameras=(), **settings):
+            envs = (ProbedEnv(1, tasks, cameras, engine=engine, **settings) for engine in ("cpu", "official"))
             return [stack.enter_context(closing(env)) for env in envs]
 
         yield make
@@ -33,16 +33,14 @@ def check(record):
     assert record["ours"] == record["official"] and not record["disputed"], record
 
 
-# Between them: every predicate but Turnoff, drawers that start open, and objects that start on others.
-@pytest.mark.parametrize(
-    "task", ["libero_spatial/4", "libero_spatial/5", "libero_object/0", "libero_goal/0", "libero_10/2", "libero_90/0"]
-)
-def test_states_and_verdicts_equal_the_official_ones(task):
-    (records,) = compare_tasks(resolve_tasks(task), seed=0)
-    for record in records:
-        check(record)
-    assert min(record["end"] for record in records) < 1e-4
-    assert records[-1]["official"], "the expert's actions should solve the task in the official simulator too"
+def test_states_and_verdicts_equal_the_official_ones():
+    """Between them, the tasks have every predicate but Turnoff, drawers that start open, and objects on others."""
+    tasks = ["libero_spatial/4", "libero_spatial/5", "libero_object/0", "libero_goal/0", "libero_10/2", "libero_90/0"]
+    for records in compare_tasks(resolve_tasks(tasks), seed=0):
+        for record in records:
+            check(record)
+        assert min(record["end"] for record in records) < 1e-4, records
+        assert records[-1]["official"], "the expert's actions should solve the task in the official simulator too"
 
 
 def test_start_seed_draw_and_object_poses_mean_what_they_do_in_libero(make_env, run_python, tmp_path):
@@ -97,7 +95,7 @@ def test_spatial_5_settles_with_its_bowl_on_the_ramekin(make_env):
 
 def test_a_users_task_with_a_shift(make_pair, data_dir):
     task = data_dir / "libero-teleop" / "test.bddl"
-    ours, official = make_pair(task, shift={"cookies_1": [0.0, -0.02]})
+    ours, official = make_pair([task], shift={"cookies_1": [0.0, -0.02]})
     check(compare_episode(ours, official, EpisodeSpec(0, 0, placement=3), random_actions(np.random.default_rng(0), 40)))
 
 
@@ -116,16 +114,16 @@ def test_a_killed_official_process_is_replaced_and_its_episode_replayed(make_env
 
 
 @pytest.mark.parametrize(
-    ("task", "perturb"),
+    ("tasks", "perturb"),
     [
-        ("libero_spatial/0", ()),
-        ("libero_object/0", ()),
-        ("libero_10/0", ()),
-        ("libero_goal/0", ("layout", "camera", "lighting", "arm", "textures")),
+        (["libero_spatial/0", "libero_object/0", "libero_10/0"], ()),
+        (["libero_goal/0"], ("layout", "camera", "lighting", "arm", "textures")),
     ],
 )
-def test_pixels_equal_the_official_ones(make_pair, opengl, task, perturb):
-    ours, official = make_pair(task, CAMERAS, perturb=perturb)
-    record = compare_episode(ours, official, EpisodeSpec(0, 0, start=1), random_actions(np.random.default_rng(2), 40))
-    check(record)
-    assert len(record["pixels"]) >= 4 and np.mean(record["pixels"]) <= 2 and max(record["pixels"]) <= 5
+def test_pixels_equal_the_official_ones(make_pair, opengl, tasks, perturb):
+    ours, official = make_pair(tasks, CAMERAS, perturb=perturb)
+    actions = random_actions(np.random.default_rng(2), 40)
+    for index, task in enumerate(tasks):
+        record = compare_episode(ours, official, EpisodeSpec(index, 0, start=1), actions)
+        check(record)
+        assert len(record["pixels"]) >= 4 and np.mean(record["pixels"]) <= 2 and max(record["pixels"]) <= 5, task

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from itertools import takewhile
 
 import openvla_tiny
 import psutil
@@ -15,7 +16,14 @@ from vla_rl import checkpoint
 from vla_rl.cli import main
 
 SHORT = ["env.num_envs=2", "episodes=1", "validation_episodes=1", "reward=stage", "algorithm.epochs=2"]
-SEVERAL = "import json, sys; from vla_rl.cli import main; sys.exit(any(map(main, json.loads(sys.argv[1]))))"
+SEVERAL = """
+import gc, json, sys
+from vla_rl.cli import main
+
+for words in json.loads(sys.argv[1]):
+    assert main(words) == 0, words
+    gc.freeze()  # as in conftest.py
+"""
 
 
 def torchrun(*commands):
@@ -50,9 +58,13 @@ def same_run(first, second):
             assert row[key] == pytest.approx(other[key], rel=0.01)
 
 
+def interrupted_run(cloned):
+    return ["train", f"policy={cloned}", "env.max_steps=16", *SHORT, "algorithm.groups=2", "algorithm.group_size=2"]
+
+
 @pytest.fixture(scope="module")
 def jobs(cloned, demos, tmp_path_factory):
-    """Every case in one job, since starting the ranks is what takes time."""
+    """Every case in one job, since starting the ranks is what takes time. In the last, a rank is killed."""
     root = tmp_path_factory.mktemp("ranks")
     openvla_tiny.write(root / "base", "simplevla_rl")
     mini = ["train", f"policy={cloned}", "env.max_steps=16", "iterations=2", *SHORT]
@@ -75,9 +87,14 @@ def jobs(cloned, demos, tmp_path_factory):
     cases["uneven, sharded"] = ["train", "resume=true", "iterations=2", "shard=true", "policy.checkpointing=true"]
     cases["uneven, sharded"].append("algorithm.microbatch_size=1")
     cases["one group, sharded"].append("shard=true")
-    job = torchrun(*([*words, f"out={root / name / 'two'}"] for name, words in cases.items()))
-    log = job.communicate(timeout=600)[1]
-    assert job.returncode == 0, log
+    cases["killed"] = [*interrupted_run(cloned), "iterations=1000", "shard=true"]
+    with torchrun(*([*words, f"out={root / name / 'two'}"] for name, words in cases.items())) as job:
+        log = "".join(takewhile(lambda line: not line.startswith("Iteration 1/1000"), job.stderr))
+        ranks = {rank.environ()["RANK"]: rank for rank in psutil.Process(job.pid).children()}
+        assert "1" in ranks, log
+        ranks["1"].kill()
+        job.communicate(timeout=120)
+    assert job.returncode != 0
     return root
 
 
@@ -114,17 +131,13 @@ def test_a_sharded_checkpoint_opens_whole_or_not_at_all(jobs, refusal, tmp_path)
         (tmp_path / "aside").rename(shard)
 
 
-def test_a_killed_rank_ends_the_job_which_resumes_on_one(cloned, tmp_path):
-    words = ["train", f"policy={cloned}", "env.max_steps=16", *SHORT, "algorithm.groups=2", "algorithm.group_size=2"]
-    with torchrun([*words, "iterations=1000", "shard=true", f"out={tmp_path / 'broken'}"]) as job:
-        next(line for line in job.stderr if line.startswith("Iteration 1/"))
-        next(rank for rank in psutil.Process(job.pid).children() if rank.environ()["RANK"] == "1").kill()
-        job.communicate(timeout=120)
-    assert job.returncode != 0 and not (tmp_path / "broken" / "result.json").exists()
-    done = len(checkpoint.read(tmp_path / "broken" / "latest" / checkpoint.FILE)[0]["trainer"]["metrics"])
-    assert main(["train", "resume=true", "shard=false", f"iterations={done}", f"out={tmp_path / 'broken'}"]) == 0
-    assert main([*words, f"iterations={done}", f"out={tmp_path / 'whole'}"]) == 0
-    same_run(tmp_path / "broken", tmp_path / "whole")
+def test_a_killed_rank_ends_the_job_which_resumes_on_one(jobs, cloned, tmp_path):
+    broken = jobs / "killed" / "two"
+    assert not (broken / "result.json").exists()
+    done = len(checkpoint.read(broken / "latest" / checkpoint.FILE)[0]["trainer"]["metrics"])
+    assert main(["train", "resume=true", "shard=false", f"iterations={done}", f"out={broken}"]) == 0
+    assert main([*interrupted_run(cloned), f"iterations={done}", f"out={tmp_path}"]) == 0
+    same_run(broken, tmp_path)
 
 
 def test_what_ranks_cannot_do_is_refused(cloned, tmp_path, refusal, monkeypatch):

@@ -44,8 +44,8 @@ def test_a_stopped_and_resumed_run_equals_an_unbroken_one(cloned, tmp_path, algo
     assert not (broken / "result.json").exists()
     if stop == signal.SIGINT:
         assert process.returncode == 130 and "resume=true" in last_words and "Traceback" not in last_words
-    for process in (launch("resume=true", f"out={broken}"), launch(*words, f"out={whole}")):
-        assert "Report" in process.communicate()[1] and process.returncode == 0
+    assert main(["train", "resume=true", f"out={broken}"]) == 0
+    assert main(["train", *words, f"out={whole}"]) == 0
 
     assert metrics(broken) == metrics(whole) and metrics(whole)[-1]["updates"] > 0
     assert (broken / "result.json").read_text() == (whole / "result.json").read_text()

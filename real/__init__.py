@@ -12,12 +12,16 @@ from vla_rl.real._episode import ArmEpisode as ArmEpisode
 from vla_rl.real._episode import ArmObservation as ArmObservation
 from vla_rl.real._episode import ArmStep as ArmStep
 from vla_rl.real._guard_app import write_guard as write_guard
+from vla_rl.real._images import IMAGE_TYPES as IMAGE_TYPES
+from vla_rl.real._images import whole_frame as whole_frame
 from vla_rl.real._link import require_ros_extra as require_ros_extra
 from vla_rl.real._operator import KEYBOARD_HELP as KEYBOARD_HELP
 from vla_rl.real._operator import has_keyboard as has_keyboard
 from vla_rl.real._pilot import ArmClosed as ArmClosed
 from vla_rl.real._profile import Profile as Profile
 from vla_rl.real._profile_file import load_profile as load_profile
+from vla_rl.real._recorded import MessageLog as MessageLog
+from vla_rl.real._recorded import RecordedSteps as RecordedSteps
 from vla_rl.real._simulated import check_simulated_profile as check_simulated_profile
 from vla_rl.real._simulated import run_simulated_arm as run_simulated_arm
 

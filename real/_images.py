@@ -14,6 +14,7 @@ from vla_rl._support.pixels import framed
 
 RAW = "sensor_msgs/msg/Image"
 COMPRESSED = "sensor_msgs/msg/CompressedImage"
+IMAGE_TYPES = (RAW, COMPRESSED)
 _MAX_PIXELS = 4096 * 4096
 # From ROS's encodings to the order of their bytes.
 _COLOUR = {"rgb8": "RGB", "bgr8": "BGR", "8uc3": "BGR", "rgba8": "RGBX", "bgra8": "BGRX", "8uc4": "BGRX"}
@@ -28,11 +29,18 @@ def message_type(topic: str) -> str:
 
 def decode(message: Any, framing: Framing, camera: str) -> np.ndarray:
     """Return this camera's message as a policy's input: uint8 [size, size, 3]."""
+    return framed(_pixels(message, _least_size(framing, camera)), framing, camera)
+
+
+def whole_frame(message: Any) -> np.ndarray:
+    """Return a camera's message at its own size: uint8 [h, w, 3]."""
+    return _pixels(message, least_size=None)
+
+
+def _pixels(message: Any, least_size: tuple[int, int] | None) -> np.ndarray:
     try:
-        image = _raw(message) if hasattr(message, "encoding") else _compressed(message, _least_size(framing, camera))
-        if image.mode != "RGB":
-            image = image.convert("RGB")
-        return framed(np.asarray(image), framing, camera)
+        image = _raw(message) if hasattr(message, "encoding") else _compressed(message, least_size)
+        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
     except UserError:
         raise
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
@@ -45,7 +53,7 @@ def _least_size(framing: Framing, camera: str) -> tuple[int, int]:
     return math.ceil(framing.size / (right - left)), math.ceil(framing.size / (bottom - top))
 
 
-def _compressed(message: Any, least_size: tuple[int, int]) -> Image.Image:
+def _compressed(message: Any, least_size: tuple[int, int] | None) -> Image.Image:
     image = Image.open(io.BytesIO(message.data), formats=("JPEG", "PNG"))
     _check_size(*image.size)
     if image.mode not in ("RGB", "RGBA", "L", "P"):

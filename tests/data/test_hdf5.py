@@ -1,6 +1,7 @@
 import json
 import shutil
 import xml.etree.ElementTree as ET
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -11,6 +12,9 @@ from vla_rl.data import read_episodes
 from vla_rl.sim._scenes.bundle import load_bundles
 from vla_rl.sim._scenes.physics import fixture_bodies
 from vla_rl.sim.tasks import resolve_tasks
+from vla_rl.types import LIBERO_ACTIONS
+
+WRITTEN = Path(__file__).with_name("written")
 
 
 def write_demos(path, lag, numbered):
@@ -77,3 +81,49 @@ def test_a_raw_demo_without_its_task_still_gives_actions(tmp_path, data_dir):
     assert episode.column("action").shape == (994, 7)
     with pytest.raises(Unusable, match=r"Put test\.bddl beside"):
         episode.frames("agentview", [0])
+
+
+def test_robomimics_files_read_as_robomimic_reads_them():
+    """See written/write.py."""
+    theirs = np.load(WRITTEN / "lift.npz")
+    episodes = read_episodes(WRITTEN / "lift.hdf5")
+    assert [(each.success, each.fps) for each in episodes] == [(True, 20), (False, 20)]
+    assert episodes[0].conventions.action_spec == LIBERO_ACTIONS
+
+    def joined(read):
+        return np.concatenate([read(episode) for episode in episodes])
+
+    hand = np.hstack([theirs[f"obs/robot0_{part}"] for part in ("eef_pos", "eef_quat", "gripper_qpos")])
+    np.testing.assert_allclose(joined(lambda episode: episode.column("state")), hand, rtol=1e-6)
+    np.testing.assert_allclose(joined(lambda episode: episode.column("action")), theirs["actions"], rtol=1e-6)
+    for camera in ("agentview_image", "robot0_eye_in_hand_image"):
+        found = joined(lambda episode, camera=camera: episode.frames(camera, range(4)))
+        np.testing.assert_array_equal(found, theirs[f"obs/{camera}"])
+
+    assert [each.name for each in read_episodes({"path": WRITTEN / "lift.hdf5", "split": "valid"})] == ["demo_1"]
+    with pytest.raises(UserError, match="Choose from: valid"):
+        read_episodes({"path": WRITTEN / "lift.hdf5", "split": "train"})
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+def test_alohas_files_read_as_its_loader_reads_them(tmp_path, compressed):
+    """Its recorder pads each JPEG from `cv2.imencode` with zeros, and its loader gives them to `cv2.imdecode`."""
+    cv2 = pytest.importorskip("cv2")
+    rng = np.random.default_rng(0)
+    frames = np.broadcast_to(rng.integers(256, size=(3, 1, 1, 3), dtype=np.uint8), (3, 16, 24, 3))
+    stored = frames
+    if compressed:
+        stored = np.array([np.resize(np.pad(cv2.imencode(".jpg", frame)[1], (0, 999)), 999) for frame in frames])
+        frames = [cv2.imdecode(row, 1) for row in stored]
+    qpos, actions = rng.normal(size=(2, 3, 14))
+    with h5py.File(tmp_path / "episode_0.hdf5", "w") as file:
+        file.update({"action": actions, "observations/qpos": qpos, "observations/images/cam_high": stored})
+    (tmp_path / "episode_1.hdf5").write_bytes(b"cut off")
+    (tmp_path / "labels.csv").write_text("episode,task,success\nepisode_0,Fold the towel,yes\n")
+
+    episode, broken = read_episodes(tmp_path)
+    assert (episode.instruction, episode.success) == ("Fold the towel", True)
+    np.testing.assert_allclose(episode.frames("cam_high", range(3)), frames, atol=1)
+    np.testing.assert_array_equal([episode.column("state"), episode.column("action")], [qpos, actions])
+    with pytest.raises(Unusable, match="episode_1"):
+        _ = broken.length

@@ -1,3 +1,4 @@
+import json
 import os
 import struct
 import tracemalloc
@@ -183,3 +184,14 @@ def test_a_git_lfs_pointer_gets_the_right_advice(tmp_path, name):
     (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
     with pytest.raises(Unusable, match="git lfs pull"):
         read_episodes(tmp_path)[0].frames("main", [0])
+
+
+def test_lerobot_evals_outcomes_come_from_its_results(tmp_path, film):
+    """It films only the first episodes, and lists paths from wherever it was run."""
+    paths = [f"outputs/eval/videos/libero_goal_3/eval_episode_{number}.mp4" for number in range(2)]
+    metrics = {"successes": [False, True, True], "video_paths": paths}
+    (tmp_path / "eval_info.json").write_text(json.dumps({"per_task": [{"metrics": metrics}]}))
+    (tmp_path / "videos/libero_goal_3").mkdir(parents=True)
+    for number in range(3):
+        film(tmp_path / f"videos/libero_goal_3/eval_episode_{number}.mp4", range(3))
+    assert [episode.success for episode in read_episodes(tmp_path)] == [False, True, None]

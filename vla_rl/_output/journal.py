@@ -7,6 +7,7 @@ unbroken one, but reads the pieces that are there. The folder goes once result.j
 import json
 import shutil
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -53,6 +54,10 @@ class Journal:
                 )
         if self._has_begun and len(self._settings) > known:
             write_json(self.out / _SETTINGS, self._settings)
+
+    def check_same_episodes(self, names: list[str]) -> None:
+        """Refuse to go on with other episodes than the run began with. Saved work refers to them by number."""
+        self.check_same(data=f"{len(names)} episodes (names {zlib.crc32(ascii(names).encode()):08x})")
 
     def result(self) -> dict[str, Any] | None:
         """Return the result if the run has finished."""

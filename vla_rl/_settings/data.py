@@ -24,11 +24,13 @@ class DataSource(Settings):
     instruction: str | None = setting(None, "for episodes that have none")
     action_columns: Sequence[str] | None = setting(None, "joined into the action; null: the format's usual one")
     state_columns: Sequence[str] | None = setting(None, "joined into the state; null: the format's usual ones")
+    success_column: str | None = setting(None, "of 0 and 1, where any 1 is a success; null: the format's usual ones")
     cameras: Sequence[str] | Mapping[str, str] | None = setting(
         None, "[a, b] chooses; {agentview: a, wrist: b} also renames"
     )
     actions: str | Mapping[str, Any] | None = setting(None, "what they mean: libero, or the fields of an ActionSpec")
     orientation: str | None = setting(None, "how the stored frames look", choices=ORIENTATIONS)
+    colours: str = setting("rgb", "bgr if red and blue come out swapped", choices=("rgb", "bgr"))
     split: str | None = setting(None, "of RLDS, or a filter key of robomimic; null: train, or all demonstrations")
     robot: PathLike | None = setting(None, "for ROS bags, the profile of the arm")
 

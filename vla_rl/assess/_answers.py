@@ -1,7 +1,6 @@
 """A progress model's answers, saved one by one, so that a resumed command does not ask again."""
 
 import time
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -61,6 +60,5 @@ def check_same_model(journal: Journal, judge: Judge) -> None:
 
 
 def check_same_data(journal: Journal, reader: ClipReader) -> None:
-    """Refuse to go on with other episodes than the run began with. Saved work refers to them by number."""
-    names = ascii([recording.name for recording in reader.recordings])
-    journal.check_same(data=f"{len(reader.recordings)} episodes (names {zlib.crc32(names.encode()):08x})")
+    """Refuse to go on with other episodes than the run began with."""
+    journal.check_same_episodes([recording.name for recording in reader.recordings])

@@ -83,7 +83,8 @@ def audit(
             if response.problem:
                 problems.append({"name": f"{response.name} ({response.kind})", "problem": response.problem})
 
-        result = _judgement(responses) | {"problems": problems, "frames": frames, "seed": seed, "usage": answers.usage}
+        result = _judgement(responses)
+        result.update(problems=problems, frames=frames, seed=seed, usage=answers.usage)
         for name, measured, needs, status in _rows(result["checks"]):
             say(f"{name:24} {measured:24} {needs:14} {status}")
         say(result["verdict"])

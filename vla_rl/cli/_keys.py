@@ -20,7 +20,7 @@ _TEXT_KEYS = {
     *PATH_KEYS,
     *("out", "config", "recipe", "instruction", "device", "api_key_env"),
     *("env.instruction", "policy.statistics", "policy.api_key_env"),
-    *(f"{section}.{key}" for section in DATA_SECTIONS for key in ("instruction", "split")),
+    *(f"{section}.{key}" for section in DATA_SECTIONS for key in ("instruction", "split", "success_column")),
     *_MODEL_SECTIONS,
     *(f"{section}.{key}" for section in _MODEL_SECTIONS for key in _MODEL_TEXTS),
 }

@@ -24,7 +24,7 @@ def launch(command: Command, config: Config) -> int:
         return 0
     with ExitStack() as resources:
         job = Job(config, resources)
-        if command.always_writes and not config["out"]:
+        if (command.always_writes or config.get("data")) and not config["out"]:
             config["out"] = collective.gather(new_folder_name(command.name))[0]
         if config.get("out"):
             _claim(job)

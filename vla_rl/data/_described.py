@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -10,6 +11,7 @@ import numpy as np
 from vla_rl._settings.data import DataSource
 from vla_rl._support.errors import Unusable, UserError, unknown
 from vla_rl.data._names import clean, order_cameras
+from vla_rl.data._outcomes import is_binary
 from vla_rl.data._recording import Conventions, Recording
 from vla_rl.types import ActionSpec
 
@@ -19,7 +21,7 @@ _STEPS = {"upright": (1, 1), "mirrored": (1, -1), "upside_down": (-1, 1), "rotat
 
 def describe(episodes: Sequence[Recording], source: DataSource, prefix: str) -> list[Recording]:
     """Return the episodes as `source` says, with `prefix` before their names. What they lack is refused."""
-    for name in (*(source.action_columns or ()), *(source.state_columns or ())):
+    for name in filter(None, (*(source.action_columns or ()), *(source.state_columns or ()), source.success_column)):
         _check_has_column(episodes, name, source)
     cameras = _chosen_cameras(episodes, source)
     declared = None if source.actions is None else ActionSpec.declared(source.actions)
@@ -84,9 +86,15 @@ class _Described(Recording):
     def instruction(self) -> str:  # type: ignore[override]
         return self._stored.instruction or clean(self.source.instruction)
 
-    @property
+    @cached_property
     def success(self) -> bool | None:  # type: ignore[override]
-        return self._stored.success
+        if not self.source.success_column:
+            return self._stored.success
+        with suppress(Unusable):
+            flags = self._stored.column(self.source.success_column)
+            if is_binary(flags):
+                return bool(flags.any())
+        return None
 
     @property
     def fps(self) -> float | None:  # type: ignore[override]
@@ -97,8 +105,9 @@ class _Described(Recording):
 
     def _read(self, camera: str, indices: list[int], size: int | None) -> Iterator[np.ndarray]:
         row_step, column_step = _STEPS[self.source.orientation or "upright"]
+        colour_step = -1 if self.source.colours == "bgr" else 1
         for pixels in self._stored._read(self._stored_names[camera], indices, size):
-            yield pixels[::row_step, ::column_step]
+            yield pixels[::row_step, ::column_step, ::colour_step]
 
     def _why_no_camera(self, camera: str) -> str:
         if self.cameras and camera not in self._stored_names:

@@ -12,9 +12,10 @@ import numpy as np
 from vla_rl._support.console import say
 from vla_rl._support.errors import Unusable, UserError
 from vla_rl.data._decode import read_still, read_timeline, read_video
+from vla_rl.data._evaluations import evaluation_labels
 from vla_rl.data._labelling import apply_labels, label_episodes, path_key
-from vla_rl.data._labels import TABLE_SUFFIXES, read_labels
-from vla_rl.data._names import clean, episode_name, is_camera, order_cameras, outcome_of, read_name
+from vla_rl.data._labels import TABLE_SUFFIXES, Label, read_labels
+from vla_rl.data._names import clean, episode_name, hints_at_outcome, is_camera, order_cameras, outcome_of, read_name
 from vla_rl.data._recording import Broken, Recording, check_downloaded, reading, stretch
 
 # Robo-Dopamine's files.
@@ -82,23 +83,31 @@ class _Stills(Recording):
             return read_still(path)
 
 
-def read_lone_video(path: Path) -> Recording:
+def read_lone_video(path: Path) -> list[Recording]:
     """Return one video as an episode, labelled by any table beside it."""
-    episode = _described(_Videos(episode_name(path.parent, path), {"main": path}), path.parent, path.stem)
-    for table in sorted(path.parent.iterdir()):
+    return label_files(path, {path: _Videos(episode_name(path.parent, path), {"main": path})}, [])
+
+
+def label_files(source: Path, episodes: dict[Path, Recording], tables: list[Path]) -> list[Recording]:
+    """Return episodes that are a file each, with what their names and the tables say. `source` may be the only one."""
+    named = {path: _described(episode, path.parent, path.stem) for path, episode in episodes.items()}
+    if source not in named:
+        return _labelled(source, named, [label for table in tables for label in read_labels(table)])
+    apply_labels(evaluation_labels([source]), named[source])
+    for table in sorted(source.parent.iterdir()):
         if table.suffix.lower() not in TABLE_SUFFIXES or table.name.startswith((".", "~$")):
             continue
         try:
-            labels = [label for label in read_labels(table) if path_key(label.video) == path_key(path.name)]
-            apply_labels(labels, episode)
+            labels = [label for label in read_labels(table) if path_key(label.video) == path_key(source.name)]
+            apply_labels(labels, named[source])
         except UserError as error:  # the table was not asked for, and may belong to something else
-            say(f"Warning: ignoring a table beside the video. {error}")
-    return episode
+            say(f"Warning: ignoring a table beside {source.name}. {error}")
+    return _labelled(source, named, [])
 
 
 def read_videos(root: Path, videos: list[Path], tables: list[Path]) -> list[Recording]:
     """Return an episode for each video, or for each folder whose videos are the cameras of one."""
-    labels = [label for table in tables for label in read_labels(table)]
+    labels = [label for table in tables for label in read_labels(table)] + evaluation_labels(videos)
     listed = {path_key(label.video).rpartition("/")[2] for label in labels}
     episodes: dict[Path, Recording] = {}
     for folder, paths in _by_folder(videos).items():
@@ -109,7 +118,7 @@ def read_videos(root: Path, videos: list[Path], tables: list[Path]) -> list[Reco
         else:
             for path in paths:
                 episodes[path] = _described(_Videos(episode_name(root, path), {"main": path}), folder, path.stem)
-    return label_episodes(root, episodes, labels)
+    return _labelled(root, episodes, labels)
 
 
 def read_stills(root: Path, stills: list[Path], tables: list[Path]) -> list[Recording]:
@@ -130,7 +139,21 @@ def read_stills(root: Path, stills: list[Path], tables: list[Path]) -> list[Reco
         folder: _described(_Stills(episode_name(root, folder), dict(cameras)), folder, folder.name)
         for folder, cameras in files.items()
     }
-    return label_episodes(root, episodes, [label for table in tables for label in read_labels(table)])
+    return _labelled(root, episodes, [label for table in tables for label in read_labels(table)])
+
+
+def _labelled(root: Path, episodes: dict[Path, Recording], labels: list[Label]) -> list[Recording]:
+    """Apply the labels, and warn of names that seem to give an outcome and do not."""
+    hinting = [episode for path, episode in episodes.items() if hints_at_outcome(path.stem)]
+    ordered = label_episodes(root, episodes, labels)
+    unclear = [episode.name for episode in hinting if episode.success is None]
+    if unclear:
+        others = f" and {len(unclear) - 1} more" if len(unclear) > 1 else ""
+        say(
+            f"Warning: {unclear[0]}{others} could be a success or a failure, so the outcome is left unknown. "
+            "End the name with _success or _failure, or give it in a CSV with the columns video,success."
+        )
+    return ordered
 
 
 def _warning_if_still(frames: Iterator[np.ndarray], name: str) -> Iterator[np.ndarray]:
@@ -176,9 +199,9 @@ def _vlac_codes(stills: list[Path]) -> list[re.Match]:
 def _described(episode: Recording, folder: Path, stem: str) -> Recording:
     """Return the episode with what its name and the files around it say."""
     episode.instruction, episode.success = read_name(stem)
-    if episode.success is None:
-        enclosing = folder.parent if stem == folder.name else folder
-        episode.success = outcome_of(enclosing.name)
+    enclosing = folder.parent if stem == folder.name else folder
+    outcomes = {episode.success, outcome_of(enclosing.name)} - {None}
+    episode.success = outcomes.pop() if len(outcomes) == 1 else None
     path = folder / _KEYFRAMES
     try:
         if path.is_file():

@@ -8,14 +8,14 @@ from pathlib import Path, PurePosixPath
 from vla_rl._support.errors import UserError
 from vla_rl.data._decode import VIDEO_SUFFIXES
 from vla_rl.data._labels import Label
-from vla_rl.data._names import episode_name, natural
+from vla_rl.data._names import BAG_SUFFIXES, HDF5_SUFFIXES, episode_name, natural
 from vla_rl.data._recording import Broken, Recording
 
 
 def path_key(name: str) -> str:
-    """Return a path in a form that compares equal across systems, without a video's suffix."""
+    """Return a path in a form that compares equal across systems, without an episode's suffix."""
     path = PurePosixPath(unicodedata.normalize("NFC", name).replace("\\", "/").casefold())
-    return str(path.with_suffix("") if path.suffix in VIDEO_SUFFIXES else path)
+    return str(path.with_suffix("") if path.suffix in VIDEO_SUFFIXES + HDF5_SUFFIXES + BAG_SUFFIXES else path)
 
 
 def label_episodes(root: Path, episodes: dict[Path, Recording], labels: list[Label]) -> list[Recording]:

@@ -94,8 +94,15 @@ def read_instructions(episode: Recording) -> np.ndarray:
     return instructions
 
 
+def as_numbers(episode: Recording, name: str, values: np.ndarray) -> np.ndarray:
+    """Return the episode's column `name` as float32 [T, n]. Its values must be finite."""
+    if values.dtype.kind not in "biuf" or not (np.abs(values) <= np.finfo(np.float32).max).all():
+        raise Unusable(f"{episode.name} has {name}s that are not finite numbers.")
+    return values.reshape(episode.length, -1).astype(np.float32)
+
+
 def _read_numbers(episode: Recording, name: str) -> np.ndarray:
-    length = episode.length  # first, so that a broken episode gives its own cause
+    _ = episode.length  # first, so that a broken episode gives its own cause
     values = episode.column(name)
     if values is None and episode.columns:
         raise Unusable(
@@ -104,9 +111,7 @@ def _read_numbers(episode: Recording, name: str) -> np.ndarray:
         )
     if values is None:
         raise Unusable(f"{episode.name} has no {name}s. Cloning needs a data set that has them, and not only videos.")
-    if values.dtype.kind not in "biuf" or not (np.abs(values) <= np.finfo(np.float32).max).all():
-        raise Unusable(f"{episode.name} has {name}s that are not finite numbers.")
-    return values.reshape(length, -1).astype(np.float32)
+    return as_numbers(episode, name, values)
 
 
 def _choose_framing(episode: Recording, cameras: dict[str, str], size: int | None, asked: Mapping[str, Any]) -> Framing:

@@ -7,10 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+HDF5_SUFFIXES = (".hdf5", ".h5")
+BAG_SUFFIXES = (".bag", ".mcap", ".db3")
+
 _PRINTED_BYTES = re.compile(r"""(?:tf\.Tensor\(\s*)?b(['"])(?P<text>.*)\1(?:\s*,\s*shape=.*\))?""", re.DOTALL)
 _CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x1f\ud800-\udfff]")  # with colour codes, and bytes that are not text
 
-_OPENVLA = re.compile(r"--success=(?P<success>true|false)--task=(?P<task>.*)", re.IGNORECASE)
+_OPENVLA = re.compile(r"--success=(?P<success>true|false)--task=(?P<task>.*?)(?=--|$)", re.IGNORECASE)
+_GROOT = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}_s(?P<digit>[01])(?:_|$)")
 # As in SimpleVLA-RL's --task=NAME--success=False--ran=7, and GR00T's _success0.
 _STATED_OUTCOME = re.compile(
     r"(?<![a-z])(?:(?P<negation>no|not|non|partial)[-_ ]|is_)?success"
@@ -18,13 +22,14 @@ _STATED_OUTCOME = re.compile(
     re.IGNORECASE,
 )
 _TASK_FIELD = re.compile(r"(?:^|--)task=(?P<task>.*?)(?=--\w+=|$)")
-_SUCCESS_THEN_ZERO = re.compile(r"success[-_ ]0(?![0-9])", re.IGNORECASE)  # the first success, or none
+# success_0 is the first success, or none.
+_NOT_AN_OUTCOME = re.compile(r"success[-_ ]0(?![0-9])|(?:success|failure|fail)[-_ ]rate", re.IGNORECASE)
 _NUMBERING = re.compile(
     r"(?<![^-_\s])(?:(?:ep|episode|trial|run|seed|demo|rollout|task|env|idx|attempt)[-_= ]?[0-9]+|0[0-9]+)(?![^-_\s])",
     re.IGNORECASE,
 )
 _NUMBERED_THINGS = ("button", "number", "slot", "shelf", "level", "position", "to")  # a number after these is meant
-_SUCCESS_WORDS = ("success", "successes", "succeeded", "successful")
+_SUCCESS_WORDS = ("success", "successes", "succeeded", "successful", "succ")
 _FAILURE_WORDS = ("failure", "failures", "fail", "failed", "unsuccessful")
 _NEGATIONS = ("no", "not", "non", "partial")
 _VERBS = re.compile(
@@ -102,16 +107,25 @@ def outcome_of(word: str) -> bool | None:
     return None
 
 
+def hints_at_outcome(stem: str) -> bool:
+    """Return whether any word of a name means success or failure."""
+    return any(outcome_of(word) is not None for word in re.findall("[a-zA-Z]+", stem))
+
+
 def read_name(stem: str) -> NameReading:
     """Return what a file's name says. Words without a verb, as in my_first_video, are no instruction."""
     openvla = _OPENVLA.search(stem)
     if openvla:
         return NameReading(clean(openvla["task"].replace("_", " ")), openvla["success"].lower() == "true")
-    stated = _STATED_OUTCOME.search(stem)
-    if stated:
-        if stated["negation"]:
+    groot = _GROOT.match(stem)
+    if groot:
+        return NameReading("", groot["digit"] == "1")
+    statements = list(_STATED_OUTCOME.finditer(stem))
+    if statements:
+        said = {(stated["word"] or stated["digit"]).lower() in ("true", "1") for stated in statements}
+        if len(said) > 1 or any(stated["negation"] for stated in statements):
             return NameReading("", None)
-        success = (stated["word"] or stated["digit"]).lower() in ("true", "1")
+        success = said.pop()
         task = _TASK_FIELD.search(stem)
         text = task["task"] if task else _STATED_OUTCOME.sub("_", stem)
         return NameReading(_instruction(_words(text)), success)
@@ -124,7 +138,8 @@ def read_name(stem: str) -> NameReading:
             return NameReading("", None)
     if words and outcome_of(words[0]) is not None:
         outcomes.add(outcome_of(words.pop(0)))
-    is_clear = len(outcomes) == 1 and not _SUCCESS_THEN_ZERO.search(stem)
+    outcomes |= {outcome_of(word) for word in words if outcomes} - {None}  # one in the middle may only contradict
+    is_clear = len(outcomes) == 1 and not _NOT_AN_OUTCOME.search(stem)
     return NameReading(_instruction(_words("_".join(words))), outcomes.pop() if is_clear else None)
 
 

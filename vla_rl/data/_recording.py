@@ -1,5 +1,6 @@
 """One recorded episode, whatever format holds it."""
 
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -22,7 +23,7 @@ _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _MAX_POINTER_BYTES = 1024
 # What the libraries raise for a damaged file. Pillow's SyntaxError is a broken PNG, and h5py raises RuntimeError.
 _DAMAGE = (OSError, EOFError, ValueError, LookupError, TypeError, RuntimeError, SyntaxError)
-_LIBRARY_ERRORS = (av.FFmpegError, pa.ArrowException, Image.DecompressionBombError)
+_LIBRARY_ERRORS = (av.FFmpegError, pa.ArrowException, Image.DecompressionBombError, zlib.error)
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Conventions:
 class Recording:
     """An episode on disk. It holds no frames and no open file, and may be read from several threads.
 
-    `length`, `frames` and `column` raise `Unusable` if the episode cannot be read. Nothing else raises.
+    `length`, `frames`, `stream` and `column` raise `Unusable` if the episode cannot be read. Nothing else raises.
     """
 
     name: str
@@ -104,6 +105,14 @@ class Recording:
                 frames[asked == index] = stretch(pixels, height, width)
         assert frames is not None
         return frames
+
+    def stream(self, camera: str, size: int | None = None) -> Iterator[np.ndarray]:
+        """Yield every frame in turn, as `frames` gives it, so that a long episode need not fit in memory."""
+        height, width = self.frames(camera, [0], size).shape[1:3]
+        indices = list(range(self.length))
+        with reading(self.name):
+            for _, pixels in zip(indices, self._read(camera, indices, size), strict=True):
+                yield stretch(pixels, height, width)
 
     def column(self, name: str) -> np.ndarray | None:
         """Return a row for each frame, or None if the episode has no such column.
@@ -182,6 +191,12 @@ def reading(name: str) -> Iterator[None]:
     except _DAMAGE + _LIBRARY_ERRORS as error:
         cause = getattr(error, "strerror", None) or str(error).partition("\n")[0] or type(error).__name__
         raise Unusable(f"{name} cannot be read: {cause.rstrip('.')}.") from None
+
+
+def switched_gripper(actions: np.ndarray | None) -> np.ndarray | None:
+    """Return the last of an action's seven numbers, if it only switches, as a gripper's command does."""
+    ends_in_a_switch = actions is not None and actions.shape[1:] == (7,) and np.isin(actions[:, -1], (-1, 0, 1)).all()
+    return actions[:, -1] if ends_in_a_switch else None  # type: ignore[index]
 
 
 def stretch(pixels: np.ndarray, height: int, width: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """`inspect`, `export`, `bench` and `doctor`."""
 
 from vla_rl._output.runs import write_result
+from vla_rl._settings.data_sets import ExportDataSettings, InspectDataSettings
 from vla_rl._support.console import say
 from vla_rl.cli._parts import TARGET
 from vla_rl.cli._run.actors import loading_arguments, open_actor, open_trainable
@@ -11,7 +12,12 @@ WARP_BENCH_KEYS = ("num_envs", "image_size", "max_contacts")
 
 
 def inspect(job: Job) -> None:
-    """Describe a checkpoint."""
+    """Describe a data set or a checkpoint."""
+    if job.config["data"]:
+        from vla_rl.data_sets import inspect_data
+
+        inspect_data(out=job.out, **job.arguments(InspectDataSettings))
+        return
     from vla_rl.cli._inspect import inspect
 
     config = job.config
@@ -19,8 +25,13 @@ def inspect(job: Job) -> None:
 
 
 def export(job: Job) -> None:
-    """Write a trained policy in its published layout."""
+    """Write a data set as LeRobot's, or a trained policy in its published layout."""
     config = job.config
+    if config["data"]:
+        from vla_rl.data_sets import export_data
+
+        export_data(out=job.out, **job.arguments(ExportDataSettings))
+        return
     policy = open_actor(job, config["policy"], config["policy_settings"])
     from vla_rl.checkpoint import export_policy
 

@@ -1,7 +1,7 @@
 """The episodes of a LeRobot data set."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -15,22 +15,24 @@ from vla_rl.data._lerobot.meta import REMEDY, Meta, Row
 from vla_rl.data._lerobot.parquet import Rows
 from vla_rl.data._lerobot.store import Store
 from vla_rl.data._names import clean, order_cameras
-from vla_rl.data._recording import Broken, Recording, reading
+from vla_rl.data._outcomes import SUCCESS_NAMES, Flags, is_binary
+from vla_rl.data._recording import Broken, Recording, reading, switched_gripper
 
 _ALIASES = {"action": ("action", "actions"), "state": ("observation.state", "state")}
 _NOT_NUMBERS = ("video", "image", "string")
 _INDICES = ("index", "episode_index", "frame_index", "task_index")
-_SUCCESS_COLUMNS = ("next.success", "success", "is_success", "is_episode_successful")
 _REWARD_COLUMNS = ("next.reward", "reward")
 
 
 def read_lerobot(store: Store) -> list[Recording]:
     """Return a data set's episodes, in the order of their indices, and then any list of them that is damaged."""
     meta = Meta(store)
+    flags = Flags([name for name in SUCCESS_NAMES if name in meta.features])
     episodes: dict[str, Recording] = {}
     for row in sorted(meta.episode_rows, key=lambda row: row["episode_index"]):
         name = f"episode_{row['episode_index']:06d}"
-        episodes[name] = Broken(name, f"{name} is listed twice.") if name in episodes else _Episode(name, meta, row)
+        is_repeated = name in episodes
+        episodes[name] = Broken(name, f"{name} is listed twice.") if is_repeated else _Episode(name, meta, row, flags)
     if not any(episode.cameras for episode in episodes.values()):
         for episode in episodes.values():  # so that reading one names the video that is missing
             episode.cameras = order_cameras(meta.cameras)
@@ -41,12 +43,13 @@ def read_lerobot(store: Store) -> list[Recording]:
 
 
 class _Episode(Recording):
-    def __init__(self, name: str, meta: Meta, row: Row) -> None:
+    def __init__(self, name: str, meta: Meta, row: Row, flags: Flags) -> None:
         self.name = name
         self.fps = meta.fps
         self.conventions = meta.conventions
         self._meta = meta
         self._row = row
+        self._flags = flags
         self.cameras = order_cameras(
             camera
             for camera, key in meta.cameras.items()
@@ -65,20 +68,22 @@ class _Episode(Recording):
 
     @cached_property
     def success(self) -> bool | None:  # type: ignore[override]
-        for name in _SUCCESS_COLUMNS:
-            if isinstance(self._row.get(name), bool):
-                return self._row[name]
-        for name in _SUCCESS_COLUMNS + _REWARD_COLUMNS:
-            try:
-                values = self.column(name) if name in self._meta.features else None
-            except Unusable:
-                return None
-            if values is None or values.dtype.kind not in "biuf" or not np.isin(values, (0, 1)).all():
-                continue  # a shaped reward says nothing of success
-            outcome = self._flag_outcome(name, values) if name in _SUCCESS_COLUMNS else self._last_reward(name, values)
-            if outcome is not None:
-                return outcome
-        return None
+        listed = {name: self._row[name] for name in SUCCESS_NAMES if isinstance(self._row.get(name), bool)}
+        if listed:
+            return self._flags.agreed(self.name, listed)
+        try:
+            stated = self._outcomes(self._flags.columns, self._flag_outcome)
+            if stated:
+                return self._flags.agreed(self.name, stated)
+            return next(iter(self._outcomes(_REWARD_COLUMNS, self._last_reward).values()), None)
+        except Unusable:
+            return None
+
+    def _outcomes(self, names: Sequence[str], judge: Callable[[str, np.ndarray], bool | None]) -> dict[str, bool]:
+        """Return the outcome that each of these columns gives, if it gives one."""
+        columns = {name: self.column(name) for name in names if name in self._meta.features}
+        outcomes = {name: judge(name, values) for name, values in columns.items() if is_binary(values)}
+        return {name: outcome for name, outcome in outcomes.items() if outcome is not None}
 
     def _flag_outcome(self, name: str, flags: np.ndarray) -> bool | None:
         """Converters fill columns with zeros, so zeros mean failure only if the column is not zero everywhere."""
@@ -184,8 +189,7 @@ class _Episode(Recording):
         actions = self._numbers(*_ALIASES["action"])
         if actions is None or actions.ndim != 2:
             return None
-        ends_in_a_switch = actions.shape[1] == 7 and np.isin(actions[:, -1], (-1, 0, 1)).all()
-        return actions[:, -1] if self.conventions or ends_in_a_switch else None
+        return actions[:, -1] if self.conventions else switched_gripper(actions)
 
     def _labelled_gripper(self, name: str) -> np.ndarray | None:
         """Return [T] from a column that is named after the gripper, or has such numbers. Two give their mean."""

@@ -5,16 +5,21 @@ import numpy as np
 Statistics = dict[str, list]
 
 _PERCENTILES = (1, 10, 50, 90, 99)
-_FRAME_STRIDE = 4  # neighbouring frames are alike, so only some are counted
+FRAME_STRIDE = 4  # neighbouring frames are alike, so only some are counted
 
 
 def column_statistics(values: np.ndarray) -> Statistics:
-    """Return the statistics of each number in a column [N, ...]."""
-    table = values.reshape(len(values), -1).astype(np.float64)
+    """Return the statistics of each number in a column [N, ...]. One that is not finite counts as 0."""
+    table = np.nan_to_num(values.reshape(len(values), -1).astype(np.float64), posinf=0, neginf=0)
     statistics = {"min": table.min(0), "max": table.max(0), "mean": table.mean(0), "std": table.std(0)}
     for percent in _PERCENTILES:
         statistics[f"q{percent:02d}"] = np.percentile(table, percent, axis=0)
     return {name: value.tolist() for name, value in statistics.items()} | {"count": [len(values)]}
+
+
+def pixel_counts(frames: np.ndarray) -> np.ndarray:
+    """Return [3, 256]: how often each channel has each level, in uint8 [..., 3]."""
+    return np.stack([np.bincount(frames[..., channel].ravel(), minlength=256) for channel in range(3)])
 
 
 class PixelStatistics:
@@ -25,11 +30,10 @@ class PixelStatistics:
         self._histogram = np.zeros((3, 256))
         self._frames = 0
 
-    def add(self, frames: np.ndarray) -> None:
-        """Count uint8 frames [T, h, w, 3]."""
-        for channel in range(3):
-            self._histogram[channel] += np.bincount(frames[::_FRAME_STRIDE, ..., channel].ravel(), minlength=256)
-        self._frames += len(frames)
+    def add(self, counts: np.ndarray, frames: int) -> None:
+        """Add the `pixel_counts` that stand for so many frames."""
+        self._histogram += counts
+        self._frames += frames
 
     def summary(self) -> Statistics:
         """Return the statistics, each shaped [3, 1, 1] as LeRobot has them."""

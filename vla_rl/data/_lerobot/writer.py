@@ -1,8 +1,10 @@
 """Write episodes as a LeRobot v3.0 data set."""
 
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +14,7 @@ from vla_rl._support.files import atomic, read_json, write_json
 from vla_rl._support.framing import Framing
 from vla_rl.data._lerobot.meta import INFO, REMEDY, SIDECAR, SIDECAR_FORMAT, STATS, TASKS, Meta, Row
 from vla_rl.data._lerobot.parquet import Rows
-from vla_rl.data._lerobot.statistics import PixelStatistics, column_statistics
+from vla_rl.data._lerobot.statistics import FRAME_STRIDE, PixelStatistics, column_statistics, pixel_counts
 from vla_rl.data._lerobot.store import Store
 from vla_rl.data._recording import reading
 from vla_rl.types import ActionSpec
@@ -26,23 +28,33 @@ _FILES_A_CHUNK = 1000
 Columns = dict[str, np.ndarray]  # [T, ...] each
 
 
+class Film(NamedTuple):
+    """One camera's frames of one episode, which are in a video file of their own."""
+
+    shape: list[int]  # height, width, 3
+    pixel_counts: np.ndarray  # [3, 256]
+
+
 class LeRobotWriter:
     """Writes a data set into `root`: call `add` for each episode, then `close`. Frames go straight to disk.
 
     `close` may follow every `add`. The data set then opens whenever the process dies. With `append`, the writer goes on
     after the episodes that an earlier one closed in `root`, if there are any. `framing` is what has been done to the
-    cameras' frames.
+    cameras' frames. Data whose actions have no known meaning have no `action_spec`, and need an `fps`.
+
+    Episodes that are too long for memory take `film` and then `add_filmed`, in place of `add`.
     """
 
     def __init__(
         self,
         root: Path,
-        action_spec: ActionSpec,
+        action_spec: ActionSpec | None,
         scene: dict[str, Any],
         episodes_a_file: int = 100,
         robot: str | None = "panda",
         append: bool = False,
         framing: Framing | None = None,
+        fps: int | None = None,
     ) -> None:
         self._root = root
         self._action_spec = action_spec
@@ -50,7 +62,10 @@ class LeRobotWriter:
         self._episodes_a_file = episodes_a_file
         self._robot = robot
         self._framing = framing
-        self._fps = round(action_spec.rate_hz)
+        if fps is None:
+            assert action_spec
+            fps = round(action_spec.rate_hz)
+        self._fps = fps
 
         self._rows: list[Row] = []
         self._columns: list[Columns] = []  # of every episode, for the statistics
@@ -72,38 +87,31 @@ class LeRobotWriter:
 
     def add(self, instruction: str, columns: Columns, images: dict[str, np.ndarray]) -> None:
         """Add an episode. `columns` and `images` have one row for each frame."""
-        length = len(columns["action"])
-        steps = np.arange(length)
-        columns = columns | {
-            "timestamp": (steps / self._fps).astype(np.float32),
-            "frame_index": steps,
-            "episode_index": np.full(length, self.episodes),
-            "index": self.frames + steps,
-            "task_index": np.full(length, self._tasks.get(instruction, len(self._tasks))),
-        }
+        instructions = [instruction] * len(columns["action"])
+        columns = columns | self._index_columns(instructions)
         videos = {_IMAGE_PREFIX + camera: frames for camera, frames in images.items()}
         self._check_like_the_first(columns, videos)
-
-        chunk, file = divmod(self._files, _FILES_A_CHUNK)
-        row = {
-            "episode_index": self.episodes,
-            "tasks": [instruction],
-            "length": length,
-            "dataset_from_index": self.frames,
-            "dataset_to_index": self.frames + length,
-            "data/chunk_index": chunk,
-            "data/file_index": file,
-            "meta/episodes/chunk_index": 0,
-            "meta/episodes/file_index": 0,
-        }
+        row: Row = {}
         for key, frames in videos.items():
-            row.update(self._add_video(key, frames, chunk, file))
-        self._tasks.setdefault(instruction, len(self._tasks))
-        self._rows.append(row)
-        self._columns.append(columns)
-        self.frames += length
-        if self.episodes - self._stored == self._episodes_a_file:
-            self._finish_file()
+            row.update(self._add_video(key, frames))
+        self._add_rows(instructions, columns, row)
+
+    def film(self, cameras: Mapping[str, Iterable[np.ndarray]]) -> dict[str, Film]:
+        """Write the next episode's videos, a frame [h, w, 3] at a time. If reading one fails, none is left."""
+        with ExitStack() as stack:
+            paths = {camera: self._video_path(_IMAGE_PREFIX + camera, self.episodes) for camera in cameras}
+            scratch = {camera: stack.enter_context(atomic(path)) for camera, path in paths.items()}
+            return {camera: self._write_film(scratch[camera], frames) for camera, frames in cameras.items()}
+
+    def add_filmed(self, instructions: Sequence[str], columns: Columns, films: Mapping[str, Film], notes: Row) -> None:
+        """Add the episode that was filmed, with an instruction for each frame. `notes` go into meta/episodes."""
+        row = dict(notes)
+        for camera, film in films.items():
+            key = _IMAGE_PREFIX + camera
+            self._frame_shapes[key] = film.shape
+            self._pixels.setdefault(key, PixelStatistics()).add(film.pixel_counts, len(instructions))
+            row.update(self._video_row(key, self.episodes, 0, len(instructions)))
+        self._add_rows(instructions, columns | self._index_columns(instructions), row)
 
     def close(self) -> None:
         """Finish the open files, and write meta/ for all episodes so far."""
@@ -118,16 +126,17 @@ class LeRobotWriter:
         statistics.update({key: pixels.summary() for key, pixels in self._pixels.items()})
         self._pixels = {key: PixelStatistics(statistics[key]) for key in self._pixels}  # rounds as appending would
         write_json(self._root / STATS, statistics)
-        sidecar = {"format": SIDECAR_FORMAT, "action_spec": asdict(self._action_spec), "scene": self._scene}
-        if self._framing:
-            sidecar["framing"] = self._framing.to_json()
-        write_json(self._root / SIDECAR, sidecar)
+        if self._action_spec:
+            sidecar = {"format": SIDECAR_FORMAT, "action_spec": asdict(self._action_spec), "scene": self._scene}
+            if self._framing:
+                sidecar["framing"] = self._framing.to_json()
+            write_json(self._root / SIDECAR, sidecar)
         write_json(self._root / INFO, self._info(columns))
 
     def _reopen(self) -> None:
         """Files beyond those that meta/ lists were left by a kill, and will be written over."""
         meta = Meta(Store(self._root))
-        if not meta.conventions:
+        if not (meta.conventions and self._action_spec):
             raise UserError(f"{self._root} was not recorded by vla-rl, so nothing is added to it. Give a new folder.")
         self._action_spec.check(meta.conventions.action_spec, "new episodes'", "earlier ones'", "Give a new folder.")
         earlier = meta.conventions.framing
@@ -160,22 +169,81 @@ class LeRobotWriter:
                     f"has {given.get(name, 'none')}. Give a new folder."
                 )
 
-    def _add_video(self, key: str, frames: np.ndarray, chunk: int, file: int) -> Row:
+    def _index_columns(self, instructions: Sequence[str]) -> Columns:
+        """Return the columns that every LeRobot data set has, for the next episode."""
+        steps = np.arange(len(instructions))
+        tasks = self._tasks_with(instructions)
+        return {
+            "timestamp": (steps / self._fps).astype(np.float32),
+            "frame_index": steps,
+            "episode_index": np.full(len(steps), self.episodes),
+            "index": self.frames + steps,
+            "task_index": np.array([tasks[instruction] for instruction in instructions]),
+        }
+
+    def _tasks_with(self, instructions: Sequence[str]) -> dict[str, int]:
+        tasks = dict(self._tasks)
+        for instruction in instructions:
+            tasks.setdefault(instruction, len(tasks))
+        return tasks
+
+    def _add_rows(self, instructions: Sequence[str], columns: Columns, more: Row) -> None:
+        length = len(instructions)
+        chunk, file = divmod(self._files, _FILES_A_CHUNK)
+        row = {
+            "episode_index": self.episodes,
+            "tasks": list(dict.fromkeys(instructions)),
+            "length": length,
+            "dataset_from_index": self.frames,
+            "dataset_to_index": self.frames + length,
+            "data/chunk_index": chunk,
+            "data/file_index": file,
+            "meta/episodes/chunk_index": 0,
+            "meta/episodes/file_index": 0,
+        }
+        self._tasks = self._tasks_with(instructions)
+        self._rows.append(row | more)
+        self._columns.append(columns)
+        self.frames += length
+        if self.episodes - self._stored == self._episodes_a_file:
+            self._finish_file()
+
+    def _add_video(self, key: str, frames: np.ndarray) -> Row:
         """Return what the episode's row says of these frames."""
         if key not in self._videos:
-            path = self._root / _VIDEO_PATH.format(video_key=key, chunk_index=chunk, file_index=file)
+            path = self._video_path(key, self._files)
             path.parent.mkdir(parents=True, exist_ok=True)
             self._videos[key] = VideoWriter(path, self._fps, frames.shape[1], frames.shape[2], exact=True)
         video = self._videos[key]
         first = video.frames
         video.write(frames)
         self._frame_shapes[key] = list(frames.shape[1:])
-        self._pixels.setdefault(key, PixelStatistics()).add(frames)
+        self._pixels.setdefault(key, PixelStatistics()).add(pixel_counts(frames[::FRAME_STRIDE]), len(frames))
+        return self._video_row(key, self._files, first, video.frames)
+
+    def _write_film(self, path: Path, frames: Iterable[np.ndarray]) -> Film:
+        frames = iter(frames)
+        first = next(frames)
+        counts = pixel_counts(first)
+        with closing(VideoWriter(path, self._fps, first.shape[0], first.shape[1], exact=True)) as video:
+            video.write(first[None])
+            for frame in frames:
+                if video.frames % FRAME_STRIDE == 0:
+                    counts += pixel_counts(frame)
+                video.write(frame[None])
+        return Film(list(first.shape), counts)
+
+    def _video_path(self, key: str, number: int) -> Path:
+        chunk, file = divmod(number, _FILES_A_CHUNK)
+        return self._root / _VIDEO_PATH.format(video_key=key, chunk_index=chunk, file_index=file)
+
+    def _video_row(self, key: str, number: int, first: int, end: int) -> Row:
+        chunk, file = divmod(number, _FILES_A_CHUNK)
         return {
             f"videos/{key}/chunk_index": chunk,
             f"videos/{key}/file_index": file,
             f"videos/{key}/from_timestamp": first / self._fps,
-            f"videos/{key}/to_timestamp": video.frames / self._fps,
+            f"videos/{key}/to_timestamp": end / self._fps,
         }
 
     def _finish_file(self) -> None:

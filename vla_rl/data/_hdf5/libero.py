@@ -1,11 +1,9 @@
 """LIBERO's HDF5 files: the released layout, with images, and the raw teleoperation layout, with states alone."""
 
 import functools
-import json
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
@@ -13,85 +11,59 @@ import h5py
 import numpy as np
 
 from vla_rl._support.errors import Unusable, UserError
-from vla_rl.data._names import clean, natural, order_cameras
-from vla_rl.data._recording import Broken, Conventions, Recording, check_downloaded, reading
+from vla_rl.data._hdf5.group import GroupEpisode, Header, as_text, is_video, json_in
+from vla_rl.data._names import clean
+from vla_rl.data._outcomes import is_binary
+from vla_rl.data._recording import Conventions, Recording
 from vla_rl.types import LIBERO_ACTIONS
 
 if TYPE_CHECKING:  # the simulator is slow to import, and only raw files need it
     from vla_rl.sim.replay import RecordedScene
     from vla_rl.sim.tasks import Task
 
-HDF5_SUFFIXES = (".hdf5", ".h5")
 _CAMERAS = {"agentview_rgb": "agentview", "eye_in_hand_rgb": "wrist"}
-_STATE = ("obs/ee_pos", "obs/ee_ori", "obs/gripper_states")
+_USUAL_COLUMNS = {
+    "action": ("actions",),
+    "gripper": ("actions",),
+    "state": ("obs/ee_pos", "obs/ee_ori", "obs/gripper_states"),
+}
 _ARM_JOINTS = slice(1, 8)  # of a simulator's state, which is time, qpos and qvel
 _TASK_FILE = re.compile(r"(?:[A-Z_]+SCENE[0-9]+_)?(?P<task>[a-z]+(?:_[a-z]+)+)_demo")
 _DRAWN_SIZE = 256
 
-Header = dict[str, str]  # the attributes of a file's group `data`
+
+def is_libero(header: Header, demo: h5py.Group) -> bool:
+    """Return whether a demonstration is LIBERO's. robomimic's have the same groups, and other names in them."""
+    if header.keys() & {"problem_info", "bddl_file_name", "bddl_file_content"}:
+        return True
+    if "obs" in demo:
+        return any(f"obs/{key}" in demo for key in (*_CAMERAS, "ee_ori"))
+    return not header.keys() & {"env_args", "env"}
 
 
-def read_hdf5(source: Path, paths: list[Path]) -> list[Recording]:
-    """Return the demonstrations in `paths`. `source` is the one file, or their folder."""
-    episodes: list[Recording] = []
-    for path in paths:
-        is_alone = path == source
-        name = path.name if is_alone else path.relative_to(source).as_posix()
-        try:
-            with reading(name):
-                check_downloaded(path)
-                episodes += _read_file(path, prefix="" if is_alone else f"{name}/")
-        except Unusable as error:
-            if is_alone:
-                raise UserError(str(error)) from None
-            episodes.append(Broken(name, str(error)))
-    return episodes
+def libero_demo(name: str, path: Path, header: Header, demo: h5py.Group) -> Recording:
+    """Return a demonstration in either layout. `header` is that of the group `data`."""
+    layout = _Demo if "obs" in demo else _RawDemo
+    return layout(name, path, header, demo)
 
 
-def _read_file(path: Path, prefix: str) -> Iterator[Recording]:
-    with h5py.File(path, locking=False) as file:
-        data = file.get("data")
-        if not isinstance(data, h5py.Group):
-            raise Unusable(f"{path.name} is not in LIBERO's layout: it has no group named data.")
-        header = {key: _text(value) for key, value in data.attrs.items()}
-        for key in sorted(data, key=natural):
-            name = prefix + key
-            try:
-                with reading(name):
-                    demo = data[key]
-                    if not isinstance(demo, h5py.Group) or "actions" not in demo:
-                        raise Unusable(f"{name} has no actions.")
-                    layout = _Demo if "obs" in demo else _RawDemo
-                    episode: Recording = layout(name, path, header, demo)
-            except Unusable as error:
-                episode = Broken(name, str(error))
-            yield episode
-
-
-class _Demo(Recording):
+class _Demo(GroupEpisode):
     """A demonstration in the released layout."""
 
     def __init__(self, name: str, path: Path, header: Header, demo: h5py.Group) -> None:
-        self.name = name
-        self._path = path
+        images = {_CAMERAS.get(key, key): f"obs/{key}" for key, item in demo.get("obs", {}).items() if is_video(item)}
+        super().__init__(name, path, demo, "actions", images)
         self._header = header
-        self._group = demo.name
-        self._image_keys = {_CAMERAS.get(key, key): key for key, data in demo.get("obs", {}).items() if _is_video(data)}
-        self.cameras = order_cameras(self._image_keys)
         self.instruction = _instruction(path, header)
-        self.success = _success(demo)
+        rewards = demo["rewards"][:] if "rewards" in demo else None
+        self.success = bool(rewards.any()) if is_binary(rewards) else None
 
-        settings = _json(header, "env_args").get("env_kwargs") or _json(header, "env_info")
+        settings = json_in(header, "env_args").get("env_kwargs") or json_in(header, "env_info")
         controller = settings.get("controller_configs") or {}
         if "problem_info" in header or "obs/agentview_rgb" in demo:  # robosuite's other users have other defaults
             self.fps = float(settings.get("control_freq", LIBERO_ACTIONS.rate_hz))
         if self.fps == LIBERO_ACTIONS.rate_hz and _is_liberos(controller):
             self.conventions = Conventions(LIBERO_ACTIONS)
-
-    @contextmanager
-    def _open(self) -> Iterator[h5py.Group]:
-        with h5py.File(self._path, locking=False) as file:
-            yield file[self._group]
 
     @functools.cached_property
     def _lag(self) -> int:
@@ -110,28 +82,22 @@ class _Demo(Recording):
             return int("obs" in demo and "problem_info" in self._header)
 
     def _count(self) -> int:
-        with self._open() as demo:
-            return len(demo["actions"]) - self._lag  # with a lag, no action follows the last image
+        return super()._count() - self._lag  # with a lag, no action follows the last image
 
     def _read(self, camera: str, indices: list[int], size: int | None) -> Iterator[np.ndarray]:
-        key = self._image_keys[camera]
-        is_upside_down = key in _CAMERAS and self._header.get("macros_image_convention") != "opencv"
-        with self._open() as demo:
-            images = demo["obs"][key]
-            if len(images) < self.length:
-                raise Unusable(f"{self.name} has {len(images)} images from {camera} for {self.length} actions.")
-            for index in indices:
-                yield images[index][::-1] if is_upside_down else images[index]
+        is_liberos_camera = self._images[camera].removeprefix("obs/") in _CAMERAS
+        is_upside_down = is_liberos_camera and self._header.get("macros_image_convention") != "opencv"
+        for pixels in super()._read(camera, indices, size):
+            yield pixels[::-1] if is_upside_down else pixels
 
     def _column(self, name: str) -> np.ndarray | None:
-        with self._open() as demo:
-            if name == "action":
-                return demo["actions"][self._lag :]
-            if name == "gripper":
-                return demo["actions"][self._lag :, -1]
-            if name == "state" and all(key in demo for key in _STATE):
-                return np.hstack([demo[key][: self.length] for key in _STATE])
-        return None
+        keys = _USUAL_COLUMNS.get(name, (name,))
+        values = self._joined(keys)
+        if values is None:
+            return None
+        is_observed = keys[0].startswith(("obs/", "robot_states"))
+        values = values[: self.length] if is_observed else values[self._lag :]
+        return values[:, -1] if name == "gripper" else values
 
 
 class _RawDemo(_Demo):
@@ -157,7 +123,7 @@ class _RawDemo(_Demo):
 
     def _scene(self, states: np.ndarray) -> "RecordedScene":
         with self._open() as demo:
-            model_file = _text(demo.attrs.get("model_file", ""))
+            model_file = as_text(demo.attrs.get("model_file", ""))
         try:
             from vla_rl.sim.replay import RecordedScene
 
@@ -166,36 +132,14 @@ class _RawDemo(_Demo):
             raise Unusable(f"{self.name} has no images, and they cannot be drawn. {error}") from None
 
 
-def _is_video(data: object) -> bool:
-    return isinstance(data, h5py.Dataset) and data.dtype == np.uint8 and data.shape[3:] == (3,)
-
-
-def _success(demo: h5py.Group) -> bool | None:
-    rewards = demo["rewards"][:] if "rewards" in demo else np.empty(0)
-    is_sparse = len(rewards) > 0 and np.isin(rewards, (0, 1)).all()
-    return bool(rewards.any()) if is_sparse else None
-
-
 def _is_liberos(controller: dict[str, Any]) -> bool:
     """Return whether robosuite's controller settings are LIBERO's. Those that are left out count as such."""
     moves_by_deltas = controller.get("type", "OSC_POSE") == "OSC_POSE" and controller.get("control_delta", True)
     return moves_by_deltas and tuple(controller.get("output_max", LIBERO_ACTIONS.scale)) == LIBERO_ACTIONS.scale
 
 
-def _text(value: object) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-
-
-def _json(header: Header, key: str) -> dict[str, Any]:
-    with suppress(ValueError):
-        value = json.loads(header.get(key, ""))
-        if isinstance(value, dict):
-            return value
-    return {}
-
-
 def _instruction(path: Path, header: Header) -> str:
-    text = _json(header, "problem_info").get("language_instruction")
+    text = json_in(header, "problem_info").get("language_instruction")
     if isinstance(text, list):
         text = " ".join(map(str, text))
     recorded = clean(text).strip('"')

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from vla_rl.sim._cpu.row import CpuRow
+from vla_rl.sim._cpu.row import CpuRow, Snapshot
 from vla_rl.sim._engine import Batch, Reading, Renderer, Row
 from vla_rl.sim._scenes.starts import Start, add_noise
 
@@ -35,6 +35,16 @@ class RowEngine:
         self._elapsed.update(dict.fromkeys(starts, 0))
         return self._run(lambda row: self.rows[row].reset(starts[row]), list(starts))
 
+    def snapshot(self, row: int) -> tuple[Snapshot, int]:
+        """Return a fast row's physics, and the steps that its episode has taken."""
+        return self._fast(row).snapshot, self._elapsed[row]
+
+    def restore(self, row: int, start: Start, physics: Snapshot, elapsed: int) -> Reading:
+        """Put a fast row back to what `snapshot` returned, in an episode that began at `start`."""
+        self._starts[row] = start
+        self._elapsed[row] = elapsed
+        return self._run(lambda row: self._fast(row).restore(start, replace(physics, steps=0)), [row])[row]
+
     def step(self, chunks: np.ndarray, allowed: dict[int, int]) -> dict[int, Reading]:
         """Run the first `allowed[row]` of each row's actions."""
         return self._run(lambda row: self.rows[row].step(chunks[row, : allowed[row]]), list(allowed))
@@ -54,6 +64,11 @@ class RowEngine:
             row.close()
         if self._renderer:
             self._renderer.close()
+
+    def _fast(self, row: int) -> CpuRow:
+        fast = self.rows[row]
+        assert isinstance(fast, CpuRow)
+        return fast
 
     def _run(self, work: Callable[[int], Reading], rows: list[int]) -> dict[int, Reading]:
         def run(row: int) -> None:

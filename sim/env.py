@@ -15,13 +15,15 @@ from vla_rl._settings.envs import MAX_IMAGE_SIZE as MAX_IMAGE_SIZE
 from vla_rl._settings.fields import MAX_SEED, checked
 from vla_rl._support.errors import UserError, check_choice, check_count
 from vla_rl._support.ranks import local_size
-from vla_rl.sim import _goals
+from vla_rl.sim import _goals, _snapshots
 from vla_rl.sim._arrays import STATE_SIZE, as_names, checked_chunks
+from vla_rl.sim._cpu.row import unsettled
 from vla_rl.sim._engine import Batch, Engine, Reading
 from vla_rl.sim._memory import check_memory
 from vla_rl.sim._row_engine import RowEngine
 from vla_rl.sim._scenes.bundle import Bundle, load_bundles, usable_cores
 from vla_rl.sim._scenes.objects import object_poses
+from vla_rl.sim._scenes.placement import MAX_DRAW as MAX_DRAW
 from vla_rl.sim._scenes.starts import Start, Starts
 from vla_rl.sim._tier import check_engine, tier
 from vla_rl.sim.tasks import OFFICIAL_STARTS, get_protocol, resolve_tasks
@@ -29,8 +31,8 @@ from vla_rl.types import LIBERO_ACTIONS, RESERVED_PLACEMENTS
 
 __all__ = ["LiberoEnv"]
 
-MAX_DRAW = 999
-_RESET_OPTIONS = ("task", "reset_mask", "placement", "start", "draw")
+_RESET_OPTIONS = ("task", "reset_mask", "placement", "start", "draw", "sim_state", "snapshot")
+_KINDS_OF_START = ("placement", "start", "sim_state", "snapshot")
 
 
 class LiberoEnv(VectorEnv):
@@ -70,6 +72,7 @@ class LiberoEnv(VectorEnv):
         self.num_envs = num_envs
         self.cameras = as_names(cameras)
         self.overlap = overlap
+        self.restores_states = engine == "cpu"
         self.tasks = resolve_tasks(tasks)
         self.step_limits = [max_steps or get_protocol(protocol).step_limit(task) for task in self.tasks]
         check_memory(num_envs, len(self.tasks), len(self.cameras), image_size, engine, renderer, max_contacts)
@@ -118,8 +121,9 @@ class LiberoEnv(VectorEnv):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[dict, dict]:
         """Start episodes, and return the observation and info of all rows.
 
-        Each option is one value, or one for each row: `reset_mask`, `task`, and either `placement` or an official
-        `start` with its `draw`. With neither, placements are drawn from the generator that `seed` sets.
+        Each option is one value, or one for each row: `reset_mask`, `task`, and one kind of start. That is a
+        `placement`, an official `start` with its `draw`, a `sim_state` with its `draw`, or a `snapshot`. With none,
+        placements are drawn from the generator that `seed` sets.
         """
         options = self._checked_options(options or {})
         if seed is not None:
@@ -128,6 +132,9 @@ class LiberoEnv(VectorEnv):
         rows = np.flatnonzero(options.get("reset_mask", [True] * self.num_envs)).tolist()
         if not self._readings and len(rows) < self.num_envs:
             raise UserError("The first reset must cover every row. Leave out reset_mask.")
+        if "snapshot" in options:
+            self._restore({row: options["snapshot"][row] for row in rows})
+            return self._engine.observe(), self._info(moved_rows=[])
 
         task_indices = self._task_indices.copy()
         if "task" in options:
@@ -164,6 +171,20 @@ class LiberoEnv(VectorEnv):
         terminated, truncated = self._endings()
         return self._engine.observe(), reward, terminated, truncated, info
 
+    def snapshot(self) -> list[dict[str, Any]]:
+        """Return each row's whole state as plain data, for `reset(options={"snapshot": [...]})`.
+
+        A restored row goes on bit for bit, with the steps that it had left. Any row of a like environment may take it.
+        """
+        engine = self._fast_engine()
+        if not self._readings:
+            raise UserError("Call reset() before snapshot().")
+        snapshots = []
+        for row in range(self.num_envs):
+            physics, elapsed = engine.snapshot(row)
+            snapshots.append(_snapshots.to_plain(physics, self._starts[row], elapsed, self.scene | self.simulator))
+        return snapshots
+
     def halt(self, rows: list[int]) -> None:
         """End these rows' episodes, so that no more time is spent on them."""
         self._elapsed[rows] = max(self.step_limits)
@@ -172,6 +193,28 @@ class LiberoEnv(VectorEnv):
         """Stop the threads and the engine. gymnasium's `close` calls this once."""
         self._pool.shutdown(cancel_futures=True)
         self._engine.close()
+
+    def _fast_engine(self) -> RowEngine:
+        if not self.restores_states:
+            raise UserError(f"Snapshots need engine=cpu, not {self.simulator['engine']}.")
+        assert isinstance(self._engine, RowEngine)
+        return self._engine
+
+    def _restore(self, snapshots: dict[int, Any]) -> None:
+        """All are checked before any row changes."""
+        engine = self._fast_engine()
+        restored = []
+        for row, snapshot in snapshots.items():
+            _snapshots.check_setting(snapshot, self.scene | self.simulator)
+            task = self.scene["tasks"].index(snapshot["task"])
+            bundle = self._bundles[task]
+            start = self._start_maker.by_id(bundle, _snapshots.start_id(snapshot, bundle))
+            restored.append((row, task, start, _snapshots.physics_of(snapshot, like=unsettled(start))))
+        for row, task, start, physics in restored:
+            self._task_indices[row] = task
+            self._starts[row] = start
+            self._elapsed[row] = snapshots[row]["elapsed"]
+            self._readings[row] = engine.restore(row, start, physics, snapshots[row]["elapsed"])
 
     def _set_spaces(self, image_size: int) -> None:
         frame_shape = (image_size, image_size, 3)
@@ -187,9 +230,14 @@ class LiberoEnv(VectorEnv):
         options = {key: value for key, value in options.items() if value is not None}
         for key in options:
             check_choice("reset option", key, _RESET_OPTIONS)
-        if "placement" in options and "start" in options:
-            raise UserError("Give either placement or start, not both.")
-        if "draw" in options and "start" not in options:
+        kinds = [kind for kind in _KINDS_OF_START if kind in options]
+        if len(kinds) > 1:
+            raise UserError(f"Give either {kinds[0]} or {kinds[1]}, not both.")
+        if kinds == ["snapshot"] and "task" in options:
+            raise UserError("A snapshot has its own task. Leave out task.")
+        if kinds == ["sim_state"] and self.simulator["engine"] == "warp":
+            raise UserError("A sim_state needs engine=cpu or official, not warp.")
+        if "draw" in options and kinds not in (["start"], ["sim_state"]):
             raise UserError("draw applies to an official start. Give start as well.")
         options = {key: self._for_each_row(key, value) for key, value in options.items()}
         if any(flag not in (True, False) for flag in options.get("reset_mask", ())):
@@ -199,9 +247,11 @@ class LiberoEnv(VectorEnv):
     def _for_each_row(self, key: str, value: Any) -> list:
         if hasattr(value, "tolist"):  # an array or a tensor
             value = value.tolist()
-        if isinstance(value, str) or not isinstance(value, Iterable):
+        if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
             return [value] * self.num_envs
         values = list(value)
+        if key == "sim_state" and values and isinstance(values[0], float | int):  # one state for all rows
+            return [values] * self.num_envs
         if len(values) != self.num_envs:
             raise UserError(
                 f"The reset option {key} needs one entry for each of {self.num_envs} rows, not {len(values)}."
@@ -222,13 +272,16 @@ class LiberoEnv(VectorEnv):
         return names.index(str(task))
 
     def _start(self, bundle: Bundle, row: int, options: dict[str, list], seed: int) -> Start:
+        draw = options["draw"][row] if "draw" in options else 0
+        check_count("draw", draw, 0, MAX_DRAW)
+        if "sim_state" in options:
+            state = _snapshots.checked_state(options["sim_state"][row], bundle)
+            return self._start_maker.in_state(bundle, state, seed, int(draw))
         if "start" in options:
             if not len(bundle.starts):
                 raise UserError(f"{bundle.task.name} has no official starts. Reset it with placement instead.")
             start = options["start"][row]
-            draw = options["draw"][row] if "draw" in options else 0
             check_count("start", start, 0, OFFICIAL_STARTS - 1)
-            check_count("draw", draw, 0, MAX_DRAW)
             return self._start_maker.official(bundle, int(start), seed, int(draw))
         if "placement" in options:
             placement = options["placement"][row]

@@ -45,7 +45,7 @@ class ProbedEnv(LiberoEnv):
         """Return in how many steps of the row's last chunk LIBERO and our check disagreed. Official engine only."""
         return int(self._readings[row].disputed)
 
-    def snapshot(self, row: int) -> Snapshot:
+    def physics(self, row: int) -> Snapshot:
         """Return the row's whole state. CPU engine only."""
         return self._cpu_row(row).snapshot
 

@@ -80,6 +80,7 @@ class Env(Protocol):
     | Optional member | Default | Meaning |
     |---|---|---|
     | `overlap` | `False` | Half of the rows move while the actor decides for the others. `step` then gets `rows=` |
+    | `restores_states` | `False` | `snapshot()` gives JSON for each row, with `elapsed` steps, for `reset` |
     | `why_starts_differ` | | The reason to give when `repeats_starts` is false |
     | `scene`, `simulator`, `step_limits` | from the tasks | What results and checkpoints record of it |
     """
@@ -167,6 +168,7 @@ class Algorithm(Protocol):
     | Optional member | Default | Meaning |
     |---|---|---|
     | `needs` | `Needs()` | What it asks of the run |
+    | `actor` | the policy | Without `needs.log_probs`: what plays and is saved in its place, after `setup` |
     | `gamma` | none | Its discount for each decision, which `reward=shaping` needs |
     | `cost_limit` | none | Checkpoints whose mean safety cost is within it are preferred |
     | `microbatch_size` | all | Demonstrated frames in one pass of `RunInfo.imitation_losses` |

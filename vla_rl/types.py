@@ -5,7 +5,7 @@ Shapes: B rows, T decisions, H actions in a chunk, A numbers in an action, K ran
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -135,6 +135,8 @@ class EpisodeSpec:
     start: int | None = None  # the number of one of LIBERO's official starts
     draw: int = 0  # which of LIBERO's successive resets after that seed an official start is laid over
     scene_seed: int = 0  # the seed of the reset, for an official start
+    # A moment of that start's earlier episode, to go on from.
+    snapshot: Any = field(default=None, hash=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -159,6 +161,10 @@ class Episode:
     failed: bool = False  # the environment ended it without success
     objects: dict[str, np.ndarray] = field(default_factory=dict)  # [T + 1, 7]: position, and quaternion wxyz
     features: np.ndarray | None = None  # [T + 1, F]: the policy's `features`, for an algorithm that needs them
+    snapshots: Sequence[Any] = ()  # [T + 1]: the environment's, if they were asked for
+    # [1, h, w, 3]: how the task began, if this episode went on from a snapshot and its reward reads images
+    first_images: dict[str, np.ndarray] = field(default_factory=dict)
+    helped: np.ndarray | None = None  # bool [T]: chosen by a person. If given, there is no trace, and images are kept
 
     @property
     def terminal(self) -> bool:
@@ -187,6 +193,8 @@ class Episode:
             images=_cut(self.images, moments),
             objects=_cut(self.objects, moments),
             features=_cut(self.features, moments),
+            snapshots=self.snapshots[moments],
+            helped=_cut(self.helped, decisions),
         )
 
     @property
@@ -249,6 +257,8 @@ class Needs:
     demonstrations: bool = False  # it cannot run without `demos=`
     images: bool = False  # it reads `Episode.images`
     features: bool = False  # it reads `Episode.features`, which stays None if the policy offers none
+    # If false, the policy need not offer `score`, and `draw` also gives whole episodes in which a person helped.
+    log_probs: bool = True
 
 
 @dataclass(frozen=True)
@@ -264,3 +274,8 @@ class RunInfo:
     # Given a generator, this yields the parts of the imitation loss on one batch of demonstrations or of an operator's
     # takeovers. Each part must be differentiated before the next is taken. None if the run has neither.
     imitation_losses: Callable[[np.random.Generator], Iterator[Tensor]] | None = None
+    # For an algorithm that needs no log-probabilities, this yields the episodes of `demos=` in place of that loss.
+    demonstrations: Callable[[], Iterator[ScoredEpisode]] | None = None
+    observation: Observation | None = None  # of the first start
+    setting: dict[str, Any] = field(default_factory=dict)  # JSON: the scene and reward, to which experience is tied
+    resumes: bool = False  # `load_state_dict` will follow

@@ -48,9 +48,13 @@ class CpuRow:
         self._renderer = renderer
 
     def reset(self, start: Start) -> Reading:
-        """Go to `start`, settled."""
+        """Go to `start`, settled unless it has a `sim_state`."""
+        return self.restore(start, settled(start) if start.sim_state is None else unsettled(start))
+
+    def restore(self, start: Start, snapshot: Snapshot) -> Reading:
+        """Go to a moment of an episode that began at `start`."""
         self._start = start
-        self.snapshot = settled(start)
+        self.snapshot = snapshot
         return self.read()
 
     def step(self, actions: np.ndarray) -> Reading:
@@ -92,28 +96,46 @@ def _settle(bundle: Bundle, qpos_bytes: bytes, fixture_bytes: bytes) -> Snapshot
         return _settle_in_exact_tier(bundle, qpos_bytes, fixture_bytes)
     qpos = np.frombuffer(qpos_bytes)
     fixtures = np.frombuffer(fixture_bytes).reshape(-1, 7)
-    home = np.array(bundle.meta["home"])
-    site = bundle.meta["grip_site"]
     with simulator(bundle) as sim:
-        sim.pose(np.r_[home, qpos[9:]], fixtures)
-        checker = _checker_of(sim)
-        placed = Snapshot(
-            time=0.0,
-            qpos=qpos,
-            qvel=np.zeros(bundle.model.nv),
-            warm_start=np.zeros(bundle.model.nv),
-            fixtures=fixtures,
-            controller=controller.initial_memory(home, sim.data.site_xpos[site], sim.data.site_xmat[site]),
-            goal_memory=checker.new_memory(),
-            sensed=np.r_[qpos, qpos[7:9]],
-            previous_qpos=qpos,
-            report=np.zeros(_goals.REPORT_SIZE),
-        )
-        rested = _advance(sim, placed, np.tile(IDLE, (SETTLE_STEPS, 1)), check_goal=False)
+        rested = _advance(sim, _placed(sim, qpos, fixtures), np.tile(IDLE, (SETTLE_STEPS, 1)), check_goal=False)
         if not rested.diverged:
-            checker.check(rested.goal_memory, rested.report)
+            _checker_of(sim).check(rested.goal_memory, rested.report)
             rested.report[_goals.COST] = 0
     return replace(rested, steps=0)
+
+
+def unsettled(start: Start) -> Snapshot:
+    """Return the scene before any step: in the start's `sim_state`, or else at rest."""
+    with simulator(start.bundle) as sim:
+        placed = _placed(sim, start.layout.qpos, start.layout.fixtures)
+        if start.sim_state is None:
+            return placed
+        placed = replace(placed, time=float(start.sim_state[0]), qvel=start.sim_state[1 + sim.model.nq :].copy())
+        sim.load(placed.qpos, placed.fixtures)
+        sim.data.qvel[:] = placed.qvel
+        mujoco.mj_forward(sim.model, sim.data)  # the goal check reads contacts
+        _checker_of(sim).check(placed.goal_memory, placed.report)
+    placed.report[_goals.COST] = 0
+    return placed
+
+
+def _placed(sim: Simulator, qpos: np.ndarray, fixtures: np.ndarray) -> Snapshot:
+    """Return the scene at rest, with the controller as a reset leaves it."""
+    home = np.array(sim.meta["home"])
+    site = sim.meta["grip_site"]
+    sim.pose(np.r_[home, qpos[9:]], fixtures)
+    return Snapshot(
+        time=0.0,
+        qpos=qpos,
+        qvel=np.zeros(sim.model.nv),
+        warm_start=np.zeros(sim.model.nv),
+        fixtures=fixtures,
+        controller=controller.initial_memory(home, sim.data.site_xpos[site], sim.data.site_xmat[site]),
+        goal_memory=_checker_of(sim).new_memory(),
+        sensed=np.r_[qpos, qpos[7:9]],
+        previous_qpos=qpos,
+        report=np.zeros(_goals.REPORT_SIZE),
+    )
 
 
 # About 6 kB each. Official starts come back in every evaluation; most placements only within one group.
@@ -157,10 +179,15 @@ def _advance(sim: Simulator, before: Snapshot, actions: np.ndarray, check_goal: 
     physics = _physics_of(sim)
     checker = _checker_of(sim)
     data = sim.data
+    controller_memory = before.controller.copy()
+    data.ctrl[:] = 0  # for an idle first step, in which the controller sees no error
+    if controller_memory[controller.STALE] and actions[0, :6].any():
+        sim.load(np.r_[sim.meta["home"], before.qpos[9:]], before.fixtures)
+        data.qvel[:] = 0
+        stepping.stale_control(physics, controller_memory, actions[0])
     data.time = before.time
     data.qvel[:] = before.qvel
     data.qacc_warmstart[:] = before.warm_start
-    controller_memory = before.controller.copy()
     goal_memory = before.goal_memory.copy()
     sensed = before.sensed.copy()
     report = np.zeros(_goals.REPORT_SIZE)

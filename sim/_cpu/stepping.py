@@ -147,9 +147,8 @@ def control_step(physics: Physics, memory: np.ndarray, action: np.ndarray, sense
         _mj_velocity(physics.model, physics.data)
 
         if memory[STALE]:
-            # On its stale home readings the controller sees no error. This step is always an idle one.
             memory[STALE] = 0.0
-            physics.ctrl[:7] = physics.bias[:7]
+            physics.ctrl[:7] += physics.bias[:7]  # to what `stale_control` left
         else:
             if substep == 0:
                 controller.set_goal(memory, action, physics.grip_pos, physics.grip_mat)
@@ -170,6 +169,20 @@ def control_step(physics: Physics, memory: np.ndarray, action: np.ndarray, sense
         if substep == OBSERVED_SUBSTEP:
             sensed[-2:] = physics.qpos[7:9]
     return stable
+
+
+@compiled
+def stale_control(physics: Physics, memory: np.ndarray, action: np.ndarray) -> None:
+    """Set the goal and the torques of an episode's first substep, less the bias. The arm must be still, and at home.
+
+    robosuite's controller works from its readings of that pose, wherever the arm has been put since.
+    """
+    physics.sleep[:] = _AWAKE
+    _mj_position(physics.model, physics.data)
+    _mj_velocity(physics.model, physics.data)
+    controller.set_goal(memory, action, physics.grip_pos, physics.grip_mat)
+    _control_arm(physics, memory, np.empty((6, len(physics.qvel))), np.empty((5, 7, 7)))
+    physics.ctrl[:7] -= physics.bias[:7]
 
 
 @no_alloc

@@ -89,10 +89,14 @@ class OfficialSimulator:
             Backdrop(bundle, model, env.sim._render_context_offscreen.con).show(start.appearance.patterns)
 
         self._skip_unseen_frames()
-        env.set_init_state(np.r_[0.0, start.layout.qpos, np.zeros(model.nv)])
-        for step in range(SETTLE_STEPS):
-            self._drawing = step == SETTLE_STEPS - 1
-            observation = env.step(IDLE)[0]
+        if start.sim_state is None:
+            env.set_init_state(np.r_[0.0, start.layout.qpos, np.zeros(model.nv)])
+            for step in range(SETTLE_STEPS):
+                self._drawing = step == SETTLE_STEPS - 1
+                observation = env.step(IDLE)[0]
+        else:
+            self._drawing = True
+            observation = env.set_init_state(start.sim_state)
 
         self._checker = _goals.GoalChecker(bundle.meta, model, self._data)
         self._goal_memory = self._checker.new_memory()

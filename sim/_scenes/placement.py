@@ -14,6 +14,7 @@ from vla_rl._support.errors import UserError
 from vla_rl.sim._scenes.bundle import Bundle
 from vla_rl.sim._scenes.physics import fixture_bodies, fixture_poses, simulator
 
+MAX_DRAW = 999  # each earlier reset must be drawn again
 _TRIES = 5000  # for one object, as in LIBERO
 _RESTARTS = 20  # for the whole scene; LIBERO would go on for ever
 _FRESH_STREAM = 0x564C41  # begins the seed of every fresh placement
@@ -152,12 +153,17 @@ def _official_overlap(bundle: Bundle) -> float:
 def official_layout(bundle: Bundle, start: int, seed: int, draw: int) -> Layout:
     """Return official start number `start`, with the fixtures of reset number `draw` after `seed(seed)`."""
     qpos = bundle.starts[start, 1 : 1 + bundle.model.nq].copy()
+    return Layout(qpos, official_fixtures(bundle, seed, draw))
+
+
+def official_fixtures(bundle: Bundle, seed: int, draw: int) -> np.ndarray:
+    """Return the fixtures' poses [F, 7] of reset number `draw` after `seed(seed)`."""
     if all(spec["qpos"] is not None for spec in bundle.meta["objects"].values()):
-        return Layout(qpos, np.empty((0, 7)))
+        return np.empty((0, 7))
     resets = Resets(bundle, seed)
     for _ in range(draw):
         resets.draw()
-    return Layout(qpos, resets.draw().fixtures)
+    return resets.draw().fixtures
 
 
 def _unit(vector: np.ndarray) -> np.ndarray:

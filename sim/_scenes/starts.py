@@ -16,7 +16,7 @@ from vla_rl.sim._render.textures import PATTERNS
 from vla_rl.sim._render.view import Appearance
 from vla_rl.sim._scenes.bundle import Bundle
 from vla_rl.sim._scenes.physics import simulator
-from vla_rl.sim._scenes.placement import Layout, fresh_layout, official_layout
+from vla_rl.sim._scenes.placement import Layout, fresh_layout, official_fixtures, official_layout
 from vla_rl.sim.tasks import Task
 
 NOISE_LEVELS = 12.0  # of 255: the standard deviation of each pixel's noise
@@ -61,7 +61,9 @@ class Start:
     appearance: Appearance
     instruction: str
     noise_seed: int  # of the frames' noise
+    id: tuple[int, ...]  # (0, placement), or (1, start, seed, draw)
     official: OfficialDraw | None = None
+    sim_state: np.ndarray | None = None  # if given, the scene begins in this state, and does not settle
 
     @property
     def task(self) -> Task:
@@ -82,6 +84,17 @@ class Starts:
         self._offsets = {bundle: _shift_offsets(bundle, shift) for bundle in bundles}
         self.official = functools.lru_cache(4096)(self._official)
         self.placement = functools.lru_cache(256)(self._placement)  # the rows of a GRPO group share one
+
+    def by_id(self, bundle: Bundle, start_id: Sequence[int]) -> Start:
+        """Return the start that has this `id`."""
+        is_official, *numbers = start_id
+        return self.official(bundle, *numbers) if is_official else self.placement(bundle, *numbers)
+
+    def in_state(self, bundle: Bundle, sim_state: np.ndarray, seed: int, draw: int) -> Start:
+        """Return what LIBERO makes of `sim_state` after reset number `draw` from `seed`, which places the fixtures."""
+        layout = Layout(sim_state[1 : 1 + bundle.model.nq], official_fixtures(bundle, seed, draw))
+        varied = self.placement(bundle, seed)  # for the perturbations of its looks and its wording
+        return replace(varied, layout=layout, official=OfficialDraw(seed, draw), sim_state=sim_state)
 
     def _official(self, bundle: Bundle, start: int, seed: int, draw: int) -> Start:
         layout = official_layout(bundle, start, seed, draw)
@@ -106,7 +119,7 @@ class Starts:
         instruction = bundle.task.instruction
         if "instruction" in rngs:
             instruction = reword(instruction, rngs["instruction"])
-        return Start(bundle, layout, _appearance(rngs), instruction, noise_seed=zlib.crc32(repr(key).encode()))
+        return Start(bundle, layout, _appearance(rngs), instruction, zlib.crc32(repr(key).encode()), tuple(start_id))
 
 
 def reword(instruction: str, rng: np.random.Generator) -> str:

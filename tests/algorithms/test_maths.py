@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vla_rl.algorithms._maths import (
+    advantages_by_stage,
     advantages_to_go,
     clipped_loss,
     gae,
@@ -80,3 +81,20 @@ def test_reward_to_go_credits_only_the_decisions_before_a_reward():
     assert none == pytest.approx([-0.707106, -0.707106, 0, 0], abs=1e-5)
     outcomes = advantages_to_go([np.array([0, 1.0]), np.zeros(3), np.zeros(4), np.zeros(1)])
     assert np.concatenate(outcomes) == pytest.approx([1.499997] * 2 + [-0.499999] * 8, abs=1e-5)
+
+
+def test_credit_goes_to_the_stage_that_earned_it():
+    """Four episodes complete 2, 1, 1 and 0 of two stages."""
+    rewards = [[0, 0.5, 0, 1.5], [0.5, 0, 0], [0, 0, 0.5, 0], [0, 0]]
+    passed, failed, finished, stuck = 0.499999, -1.499997, 1.154699, -0.577349
+    expected = [[passed, passed, finished, finished], [passed, stuck, stuck], [passed] * 3 + [stuck], [failed] * 2]
+    for found, wanted in zip(advantages_by_stage(list(map(np.array, rewards))), expected, strict=True):
+        assert found == pytest.approx(wanted, abs=1e-6)
+
+
+@given(st.lists(st.tuples(st.integers(1, 5), st.booleans()), min_size=2, max_size=8))
+def test_with_outcomes_alone_there_is_one_stage(episodes):
+    rewards = [np.r_[np.zeros(length - 1), success] for length, success in episodes]
+    expected = group_advantages(np.array([earned.sum() for earned in rewards]))
+    for found, wanted in zip(advantages_by_stage(rewards), expected, strict=True):
+        assert found == pytest.approx(np.full(len(found), wanted))

@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vla_rl import UserError
+from vla_rl._settings.train import USUAL_ITERATIONS
 from vla_rl.cli import dump_config, main
 from vla_rl.cli._commands import COMMANDS
 from vla_rl.cli._config import parse, prepare
@@ -28,7 +29,7 @@ ROOT = Path(__file__).parents[2]
 
 def split(line):
     words = line.split()
-    length = 2 if words[0] == "progress" else 1
+    length = 2 if words[0] == "progress" or words[:2] == ["critic", "audit"] else 1
     return " ".join(words[:length]), words[length:]
 
 
@@ -37,6 +38,8 @@ def assert_holds(config, released, where):
     for key, value in released.items():
         if isinstance(value, dict) and key not in ("shift", "views"):
             assert_holds(config[key], value, where)
+        elif key == "iterations" and config[key] is None:
+            assert value == USUAL_ITERATIONS, where
         elif value != SUPERSEDED:
             assert (config[key], type(config[key])) == (value, type(value)), (where, key)
 

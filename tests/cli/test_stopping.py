@@ -37,6 +37,8 @@ COMMANDS = {
     "eval": f"eval policy=cloned compare=scripted greedy=false episodes=3 {SHORT}",
     "train": "train policy=cloned algorithm=grpo algorithm.groups=1 algorithm.group_size=2 reward=stage iterations=1 "
     f"patience=null episodes=3 validation_episodes=1 {SHORT}",
+    "critic": "critic policy=cloned data=demos steps=6",
+    "Q audit": f"critic audit policy=cloned steering=q moments=5 candidates=2 {SHORT}",
     "fit": "progress fit data=demos steps=4 image_size=32",
     "score": "progress score data=demos model=counter frames=4",
     "curate": "progress curate data=demos model=truth frames=4 keep=0.5",
@@ -48,7 +50,7 @@ COMMANDS = {
 @pytest.fixture(autouse=True)
 def small(tmp_path, monkeypatch):
     """Work beside a small data set and policy, save at every step, and spend no time on reports."""
-    for name in ("demos", "cloned"):
+    for name in ("demos", "cloned", "q"):
         shutil.copytree(STORED / name, tmp_path / name)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(snapshots, "_SECONDS", 0)

@@ -1,5 +1,6 @@
-"""Critics and steering, on a task whose best action is known: a chunk succeeds if its mean x is above 0.1."""
+"""Critics and steering, on a task whose best action is known: the greedy chunk, moved along x."""
 
+import functools
 import json
 from dataclasses import replace
 from types import SimpleNamespace
@@ -11,17 +12,22 @@ import torch
 
 from vla_rl import UserError, checkpoint
 from vla_rl._adapters.actor import actor_traits
+from vla_rl._edit_space import EditSpace
+from vla_rl._edits import Sizes
 from vla_rl._nn.hl_gauss import expectation, histogram
 from vla_rl._settings.critic import CriticSettings
 from vla_rl.algorithms import GRPO
 from vla_rl.cli import main
 from vla_rl.critic import train_critic
-from vla_rl.critics import QCritic, read_transitions
-from vla_rl.critics._networks import SUPPORT
+from vla_rl.critics import QCritic
+from vla_rl.critics._edit_critic import SUPPORT, Networks
 from vla_rl.critics._offline import DEAS, conservative_gap, expectile_weights
-from vla_rl.critics._transitions import chunk_reward, discounted_returns
+from vla_rl.critics._transitions import chunk_cost, transitions_of
 from vla_rl.data import LeRobotWriter, read_episodes
+from vla_rl.evaluate import audit_critic
+from vla_rl.evaluate._q_audit import measures
 from vla_rl.rewards import SuccessReward
+from vla_rl.sim.env import LiberoEnv
 from vla_rl.steering import Steered
 from vla_rl.train import train
 from vla_rl.types import LIBERO_ACTIONS, RunInfo, Sample
@@ -34,7 +40,12 @@ class Preference:
         self.values = values
 
     def q(self, obs, actions):
+        self.offered = actions
         return actions[..., 0].mean(2) if self.values is None else np.tile(self.values, (len(actions), 1))
+
+
+def succeeds(changes):
+    return changes[..., :2, 0].mean(-1) > 0.05
 
 
 @pytest.fixture(scope="module")
@@ -42,16 +53,17 @@ def trials(tmp_path_factory, new_policy, observe):
     """Episodes of two chunks. The first decides, and the state then shows how."""
     root, policy = tmp_path_factory.mktemp("trials"), new_policy("residual")
     writer = LeRobotWriter(root, LIBERO_ACTIONS, {})
-    chunks = policy.candidates(observe(120, np.random.default_rng(0)), 2)
-    bar = np.median(chunks[:, 0, :, 0].mean(1))
-    for actions in chunks.reshape(-1, 4, 7):
-        success = actions[:2, 0].mean() > bar
+    rng, space = np.random.default_rng(0), EditSpace(LIBERO_ACTIONS)
+    greedy = policy.sample(observe(1, rng), True).actions
+    for edits in space.scatter(rng, 60, 2):
+        actions = space.apply(greedy, edits).reshape(4, 7)
+        success = succeeds(actions[:2] - greedy[0])
         state = np.outer([0, 0.5, 1, 1], np.full(8, 3.0 if success else -3.0)).astype(np.float32)
         columns = {"observation.state": state, "action": actions, "next.done": np.arange(4) == 3}
         columns["next.reward"] = np.float32([0, 0, 0, success])
         writer.add("go", columns, {"wrist": np.zeros((4, 16, 16, 3), np.uint8)})
     writer.close()
-    return root, bar
+    return root
 
 
 def test_worked_values():
@@ -59,8 +71,7 @@ def test_worked_values():
     assert target[0].tolist() == pytest.approx([0.030815, 0.270564, 0.499808, 0.198814], abs=1e-5)
     assert expectation(target.log(), 0, 1).tolist() == pytest.approx([0.591655, 0.827463], abs=1e-5)
     assert expectation(histogram(torch.tensor(7.0), 0, 1, 101).log(), 0, 1) == pytest.approx(0.993167, abs=1e-5)
-    assert chunk_reward(np.array([-1, -1, -1, 0]), 0.9) == pytest.approx(-2.71)
-    assert discounted_returns(np.array([-1, -1, -1, 0, 0, 0]), 0.98) == pytest.approx([-2.9404, -1.98, -1, 0, 0, 0])
+    assert chunk_cost(3, 0.9) == pytest.approx(2.71)
     assert expectile_weights(torch.tensor([True, False]), 0.7).tolist() == pytest.approx([0.7, 0.3])
     gap = conservative_gap(
         torch.tensor([-2.0]), torch.tensor([[-9.0]]), torch.tensor([[-9.0, -1]]), torch.tensor([-3.0])
@@ -68,51 +79,82 @@ def test_worked_values():
     assert float(gap) == pytest.approx(np.log(np.exp([-9, -3, -1]).sum()) + 2)
 
 
-def test_a_chunk_never_reaches_past_its_episode(trials, new_policy):
-    recordings = {recording.success: recording for recording in read_episodes(trials[0])}
-    critic = QCritic(new_policy("residual"), 1)
-    won, lost = (read_transitions(recordings[key], critic, 0.5, 1.0) for key in (True, False))
-    assert won.discounts.tolist() == [0.5, 0.5, 0, 0] and won.rewards.tolist() == [-0.5, -0.5, -0.25, 0]
-    assert lost.returns.tolist() == [-1] * 4 and won.next_features[0].equal(won.features[2])
-
-
-@pytest.mark.parametrize(
-    ("success", "expected"),
-    [(True, [-0.2 - 0.8 * 0.5, -0.2 - 0.8 * 0.25, -1 / 9.5, 0]), (False, [-0.6, -0.4, -1, -1])],
-)
-def test_deas_bootstraps_from_the_value_of_the_next_chunks_state(trials, new_policy, success, expected):
+@pytest.mark.parametrize(("success", "last"), [(True, 1 - 1 / 9.5), (False, 0)])
+def test_an_episodes_values_are_those_of_a_cost_for_each_step(success, last):
     """With discounts of 0.9 within a chunk and 0.8 between them, a chunk costs 1.9 and never succeeding 9.5."""
-    recording = next(recording for recording in read_episodes(trials[0]) if recording.success is success)
-    critic = QCritic(new_policy("residual"), DEAS.bins)
-    batch = read_transitions(recording, critic, 0.8, 0.9)
-    learner = DEAS(critic, CriticSettings(method="deas", discount=0.8), np.random.default_rng(0))
-    values_of_steps = torch.tensor([-0.9, -0.7, -0.5, -0.25])
-    steps = torch.arange(4.0)[:, None].expand_as(batch.features)  # features that say which step they are of
-    batch = replace(batch, features=steps, next_features=steps[[2, 3, 3, 3]])
-    learner.state_value = lambda features: (
-        histogram(values_of_steps[features[:, 0].long()], *SUPPORT, DEAS.bins).clamp(min=1e-12).log()
-    )
+    decisions = {"situations": np.arange(5.0)[:, None], "edits": np.zeros((5, 1)), "steps": np.full(5, 2)}
+    found = transitions_of(decisions, success, 2, 0.8, 0.9, np.ones(1))
+    q = [last - 1]
+    for _ in range(4):
+        q.insert(0, -1.9 / 9.5 + 0.8 * q[0])
+    assert (found.returns - 1).tolist() == pytest.approx(q, abs=1e-6)
+    assert found.discounts.tolist() == pytest.approx([0.512, 0.512, 0, 0, 0])
+    assert found.later[:2, 0].tolist() == [3, 4]
+    assert found.rewards.tolist() == [0, 0, *found.returns[2:].tolist()]
 
-    # A cross-entropy's gradient is the prediction less the target, so it shows the target that the loss used.
-    outputs = torch.zeros(2, 4, DEAS.bins, requires_grad=True)
-    learner.loss(batch, batch.features, outputs).backward()
-    targets = outputs.softmax(-1) - 8 * outputs.grad
-    for twin in targets.detach():
-        assert expectation(twin.clamp(min=1e-12).log(), *SUPPORT).tolist() == pytest.approx(expected, abs=1e-3)
+
+def test_deas_bootstraps_from_the_value_of_the_later_state():
+    sizes = Sizes(0, 1)
+    learner = DEAS(Networks(sizes, 4, DEAS.bins), EditSpace(LIBERO_ACTIONS), CriticSettings(), np.random.default_rng(0))
+    learner.state_value.forward = lambda later: histogram(later[None] / 10, *SUPPORT, DEAS.bins).clamp(min=1e-12).log()
+    decisions = {"situations": np.arange(5, dtype=np.float32)[:, None], "edits": np.zeros((5, 4)), "steps": np.ones(5)}
+    batch = transitions_of(decisions, True, 2, 0.5, 0.9, np.ones(1))
+    assert learner.q_targets(batch, batch.later)[0].tolist() == pytest.approx([0.0375, 0.05, 0.25, 0.5, 1], abs=1e-3)
+
+
+@pytest.fixture(scope="module")
+def critics(trials, new_policy, tmp_path_factory):
+    @functools.cache
+    def trained(method):
+        out = tmp_path_factory.mktemp(method)
+        assert train_critic(new_policy("residual"), trials, out, method=method, steps=120)["episodes"] == 60
+        return out
+
+    return trained
 
 
 @pytest.mark.parametrize("method", ["calql", "iql", "deas"])
-def test_steering_by_a_trained_critic_beats_a_random_pick(method, trials, new_policy, observe, tmp_path):
-    policy, (data, bar) = new_policy("residual"), trials
-    result = train_critic(policy, data, tmp_path, method=method, steps=250, discount=0.8)
-    obs, critic = observe(200, np.random.default_rng(1)), QCritic.load(tmp_path)
-    shared, chance = Steered(policy, critic), Steered(policy, None)
-    steered, picked = ((actor.sample(obs, True).actions[..., 0].mean(1) > bar).mean() for actor in (shared, chance))
-    assert steered > 0.9 and 0.35 < picked < 0.65 and result["episodes"] == 120
-    assert shared._shares_backbone and not Steered(new_policy("residual", seed=1), critic)._shares_backbone
-    apart = Steered(policy, critic)
-    apart._shares_backbone = False
-    np.testing.assert_array_equal(apart.sample(obs, True).actions, shared.sample(obs, True).actions)
+def test_steering_by_a_trained_critic_beats_greedy_and_a_random_pick(method, critics, new_policy, observe):
+    policy, obs = new_policy("residual"), observe(200, np.random.default_rng(1))
+    greedy = policy.sample(obs, True).actions
+    steered, picked = (
+        Steered(policy, critic).sample(obs, True).actions for critic in (QCritic.load(critics(method)), None)
+    )
+    assert succeeds(steered - greedy).mean() > 0.9 and succeeds(picked - greedy).mean() < 0.5
+
+
+def test_a_critic_runs_its_own_policy_once_and_can_steer_another(critics, new_policy, observe):
+    policy, passes, obs = new_policy("residual"), [], observe(20, np.random.default_rng(1))
+    policy.trunk.register_forward_hook(lambda *_: passes.append(1))
+    shared = Steered(policy, QCritic.load(critics("iql"), policy=policy)).sample(obs, True).actions
+    assert len(passes) == 1
+
+    class Wrapped:
+        action_spec, cameras = policy.action_spec, policy.cameras
+
+        def sample(self, obs, greedy):
+            return policy.sample(replace(obs, images={"wrist": obs.images["wrist"][:, :16, :16]}), greedy)
+
+    larger = replace(obs, images={"wrist": np.zeros((20, 32, 32, 3), np.uint8)})
+    apart = Steered(Wrapped(), QCritic.load(critics("iql"), policy=Wrapped())).sample(larger, True).actions
+    np.testing.assert_array_equal(apart, shared)
+
+
+def test_a_scene_that_the_critic_never_saw_gets_the_greedy_chunk(critics, new_policy, observe):
+    policy, obs = new_policy("residual"), observe(2, np.random.default_rng(1))
+    obs.images["wrist"][1, 4:6, 4:6] = 80
+    steered = Steered(policy, QCritic.load(critics("iql"))).sample(obs, True).actions
+    assert (steered == policy.sample(obs, True).actions).all((1, 2)).tolist() == [False, True]
+
+
+def test_a_critic_keeps_its_framing_and_steers_only_a_policy_with_the_same_view(trials, new_policy, tmp_path):
+    policy = new_policy("gaussian")
+    policy.framing = {"turn": {"wrist": 180}}
+    train_critic(policy, trials, tmp_path, steps=1)
+    critic = QCritic.load(tmp_path, policy=new_policy("gaussian"))
+    assert actor_traits(Steered(policy, critic)).framing.turn == {"wrist": 180}
+    with pytest.raises(UserError, match="differently"):
+        Steered(new_policy("gaussian"), critic)
 
 
 @pytest.mark.parametrize(("space", "distinct"), [("joint_position", 4), ("joint_delta", 1), ("end_effector_delta", 1)])
@@ -133,31 +175,55 @@ def test_candidates_come_from_one_pass_and_begin_with_the_plain_sample(head, new
     np.testing.assert_allclose(chunks[:, 0], policy.sample(obs, False).actions, atol=1e-6)
 
 
-def test_the_pick_follows_the_softmax(new_policy, observe):
-    policy, obs = new_policy("gaussian"), observe(4000, np.random.default_rng(0))
-    chunks = policy.candidates(obs, 3)
-    for beta, expected in ((1, [0.259496, 0.705385, 0.035119]), (0, [0, 1, 0])):
-        picked = Steered(policy, Preference([-10, -9, -12]), 3, beta).sample(obs, False).actions
-        assert (chunks == picked[:, None]).all((2, 3)).mean(0) == pytest.approx(expected, abs=0.02)
+@pytest.mark.parametrize(
+    ("beta", "expected"), [(1, [0.268941, 0.731059, 0]), (0, [0, 1, 0])], ids=["softmax", "the best"]
+)
+def test_the_pick_is_never_worse_than_the_greedy_chunk(new_policy, observe, beta, expected):
+    critic, obs = Preference([-10, -9, -12]), observe(2000, np.random.default_rng(0))
+    policy = new_policy("gaussian")
+    picked = Steered(policy, critic, 3, beta).sample(obs, False).actions
+    np.testing.assert_array_equal(critic.offered[:, 0], policy.sample(obs, True).actions)
+    assert (critic.offered == picked[:, None]).all((2, 3)).mean(0) == pytest.approx(expected, abs=0.025)
 
 
-def test_any_stochastic_actor_can_be_steered_and_no_other(observe):
-    class Wobbly:
-        action_spec, cameras, noise = LIBERO_ACTIONS, (), 1.0
+@pytest.mark.parametrize(("caution", "leaves"), [(0, True), (0.9, True), (1.1, False)])
+def test_the_greedy_chunk_is_left_only_if_the_members_agree(critics, new_policy, observe, caution, leaves):
+    policy, obs = new_policy("residual"), observe(1, np.random.default_rng(0))
+    critic = QCritic.load(critics("iql"))
+    critic.members = lambda proposal, chunks: np.array([[[0.5, 0.5]], [[0.25, 0.45]]])  # gains of 0.1 +- 0.1
+    steered = Steered(policy, critic, 2, caution=caution).sample(obs, True).actions
+    assert np.array_equal(steered, policy.sample(obs, True).actions) != leaves
 
-        def sample(self, obs, greedy):
-            return Sample(
-                np.array([np.random.default_rng(key).normal(0, self.noise, (2, 7)) for key in obs.keys.tolist()])
-            )
 
-    obs, actor = observe(50, np.random.default_rng(0)), Wobbly()
-    obs.keys[:, 1] = 0
-    assert Steered(actor, Preference()).sample(obs, False).actions[..., 0].mean() > 1
+def test_a_deterministic_actor_is_steered_by_edits(observe):
+    still = SimpleNamespace(
+        action_spec=LIBERO_ACTIONS, cameras=(), sample=lambda obs, greedy: Sample(np.zeros((50, 2, 7)))
+    )
+    obs = observe(50, np.random.default_rng(0))
+    moves = Steered(still, Preference()).sample(obs, False).actions[..., 0]
+    assert moves.mean() > 0.1 and moves.min() >= 0 and moves.max() <= 0.5
     with pytest.raises(UserError, match="finite value"):
-        Steered(actor, Preference([np.nan] * 16)).sample(obs, False)
-    actor.noise = 0
-    with pytest.raises(UserError, match="same chunk every time"):
-        Steered(actor, Preference()).sample(obs, False)
+        Steered(still, Preference([np.nan] * 16)).sample(obs, False)
+
+
+def test_the_audit_correlates_within_moments():
+    """In the first, Q is right; in the second it swaps two of three; the last says nothing."""
+    result = measures(np.array([[1, 3, 2], [-5, -7, -6], [0, 1, 2]]), np.array([[0, 0.9, 0.5], [0.9, 0.5, 0], [0] * 3]))
+    assert (result["informative_moments"], result["correlation"]["mean"]) == (2, pytest.approx(0.75))
+    assert [result[f"after_{pick}"]["successes"] for pick in ("best", "greedy", "worst")] == [2, 1, 1]
+
+
+def test_the_audit_runs_each_candidate_from_the_restored_moment(tmp_path, monkeypatch):
+    stepped, step = [], LiberoEnv.step
+    monkeypatch.setattr(
+        LiberoEnv, "step", lambda env, actions, rows=None: stepped.append(actions) or step(env, actions, rows)
+    )
+    still = SimpleNamespace(
+        action_spec=LIBERO_ACTIONS, cameras=(), sample=lambda obs, greedy: Sample(np.zeros((len(obs.state), 2, 7)))
+    )
+    make_env = functools.partial(LiberoEnv, 3, ["libero_object/0"], (), max_steps=2)
+    (trial,) = audit_critic(still, Preference(), make_env, tmp_path, moments=1, candidates=3)["trials"]
+    assert stepped[-1][..., 0].mean(1).tolist() == pytest.approx(trial["values"]) and np.ptp(trial["values"]) > 0
 
 
 def test_a_steered_actor_offers_what_the_actor_does():
@@ -184,10 +250,10 @@ def test_a_faulty_actor_or_critic_is_told_which_member(new_policy, observe):
     policy, obs = new_policy("gaussian"), observe(3, np.random.default_rng(0))
     with pytest.raises(UserError, match="lacks `horizon`"):
         Steered(policy, SimpleNamespace(action_spec=LIBERO_ACTIONS, cameras=()))
-    for chunks, message in ((np.zeros((3, 2, 7)), r"shape \[3, 2, 7\]"), (np.full((3, 16, 2, 7), np.nan), "NaN")):
+    for chunks, message in ((np.zeros((3, 2, 7)), r"shape \[3, 2, 7\]"), (np.full((3, 8, 2, 7), np.nan), "NaN")):
         policy.candidates = lambda obs, count, chunks=chunks: chunks
         with pytest.raises(UserError, match=f"Mini.candidates returned {message}"):
-            Steered(policy, None).sample(obs, False)
+            Steered(policy, Preference()).sample(obs, False)
 
 
 @pytest.mark.parametrize(
@@ -206,7 +272,7 @@ def test_a_critic_for_other_actions_is_refused(new_policy, name, value, message)
 def test_steered_actions_never_enter_a_ratio(new_policy, observe, make_episode, tmp_path):
     policy, algorithm = new_policy("residual"), GRPO()
     steered = Steered(policy, Preference())
-    with pytest.raises(UserError, match="no steered"):
+    with pytest.raises(UserError, match="lacks `score"):
         train(steered, None, tmp_path, algorithm=algorithm, reward=SuccessReward())
     sample = steered.sample(observe(1, np.random.default_rng(0)), False)
     algorithm.setup(policy, RunInfo())
@@ -225,8 +291,5 @@ def test_from_rollouts_to_a_steered_score(demos, cloned, tmp_path, refusal):
     assert main(["critic", policy, f"data={demos},{tmp_path / 'rollouts'}", "steps=5", f"out={tmp_path / 'q'}"]) == 0
     assert main(["eval", policy, f"steering={tmp_path / 'q'}", "candidates=4", *short, f"out={tmp_path / 'eval'}"]) == 0
     assert json.loads((tmp_path / "eval/result.json").read_text())["protocol"]["decoding"] == "best of 4"
-    assert "same chunk" in refusal(
-        "eval", "policy=scripted", "env.tasks=libero_object/0", "steering=random", *short, f"out={tmp_path / 'y'}"
-    )
     with pytest.raises(UserError, match="holds no critic"):
         QCritic.load(cloned / "checkpoint" / checkpoint.FILE)

@@ -4,14 +4,15 @@
 """
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from vla_rl.algorithms import GRPO
+from vla_rl.algorithms import GRPO, OffPolicy
 from vla_rl.checkpoint import load_policy, save_policy
-from vla_rl.types import Episode, EpisodeSpec, Observation, RunInfo
+from vla_rl.types import Episode, EpisodeSpec, Observation, RunInfo, ScoredEpisode
 
 TEXTS = ["open the drawer", "pick up the black bowl between the plate and the ramekin and place it on the plate"]
 
@@ -77,6 +78,19 @@ class Contract:
         loaded, policy.temperature = load_policy(tmp_path), 1.0
         for field in ("actions", "log_prob"):
             np.testing.assert_array_equal(*(getattr(each.sample(obs, False), field) for each in (policy, loaded)))
+
+    def test_it_is_edited_off_policy_and_the_result_is_stored(self, policy, tmp_path):
+        obs, algorithm = observe(policy, [0]), OffPolicy(warmup=2)
+        before = policy.sample(obs, True).actions
+        algorithm.setup(policy, RunInfo(observation=obs))
+        played = [
+            [ScoredEpisode(episode, np.array([episode.spec.seed]))] for episode in episodes(algorithm.actor, [0, 1])
+        ]
+        algorithm.iterate(SimpleNamespace(draw=lambda count: played, rng=np.random.default_rng(0)))
+        after = algorithm.actor.sample(obs, True).actions
+        assert 0 < np.abs(after - before).max() <= 0.5
+        save_policy(algorithm.actor, tmp_path)
+        np.testing.assert_array_equal(load_policy(tmp_path).sample(obs, True).actions, after)
 
     def test_after_ten_updates_in_bfloat16_the_checkpoint_acts_as_the_policy_did(self, make_bfloat16, tmp_path):
         policy = make_bfloat16()

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from vla_rl import UserError
-from vla_rl.algorithms import GRPO, PPO
+from vla_rl import UserError, checkpoint
+from vla_rl.algorithms import GRPO, PPO, OffPolicy
 from vla_rl.data import read_episodes
 from vla_rl.deploy._background import BackgroundLearning
 from vla_rl.deploy._log import ArmLog
@@ -92,6 +92,17 @@ def test_a_persons_actions_teach_through_imitation_alone(new_policy, played, fir
         learn(policy, kind(imitation=weight, **size), arrivals, tmp_path / str(weight))
         errors[weight] = np.abs(policy.sample(first, True).actions - SHOWN).mean()
     assert errors[1] < errors[0] == start
+
+
+def test_takeovers_enter_the_replay_and_draw_the_editor_to_them(new_policy, played, first, learn, tmp_path):
+    policy = new_policy("gaussian")
+    start = np.abs(policy.sample(first, True).actions - SHOWN).mean()
+    arrivals = [played(policy, [True, True, False], seed) for seed in range(4)]
+    actor = learn(policy, OffPolicy(episodes=4, warmup=4, updates=10), arrivals, tmp_path).new_actor()
+    assert np.abs(actor.sample(first, True).actions - SHOWN).mean() < start - 0.1
+    replay = checkpoint.algorithm_state(tmp_path / "latest" / checkpoint.FILE)["replay"]
+    assert replay["guided"].tolist() == [True, True, False] * 4
+    assert replay["rewards"].tolist() == [0, 0, 1, 0, 0, 0] * 2
 
 
 def test_an_arm_takes_new_weights_only_as_an_episode_starts(new_policy, played, first, learn, tmp_path):

@@ -22,7 +22,10 @@ spec.loader.exec_module(record)
 
 # Differences of nearly equal numbers, or digests: rounding decides them.
 UNSTEADY = {"digest", "kl", "ratio_gap", "explained_variance"}
-NEW_DEFAULTS = {"vla_rl.progress:Dopamine": ["vlm"]}  # its authors advise against the weights that it named
+NEW_DEFAULTS = {
+    "vla_rl.progress:Dopamine": ["vlm"],  # its authors advise against the weights that it named
+    "vla_rl.train:train": ["iterations"],  # None, which means the same 50 unless there is a max_episodes
+}
 
 
 @pytest.fixture
@@ -59,11 +62,11 @@ def test_a_stored_run_resumes_as_it_did(stored, name):
     assert_holds(record.run_numbers(name), NUMBERS[f"{name}, resumed"])
 
 
-@pytest.mark.parametrize("name", ["demos", "cloned", "grpo", "ppo", "scored", "q", "fitted", "curated"])
+@pytest.mark.parametrize("name", ["demos", "cloned", "grpo", "ppo", "scored", "fitted", "curated"])
 def test_a_seeded_command_gives_the_same_numbers(stored, name):
     shutil.rmtree(name)
-    as_released = " algorithm.value_features=false" if name == "ppo" else ""
-    record.run(name, record.COMMANDS[name] + as_released)
+    as_released = {"ppo": " algorithm.value_features=false", "cloned": " policy.deviation=0.2"}
+    record.run(name, record.COMMANDS[name] + as_released.get(name, ""))
     assert_holds(record.run_numbers(name), NUMBERS[name])
 
 

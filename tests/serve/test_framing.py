@@ -23,7 +23,6 @@ from vla_rl._support.pixels import framed
 from vla_rl._wire.packing import pack, unpack
 from vla_rl.checkpoint import load_policy, save_policy
 from vla_rl.cli import main
-from vla_rl.critics import QCritic
 from vla_rl.data import LeRobotWriter, decoded, find_layout, read_episodes, read_framed
 from vla_rl.deploy._deploy import _connect
 from vla_rl.deploy._dry_run import first_observation
@@ -32,7 +31,6 @@ from vla_rl.real import load_profile
 from vla_rl.real._images import decode
 from vla_rl.rollout import collect
 from vla_rl.sim.gym import GymEnv
-from vla_rl.steering import Steered
 from vla_rl.types import LIBERO_ACTIONS, EpisodeSpec, Observation
 
 STATE = np.zeros(8, np.float32)
@@ -188,16 +186,6 @@ def test_a_change_to_one_camera_leaves_the_others_as_stored(tmp_path):
     policy.framing = {"turn": {"agentview": 90, "wrist": 180}}
     save_policy(policy, tmp_path)
     assert actor_traits(load_policy(tmp_path, framing={"turn": {"wrist": 0}})).framing.turn == {"agentview": 90}
-
-
-def test_a_critic_keeps_its_framing_and_steers_only_a_policy_with_the_same_view(new_policy, tmp_path):
-    policy = new_policy("gaussian")
-    policy.framing = {"turn": {"wrist": 180}}
-    QCritic(policy, 1).save(tmp_path, "calql")
-    critic = QCritic.load(tmp_path)
-    assert actor_traits(Steered(policy, critic)).framing.turn == {"wrist": 180}
-    with pytest.raises(UserError, match="differently"):
-        Steered(new_policy("gaussian"), critic)
 
 
 def test_a_large_jpeg_on_an_arm_is_close_to_its_whole_decoding():

@@ -77,6 +77,7 @@ def jobs(cloned, demos, tmp_path_factory):
         "one group, LoRA": [*large, "iterations=1", "algorithm.groups=1", "policy.lora=2"],
         "one group, sharded": [*mini, "algorithm.groups=1", "algorithm.group_size=2", f"demos={demos}", ppo[-2]],
         "uneven, sharded": [*large, "iterations=2", "algorithm.groups=3"],
+        "off-policy": [*mini[:-1], "algorithm=off_policy", "algorithm.episodes=3", "algorithm.warmup=2"],
         "sft": ["sft", f"data={demos}", f"policy={cloned}", "steps=6", "batch_size=9"],
         "eval": ["eval", f"policy={cloned}", "episodes=3", "env.max_steps=16", "env.num_envs=2"],
     }
@@ -103,6 +104,14 @@ def test_two_ranks_make_the_update_of_one(jobs, case):
     same_run(jobs / case / "two", jobs / case / "one")
     assert len(list((jobs / case / "two" / "latest").glob("shards-*/*"))) == 2 * ("sharded" in case)
     assert json.loads((jobs / case / "two" / "result.json").read_text())["ranks"] == 2
+
+
+def test_two_ranks_fill_one_replay(jobs):
+    one, two = (
+        checkpoint.algorithm_state(jobs / "off-policy" / name / "latest" / checkpoint.FILE) for name in ("one", "two")
+    )
+    assert len(two["replay"]["edits"]) == 12
+    torch.testing.assert_close(two["replay"], one["replay"], atol=1e-2, rtol=0)
 
 
 def test_two_ranks_clone_as_one_does(jobs):

@@ -36,6 +36,7 @@ class ActorTraits:
     check_tasks: Callable[[list[str]], None]
     candidates: Callable[[Observation, int], np.ndarray] | None
     has_temperature: bool
+    temperature: float
     can_learn: bool
     decoding: str | None  # how it picks a chunk, if that is neither greedy nor one sample
     released_as: str | None  # the name of the published checkpoint that it still equals
@@ -61,6 +62,7 @@ def actor_traits(actor: Actor) -> ActorTraits:
         check_tasks=getattr(actor, "check_tasks", lambda names: None),
         candidates=getattr(actor, "candidates", None),
         has_temperature=hasattr(actor, "temperature"),
+        temperature=getattr(actor, "temperature", 1.0),
         can_learn=hasattr(actor, "score"),
         decoding=getattr(actor, "decoding", None),
         released_as=getattr(actor, "released_as", None),

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from vla_rl._adapters.members import class_name, require_members
 from vla_rl._support.errors import UserError
-from vla_rl.protocols import Algorithm
+from vla_rl.protocols import Actor, Algorithm
 from vla_rl.types import Needs
 
 _REQUIRED = {
@@ -20,6 +20,7 @@ class AlgorithmTraits:
     """The optional members of `protocols.Algorithm`, and those that only built-in algorithms have."""
 
     needs: Needs
+    actor: Actor | None
     gamma: float | None
     cost_limit: float | None
     microbatch_size: int | None
@@ -36,6 +37,7 @@ def algorithm_traits(algorithm: Algorithm) -> AlgorithmTraits:
         raise UserError(f"{class_name(algorithm)}.needs must be a vla_rl.types.Needs, not a {type(needs).__name__}.")
     return AlgorithmTraits(
         needs=needs,
+        actor=getattr(algorithm, "actor", None) if not needs.log_probs else None,
         gamma=getattr(algorithm, "gamma", None),
         cost_limit=getattr(algorithm, "cost_limit", None),
         microbatch_size=getattr(algorithm, "rows_per_pass", getattr(algorithm, "microbatch_size", None)),

@@ -36,6 +36,7 @@ class EnvAdapter:
         self.tasks: Sequence[Any] = getattr(inner, "tasks", ())
         self.resets_rows_alone: bool = getattr(inner, "resets_rows_alone", True)
         self.knows_truth: bool = getattr(inner, "knows_truth", False)
+        self.restores_states: bool = getattr(inner, "restores_states", False)
         self.overlap: bool = getattr(inner, "overlap", False)
         self.guards_actions: bool = getattr(inner, "guards_actions", False)  # an arm holds still on NaN, and goes on
         self._frames_itself: bool = getattr(inner, "frames_itself", False)  # an arm applies its policy's framing
@@ -103,6 +104,12 @@ class EnvAdapter:
         self.seconds += time.monotonic() - started
         obs, reward, terminated, truncated, info = outcome
         return obs, reward, terminated, truncated, self._completed("step", obs, info)
+
+    def snapshot(self) -> list[Any]:
+        """Return each row's snapshot."""
+        if not self.restores_states:
+            raise UserError(f"This {class_name(self._inner)} has no snapshots. LIBERO has them, on engine=cpu.")
+        return self._inner.snapshot()
 
     def halt(self, rows: list[int]) -> None:
         """As `Env.halt`, where the environment allows it."""

@@ -38,17 +38,22 @@ def policy_traits(policy: Policy) -> PolicyTraits:
     """Check that `policy` can be trained, and return what else it offers."""
     if not actor_traits(policy).can_learn:
         raise UserError(
-            f"{class_name(policy)} lacks `score(trace)`, so it cannot be trained; no steered or remote policy can. "
-            "Give a checkpoint, or see vla_rl.protocols.Policy."
+            f"{class_name(policy)} lacks `score(trace)`, so it cannot be trained by this algorithm. Use "
+            "algorithm=off_policy, which needs none, or see vla_rl.protocols.Policy."
         )
     require_members(policy, "Policy", _REQUIRED)
     return PolicyTraits(
-        learning_rate=getattr(policy, "rl_learning_rate", _DEFAULT_LEARNING_RATE),
+        learning_rate=learning_rate_of(policy),
         scores_exactly=getattr(policy, "scores_exactly", True),
         prepare_training=getattr(policy, "prepare_training", lambda: None),
         repeated_layers=getattr(policy, "repeated_layers", list),
         features=getattr(policy, "features", None),
     )
+
+
+def learning_rate_of(policy: Any) -> float:
+    """Return the optional `rl_learning_rate`."""
+    return getattr(policy, "rl_learning_rate", _DEFAULT_LEARNING_RATE)
 
 
 @torch.no_grad()
@@ -61,6 +66,32 @@ def features_of(policy: Any, obs: Observation) -> np.ndarray:
     if not np.isfinite(features).all():
         raise UserError(f"{method} returned NaN or infinity. It must be finite.")
     return features
+
+
+def greedy_with_features(actor: Any, obs: Observation) -> tuple[np.ndarray, np.ndarray]:
+    """Return any actor's greedy chunks [B, H, A] and features [B, F]. F is 0 if it offers none."""
+    if _decides_in_one_pass(actor):
+        return actor.greedy_with_features(obs)
+    rows = len(obs.state)
+    sample = actor.sample(obs, True)
+    check_sample(actor, sample, rows)
+    features = features_of(actor, obs) if has_features(actor) else np.empty((rows, 0), np.float32)
+    return sample.actions.reshape(rows, -1, actor.action_spec.size), features
+
+
+def has_features(actor: Any) -> bool:
+    """Return whether it offers the optional `features(obs)`."""
+    return callable(getattr(actor, "features", None))
+
+
+def _decides_in_one_pass(actor: Any) -> bool:
+    """A built-in policy does, unless a subclass has written its own `sample` or `features`."""
+    for ancestor in type(actor).__mro__:
+        if "greedy_with_features" in vars(ancestor):
+            return True
+        if "sample" in vars(ancestor) or "features" in vars(ancestor):
+            return False
+    return False
 
 
 def try_policy(policy: Policy, obs: Observation) -> Sample:

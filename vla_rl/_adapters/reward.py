@@ -1,6 +1,7 @@
 """Any reward, with its optional members filled in and its answers checked."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,16 @@ class RewardAdapter:
         self._has_state = hasattr(reward, "state_dict")
         if self._has_state:
             require_members(reward, "Reward", {"load_state_dict(state)": "which restores what `state_dict` returned"})
+
+    @property
+    def description(self) -> str:
+        """Its class, with those of its settings that are plain numbers: they decide what it pays."""
+        reward = self._reward
+        settings = {field.name: getattr(reward, field.name) for field in fields(reward)} if is_dataclass(reward) else {}
+        numbers = [f"{name}={value:g}" for name, value in settings.items() if isinstance(value, int | float)]
+        if self.progress_model:
+            numbers.append(f"model={class_name(self.progress_model)}")
+        return f"{self._name}({', '.join(numbers)})"
 
     def bind(self, algorithm: Algorithm) -> None:
         """Show the reward the algorithm that it will serve."""

@@ -4,7 +4,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from vla_rl._benchmarks._stages import TASK, Result, shared_clone, stage, usual_progress_model
+from vla_rl._benchmarks._stages import TASK, WIDE_NOISE, Result, shared_clone, stage, usual_progress_model
 from vla_rl._support.stats import outcomes, paired
 
 _THREE_TASKS = [TASK, "libero_object/1", "libero_object/2"]
@@ -27,10 +27,10 @@ _SHORT_EPISODES = [
 ]
 
 
-def recover(out: Path, seed: int, recipe: str) -> Result:
+def recover(out: Path, seed: int, recipe: str, demos: int = 50, steps: int = 2000) -> Result:
     """Clone on the usual scene, move the basket, and recover by RL with no new demonstrations."""
-    stage(out / "demos", "demos", f"env.tasks={TASK}", "episodes=50", f"seed={seed}")
-    stage(out / "cloned", "sft", f"data={out / 'demos'}", "steps=2000", f"seed={seed}")
+    stage(out / "demos", "demos", f"env.tasks={TASK}", f"episodes={demos}", f"seed={seed}")
+    stage(out / "cloned", "sft", f"data={out / 'demos'}", f"steps={steps}", WIDE_NOISE, f"seed={seed}")
     unshifted = stage(out / "cloned-unshifted", "eval", f"policy={out / 'cloned'}")
     trained = stage(out / "rl", "train", f"recipe={recipe}", f"policy={out / 'cloned'}", f"seed={seed}")
     shutil.copytree(out / "rl" / "checkpoint", out / "checkpoint", dirs_exist_ok=True)
@@ -93,23 +93,19 @@ def steering(out: Path, seed: int) -> Result:
 
     policy = f"policy={_clone_from_few_demos(out, seed)}"
     seeded = f"seed={seed}"
-    temperature = "temperature=0.5"
-    rollouts = ["rollouts=true", temperature, "episodes=60", "env.max_steps=160", f"seed={seed + 1}"]
+    rollouts = ["rollouts=true", "episodes=60", "env.max_steps=160", f"seed={seed + 1}"]
     stage(out / "rollouts", "demos", policy, *rollouts)
     data = f"data={out / 'demos'},{out / 'rollouts'}"
-    stage(out / "vgps-critic", "critic", policy, data, "method=calql", temperature, seeded)
+    stage(out / "vgps-critic", "critic", policy, data, "method=calql", seeded)
     stage(out / "deas-critic", "critic", policy, data, "method=deas", seeded)
 
     arms = {
         "greedy": [],
-        "base": ["greedy=false", temperature],
-        "random": ["steering=random", temperature],
-        "vgps": [f"steering={out / 'vgps-critic'}", temperature],
-        "deas": [f"steering={out / 'deas-critic'}", temperature],
+        "base": ["greedy=false", "temperature=0.5"],
+        "random": ["steering=random"],
+        "vgps": [f"steering={out / 'vgps-critic'}"],
+        "deas": [f"steering={out / 'deas-critic'}"],
     }
-    if seed == 0:
-        for count in (4, 64):
-            arms[f"vgps-{count}"] = [*arms["vgps"], f"candidates={count}"]
     scores = {name: stage(out / name, "eval", policy, *words, seeded) for name, words in arms.items()}
     for score in scores.values():
         baselines = ("base", "random", "greedy")
@@ -191,5 +187,5 @@ def arm(out: Path, seed: int) -> Result:
 def _clone_from_few_demos(out: Path, seed: int) -> Path:
     """Clone one policy for three tasks, from three demonstrations of each."""
     stage(out / "demos", "demos", f"env.tasks={','.join(_THREE_TASKS)}", "episodes=3", f"seed={seed}")
-    stage(out / "cloned", "sft", f"data={out / 'demos'}", "steps=1000", f"seed={seed}")
+    stage(out / "cloned", "sft", f"data={out / 'demos'}", "steps=1000", WIDE_NOISE, f"seed={seed}")
     return out / "cloned"

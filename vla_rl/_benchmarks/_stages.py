@@ -17,6 +17,7 @@ Result = dict[str, Any]
 
 STANDARD_SUITES = ["libero_spatial", "libero_object", "libero_goal", "libero_10"]
 TASK = "libero_object/0"
+WIDE_NOISE = "policy.deviation=0.2"  # the settings of GRPO and PPO in these experiments were chosen with it
 _SCRIPTS = Path(__file__).parents[2] / "scripts"
 
 
@@ -33,10 +34,10 @@ def stage(out: Path, command: str, *words: str) -> Result:
     return _result(out)
 
 
-def shared_clone(out: Path) -> Path:
+def shared_clone(out: Path, task: str = TASK) -> Path:
     """Clone one policy for every seed, as a paper's checkpoint is: clones differ widely in how far a scene may move."""
-    stage(out / "demos", "demos", f"env.tasks={TASK}", "episodes=30")
-    stage(out / "cloned", "sft", f"data={out / 'demos'}", "steps=1000")
+    stage(out / "demos", "demos", f"env.tasks={task}", "episodes=30")
+    stage(out / "cloned", "sft", f"data={out / 'demos'}", "steps=1000", WIDE_NOISE)
     return out / "cloned"
 
 

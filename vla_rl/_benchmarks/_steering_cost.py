@@ -23,7 +23,7 @@ def steering_cost(policy_path: Path, critic_path: Path) -> dict[str, Any]:
     """Return the median and range of the ratio of CPU times on one thread, for 16 candidates, by batch size."""
     torch.set_num_threads(1)
     policy = load_policy(policy_path)
-    steered = Steered(policy, QCritic.load(critic_path), 16)
+    steered = Steered(policy, QCritic.load(critic_path, policy=policy), 16)
     result = {}
     for rows in (1, 16):
         with closing(LiberoEnv(rows, policy.trained_on["tasks"], policy.cameras, policy.image_size)) as env:

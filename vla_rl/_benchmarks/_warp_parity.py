@@ -42,10 +42,10 @@ class Reference:
         with closing(ProbedEnv(1, [task], ())) as env:
             (episode,) = collect(env, ScriptedExpert(), [EpisodeSpec(0, 0, start=start)])
             env.reset(options={"start": start})
-            snapshots = [env.snapshot(0)]
+            snapshots = [env.physics(0)]
             for action in episode.executed:
                 env.step(action[None])
-                snapshots.append(env.snapshot(0))
+                snapshots.append(env.physics(0))
             verdicts = [(snapshot, env.check_goal(0, snapshot)) for snapshot in snapshots[:-8:8] + snapshots[-8:]]
         with closing(ProbedEnv(1, [task], image_size=size)) as env:
             env.reset(options={"start": start})

@@ -8,7 +8,7 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-from vla_rl._benchmarks import _data_experiments, _learning_experiments
+from vla_rl._benchmarks import _changed_scenes, _data_experiments, _learning_experiments
 from vla_rl._benchmarks._seeds import pool, write_report
 from vla_rl._benchmarks._stages import STANDARD_SUITES, Result
 from vla_rl._output.runs import CONFIG, check_unused, write_result
@@ -20,9 +20,13 @@ from vla_rl._support.stats import describe
 from vla_rl.cli import dump_config, split_names
 
 _EXPERIMENTS: dict[str, Callable[[Path, int], Result]] = {
-    "quickstart": partial(_learning_experiments.recover, recipe="quickstart"),
+    "quickstart": partial(_learning_experiments.recover, recipe="quickstart_off_policy", demos=30, steps=1000),
     "grpo": partial(_learning_experiments.recover_and_confirm, recipe="quickstart"),
     "ppo": partial(_learning_experiments.recover_and_confirm, recipe="quickstart_ppo"),
+    "off-policy": _changed_scenes.off_policy,
+    "on-policy": _changed_scenes.on_policy,
+    "distillation": _changed_scenes.distillation,
+    "steering-scenes": _changed_scenes.steering,
     "expert": _data_experiments.expert,
     "expert-current": _data_experiments.expert,  # scripts/reproduce runs this one in the current tier
     "progress": _data_experiments.progress,

@@ -155,7 +155,7 @@ class _TaskTimer:
 
         if index % 2 == 0:
             official = self._official_with_cameras.draw()
-            ours = _cpu_seconds(self._ours_with_cameras.draw, 0, self._ours_with_cameras.snapshot(0))
+            ours = _cpu_seconds(self._ours_with_cameras.draw, 0, self._ours_with_cameras.physics(0))
             times["frames"].append(Pair(official, ours))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,10 +13,11 @@ import torch
 from vla_rl import checkpoint
 from vla_rl._adapters.algorithm import algorithm_traits
 from vla_rl._adapters.members import checked_metrics, class_name
-from vla_rl._adapters.policy import features_of, policy_traits, try_policy
+from vla_rl._adapters.policy import features_of, has_features, policy_traits, try_policy
 from vla_rl._adapters.reward import RewardAdapter
 from vla_rl._distributed import sharding
 from vla_rl._imitation import demonstrations
+from vla_rl._learning._demonstrations import demonstrated_episodes
 from vla_rl._learning._state import pack_states, unpack_states
 from vla_rl._nn.resources import Resources
 from vla_rl._settings.data import Data
@@ -23,7 +25,7 @@ from vla_rl._support import ranks
 from vla_rl._support.errors import UserError
 from vla_rl._support.files import exclusive
 from vla_rl.protocols import Algorithm, Policy, Reward
-from vla_rl.types import Needs, Observation, RunInfo
+from vla_rl.types import Needs, Observation, RunInfo, ScoredEpisode
 
 if TYPE_CHECKING:
     from vla_rl._learning._source import Source
@@ -48,7 +50,7 @@ class Learner:
     def __init__(
         self, policy: Policy, algorithm: Algorithm, reward: Reward, out: Path, *, seed: int, resume: bool
     ) -> None:
-        self.policy = policy
+        self.policy: Any = policy  # after `set_up`, the algorithm's own actor if it has one
         self.algorithm = algorithm
         self.reward = RewardAdapter(reward)
         self.out = out
@@ -56,12 +58,13 @@ class Learner:
         self.feature_size = 0
         self.state = RunState()
         self.resources = Resources(out)
-        self._traits = policy_traits(policy)
+        self._demos: Data | None = None  # for a replay
         self._stack = ExitStack()
         self._latest = out / "latest" / checkpoint.FILE
         self.resumes = resume and self._latest.exists()
 
-        algorithm_traits(algorithm)
+        if self.needs.log_probs:
+            policy_traits(policy)
         checkpoint.check_savable(policy)
         self.reward.bind(algorithm)
         if resume and not self.resumes and (out / "checkpoint").exists():
@@ -86,10 +89,13 @@ class Learner:
     @property
     def needs_features(self) -> bool:
         """Whether episodes are to carry the policy's features."""
-        return self.needs.features and self._traits.features is not None
+        return self.needs.features and has_features(self.policy)
 
     def demonstrations(self, demos: Data | None, takeovers: bool = False) -> Losses | None:
-        """Read `demos`, and return the imitation loss on them. With `takeovers`, an operator may supply others."""
+        """Read `demos`, and return the imitation loss on them. With `takeovers`, an operator may supply others.
+
+        An algorithm that needs no log-probabilities gets them as episodes, in `set_up`, and there is no loss.
+        """
         weight = algorithm_traits(self.algorithm).imitation
         if (demos and weight == 0) or (weight and not demos and not takeovers):
             raise UserError(
@@ -97,7 +103,9 @@ class Learner:
             )
         if not demos and self.needs.demonstrations:
             raise UserError(f"{class_name(self.algorithm)} learns from demonstrations. Give demos=PATH.")
-        if not demos:
+        if demos and not self.needs.log_probs:
+            self._demos = demos
+        if not demos or self._demos:
             return None
         return self._stack.enter_context(demonstrations(demos, self.policy, self.microbatch_size, self.out))
 
@@ -113,11 +121,18 @@ class Learner:
         imitation_losses: Losses | None = None,
         lagging: bool = False,
         shard: bool = False,
+        scene: dict[str, Any] | None = None,
     ) -> None:
         """Try the policy on `obs`, set up the algorithm, and restore all three parts if the run resumes."""
-        self._traits.prepare_training()
+        scene = scene or {}
+        trial = None
+        if shard and not self.needs.log_probs:
+            raise UserError("shard=true is for GRPO and PPO. Leave it out: every rank then holds the whole policy.")
+        if self.needs.log_probs:
+            policy_traits(self.policy).prepare_training()
         with torch.random.fork_rng([]):
-            trial = try_policy(self.policy, obs)
+            if self.needs.log_probs:
+                trial = try_policy(self.policy, obs)
             if self.needs_features:
                 self.feature_size = features_of(self.policy, obs).shape[1]
         if shard:
@@ -130,10 +145,15 @@ class Learner:
             trial=trial,
             lagging=lagging,
             imitation_losses=imitation_losses,
+            demonstrations=partial(self._scored_demonstrations, self._demos, obs, scene) if self._demos else None,
+            observation=obs,
+            setting=scene | {"reward": self.reward.description},
+            resumes=self.resumes,
         )
         with torch.random.fork_rng([]):
             torch.manual_seed(self.seed)
             self.algorithm.setup(self.policy, run)
+        self.policy = algorithm_traits(self.algorithm).actor or self.policy
         if self.resumes:
             self._restore()
         else:
@@ -174,6 +194,10 @@ class Learner:
         """A finished run that goes on is no longer finished."""
         if ranks.leads():
             (self.out / "result.json").unlink(missing_ok=True)
+
+    def _scored_demonstrations(self, demos: Data, obs: Observation, scene: dict[str, Any]) -> Iterator[ScoredEpisode]:
+        for episode in demonstrated_episodes(demos, self.policy, obs, scene):
+            yield from self.reward.score({0: episode}, "Mend it, or leave out demos=.").values()
 
     def _restore(self) -> None:
         header, tensors = checkpoint.read(self._latest)

@@ -17,6 +17,7 @@ from vla_rl._nn.noise import seeded
 from vla_rl._output.tracking import Tracker
 from vla_rl._support import ranks
 from vla_rl._support.console import duration, say
+from vla_rl._support.errors import Diverged
 
 
 @dataclass(frozen=True)
@@ -52,17 +53,27 @@ def learn(
 
             if iteration > 0:
                 source.begin(iteration, np.random.default_rng([learner.seed, iteration]))
-                with seeded(learner.seed, iteration, ranks.rank()):
-                    metrics |= learner.iterate(source)
+                try:
+                    with seeded(learner.seed, iteration, ranks.rank()):
+                        metrics |= learner.iterate(source)
+                except Diverged as error:
+                    if validation is None:
+                        raise
+                    state.warning = f"Learning stopped in iteration {iteration}, and the best policy is kept. {error}"
+                    say(f"Warning: {state.warning}")
+                    break
                 if source.exhausted and not source.episodes:
                     break
                 metrics |= source.metrics()
                 state.episodes += source.episodes
 
-            if validation and (iteration % validation.every == 0 or iteration == iterations):
+            is_last = iteration == iterations or source.exhausted
+            if validation and (iteration % validation.every == 0 or is_last):
                 metrics |= _validate(learner, validation, iteration)
 
-            tracker.log(metrics | {"episodes": state.episodes, "seconds": time.monotonic() - started}, iteration)
+            metrics |= {"episodes": state.episodes, "seconds": time.monotonic() - started}
+            metrics["env_steps"] = source.steps + (state.metrics[-1].get("env_steps", 0) if state.metrics else 0)
+            tracker.log(metrics, iteration)
             state.metrics = tracker.rows
             warning = exploitation(state.metrics)
             if warning:
@@ -90,6 +101,8 @@ def _validate(learner: Learner, validation: Validation, iteration: int) -> dict[
         learner.save_checkpoint()
     return {
         "validation_success": score["rate"],
+        "validation_success_low": score["interval"][0],
+        "validation_success_high": score["interval"][1],
         "validation_progress": score["mean_progress"],
         "validation_cost": score["mean_cost"],
     }

@@ -10,6 +10,7 @@ from vla_rl._distributed import sharding
 from vla_rl._learning._learner import Learner
 from vla_rl._support.console import say
 from vla_rl._support.errors import UserError
+from vla_rl._support.stats import tally
 from vla_rl.evaluate import gather_by_index, gather_episodes
 from vla_rl.types import Episode, Observation, ScoredEpisode
 
@@ -39,6 +40,11 @@ class Source(abc.ABC):
         """How many were played in this iteration, by all ranks."""
         return len(self._played)
 
+    @property
+    def steps(self) -> int:
+        """How many steps of the environment those episodes took."""
+        return sum(int(episode.steps.sum()) for episode in self._played)
+
     def begin(self, iteration: int, rng: np.random.Generator) -> None:
         """Start an iteration."""
         self.iteration = iteration
@@ -55,13 +61,17 @@ class Source(abc.ABC):
         """Called once the algorithm's iteration has changed the policy."""
 
     def metrics(self) -> dict[str, float]:
-        """Return how this iteration's episodes went."""
+        """Return how this iteration's episodes went. Restarted ones, which begin part way, count only if all are."""
         played = self._played
         if not played:
             return {}
+        whole = [episode for episode in played if episode.spec.snapshot is None] or played
+        score = tally([episode.success for episode in whole])
         metrics = {
-            "sampled_success": sum(episode.success for episode in played) / len(played),
-            "sampled_progress": float(np.mean([episode.progress.max() for episode in played])),
+            "sampled_success": score["rate"],
+            "sampled_success_low": score["interval"][0],
+            "sampled_success_high": score["interval"][1],
+            "sampled_progress": float(np.mean([episode.progress.max() for episode in whole])),
             "cost": float(np.mean([episode.costs.sum() for episode in played])),
             "diverged": sum(episode.diverged for episode in played),
         }
@@ -82,7 +92,8 @@ class Source(abc.ABC):
             with learner.resources.timing("acting"), sharding.whole(learner.policy):
                 judged = {index: self._with_features(episode) for index, episode in judged.items()}
         if not learner.needs.images:
-            judged = {index: replace(episode, images={}) for index, episode in judged.items()}
+            unaided = {index: episode for index, episode in judged.items() if episode.helped is None}
+            judged |= {index: replace(episode, images={}) for index, episode in unaided.items()}
 
         played = gather_episodes({index: replace(episode, trace={}, images={}) for index, episode in own.items()})
         judged = gather_episodes(judged)

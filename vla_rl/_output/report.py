@@ -51,7 +51,10 @@ class Report:
         self.parts.append(f"<table>{_table_row('th', header)}{body}</table>")
 
     def curves(self, rows: Sequence[dict[str, float]], panels: Mapping[str, Sequence[str]], x: str) -> None:
-        """Add a plot for each panel that has data. `panels` maps its title to the metrics that it shows against `x`."""
+        """Add a plot for each panel that has data. `panels` maps its title to the metrics that it shows against `x`.
+
+        A metric NAME gets a band if the rows also have NAME_low and NAME_high.
+        """
         from matplotlib.figure import Figure
 
         for title, names in panels.items():
@@ -62,8 +65,13 @@ class Report:
             axes = figure.subplots()
             for name in logged:
                 own = [row for row in rows if name in row]
-                axes.plot([row[x] for row in own], [row[name] for row in own], marker=".", label=name.replace("_", " "))
-            axes.set(title=title, xlabel=x)
+                along = [row[x] for row in own]
+                (line,) = axes.plot(along, [row[name] for row in own], marker=".", label=name.replace("_", " "))
+                if all(f"{name}_low" in row for row in own):
+                    low = [row[f"{name}_low"] for row in own]
+                    high = [row[f"{name}_high"] for row in own]
+                    axes.fill_between(along, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+            axes.set(title=title, xlabel=x.replace("_", " "))
             axes.grid(alpha=0.3)
             axes.legend(frameon=False)
             svg = io.BytesIO()

@@ -1,10 +1,11 @@
-"""The settings of GRPO and PPO."""
+"""The settings of the built-in algorithms."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from vla_rl._settings.fields import Settings, setting, with_default
-from vla_rl._support.errors import UserError
+from vla_rl._settings.fields import PathLike, Settings, setting, with_default
+from vla_rl._support.errors import UserError, check_number
 
 RATIO_LEVELS = ("token", "action", "chunk")
 _MAX_EPISODES = 100_000  # in one iteration
@@ -51,12 +52,15 @@ class GRPOSettings(OnPolicySettings):
     sampling_rounds: int = setting(3, "groups with equal returns are drawn again, in so many rounds", low=1, high=1000)
     mixed_groups_only: bool = setting(False, "also drop groups whose episodes all succeed, or all fail")
     reward_to_go: bool = setting(False, "a decision gets no credit for rewards that came before it")
+    stage_credit: bool = setting(False, "a decision is judged only on whether the reward's next milestone was reached")
     # "Clip-higher": an unlikely action may gain more than a likely one may lose.
     clip_high: float = with_default(OnPolicySettings, "clip_high", 0.28)
     length_normalised: bool = with_default(OnPolicySettings, "length_normalised", True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.stage_credit and self.reward_to_go:
+            raise UserError("algorithm.stage_credit and reward_to_go are two ways to give credit. Choose one.")
         if self.groups * self.group_size > _MAX_EPISODES:
             raise UserError(f"algorithm.groups times group_size must be at most {_MAX_EPISODES}. Lower one of them.")
 
@@ -83,3 +87,64 @@ class PPOSettings(OnPolicySettings):
         super().__post_init__()
         if self.value_clip and self.value_bins:
             raise UserError("A histogram of values cannot be clipped. Set algorithm.value_clip or value_bins to null.")
+
+
+@dataclass(kw_only=True)
+class OffPolicySettings(Settings):
+    """Of `algorithm=off_policy`."""
+
+    section: ClassVar[str] = "algorithm."
+
+    episodes: int = setting(8, "episodes in an iteration", low=1, high=_MAX_EPISODES)
+    warmup: int = setting(16, "episodes in the replay before the first update", low=1, high=_MAX_EPISODES)
+    edit_limits: Any = setting(
+        None, "the most that is added to each of an action's numbers, as a list; null: 0.5, and 0 for a hand's turns"
+    )
+    temperature: float = setting(1.0, "widens the noise that explores", low=1e-6, high=100)
+    privileged: bool = setting(False, "the editor reads the simulator's true state, as a teacher may and no arm can")
+    replay: Sequence[PathLike] | None = setting(None, "earlier off-policy runs, whose experience this one starts with")
+    replay_size: int = setting(100_000, "the newest decisions that are kept", low=100, high=_MAX_DECISIONS)
+    updates: float = setting(2.0, "steps of the critics for each new decision", low=0.01, high=1000)
+    batch_size: int = setting(128, "decisions in one step", low=4, high=65_536)
+    gamma: float = setting(0.95, "the discount for each decision", high=1)
+    return_steps: int = setting(
+        3, "decisions whose rewards a target sums before it trusts the critics", low=1, high=100
+    )
+    critics: int = setting(2, "networks in the ensemble", low=1, high=64)
+    learning_rate: float = setting(3e-4, "Adam's, for the editor")
+    critic_learning_rate: float = setting(1e-3, "Adam's, for the critics")
+    edit_penalty: float = setting(0.3, "the weight of an edit's squared size")
+    guidance: float = setting(1.0, "the weight of the distance from the edits of demos= and of takeovers")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_edit_limits("algorithm.edit_limits", self.edit_limits)
+
+
+@dataclass(kw_only=True)
+class DistillSettings(Settings):
+    """Of `algorithm=distill`."""
+
+    section: ClassVar[str] = "algorithm."
+
+    teacher: Any = setting(None, "the checkpoint or run whose actions the policy learns")
+    episodes: int = setting(16, "episodes in an iteration", low=1, high=_MAX_EPISODES)
+    temperature: float = setting(0.5, "widens the policy as it plays", low=1e-6, high=100)
+    steps: int = setting(100, "optimiser steps on an iteration's episodes", low=1, high=1_000_000)
+    batch_size: int = setting(64, "decisions in one step, over all ranks", low=1, high=65_536)
+    microbatch_size: int | None = setting(
+        None, "decisions in one pass, on one rank; null: as many as fit", low=1, high=65_536
+    )
+    learning_rate: float | None = setting(None, "Adam's; null: the policy's own, which is 3e-4 for mini")
+
+
+def check_edit_limits(key: str, limits: Any) -> None:
+    """Refuse anything but None, or a list of limits of which some are positive."""
+    if limits is None:
+        return
+    if not isinstance(limits, list | tuple):
+        raise UserError(f"{key} is a list with a limit for each of an action's numbers, not {limits!r}.")
+    for limit in limits:
+        check_number(f"each of {key}", limit, 0, 1e6)
+    if not any(limits):
+        raise UserError(f"{key} allows no edit at all. Make at least one of them positive.")

@@ -22,7 +22,7 @@ class OutSettings(Settings):
 class OptionalOutSettings(Settings):
     """Where a command that only prints may also write."""
 
-    out: PathLike | None = setting(None, "a folder for result.json, if one is wanted")
+    out: PathLike | None = setting(None, "a folder for result.json, if one is wanted; data= always gets one")
 
 
 @dataclass(kw_only=True)
@@ -54,9 +54,16 @@ class SteeredSettings(SteeringSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        changed = self.candidates != SteeringSettings.candidates or self.beta != SteeringSettings.beta
+        changed = [name for name, usual in vars(SteeringSettings()).items() if vars(self)[name] != usual]
         if changed and not self.steering:
-            raise UserError("candidates and beta apply to steering. Give steering=PATH, a run of `vla-rl critic`.")
+            raise UserError(f"{changed[0]} applies to steering. Give steering=PATH, a run of `vla-rl critic`.")
+
+
+@dataclass(kw_only=True)
+class AuditedCriticSettings(Settings):
+    """Which critic `vla-rl critic audit` tries."""
+
+    steering: PathLike | None = setting(None, "the critic's folder or hub id")
 
 
 @dataclass(kw_only=True)

@@ -27,6 +27,9 @@ class MiniSettings(HeadSettings):
     """A new `mini`. Its cameras, state and actions follow from the data or the environment."""
 
     text_encoder: str = setting(DEFAULT_TEXT_ENCODER, "the folder or hub id of the instructions' frozen encoder")
+    deviation: float = setting(
+        0.1, "of the residual or gaussian head's noise, where the data's actions span -1 to 1", low=1e-4, high=10
+    )
 
 
 @dataclass(kw_only=True)

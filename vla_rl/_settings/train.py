@@ -10,6 +10,7 @@ from vla_rl._settings.runs import ResumeSettings
 AUDIT_MODES = ("require", "warn", "skip")
 TRACKERS = ("tensorboard", "wandb")
 MAX_SCORED_EPISODES = 100_000  # for each task
+USUAL_ITERATIONS = 50
 _MAX_ITERATIONS = 10_000_000
 
 
@@ -17,9 +18,16 @@ _MAX_ITERATIONS = 10_000_000
 class TrainSettings(ResumeSettings):
     """Of `vla-rl train`."""
 
-    demos: Data | None = setting(None, "demonstrations for algorithm.imitation", check=check_data)
+    demos: Data | None = setting(None, "demonstrations, for algorithm.imitation or a replay", check=check_data)
     audit: str = setting("require", "of a reward's model, before training", choices=AUDIT_MODES)
-    iterations: int = setting(50, "rounds of collecting and updating", low=1, high=_MAX_ITERATIONS)
+    iterations: int | None = setting(
+        None,
+        f"rounds of collecting and updating; null: {USUAL_ITERATIONS}, or until max_episodes",
+        low=1,
+        high=_MAX_ITERATIONS,
+    )
+    max_episodes: int | None = setting(None, "stop after so many training episodes", low=1, high=10**9)
+    restarts: float = setting(0.0, "the share of starts that go on from a moment of an earlier episode", high=0.9)
     patience: int | None = setting(
         3, "stop if so many first iterations have nothing to learn from; null: never", low=1, high=_MAX_ITERATIONS
     )

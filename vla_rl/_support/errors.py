@@ -14,6 +14,10 @@ class UserError(ValueError):
     """Bad input or a broken set-up. The message names the cause and the remedy."""
 
 
+class Diverged(UserError):
+    """An algorithm can learn no more. The run ends with the best policy so far."""
+
+
 class Unusable(UserError):
     """One episode cannot be read or scored. It is listed with this cause, and the others go on."""
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vla_rl._settings.algorithms import GRPOSettings
-from vla_rl.algorithms._maths import advantages_to_go, group_advantages
+from vla_rl.algorithms._maths import advantages_by_stage, advantages_to_go, group_advantages
 from vla_rl.algorithms._on_policy import OnPolicy
 from vla_rl.protocols import EpisodeSource
 from vla_rl.types import Needs, ScoredEpisode
@@ -75,6 +75,8 @@ class GRPO(GRPOSettings, OnPolicy):
         """Return advantages [T] for each episode of one group, from their rewards [T]."""
         if not _differ(rewards):
             return [np.zeros(len(earned)) for earned in rewards]
+        if self.stage_credit:
+            return advantages_by_stage(rewards)
         if self.reward_to_go:
             return advantages_to_go(rewards)
         standardised = group_advantages(np.array([earned.sum() for earned in rewards]))

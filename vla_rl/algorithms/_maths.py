@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 MAX_LOG_RATIO = 20  # so that a ratio stays finite
+_STAGE_DIGITS = 5  # the same rewards in other portions must sum to the same stage
 
 
 class PooledRatios(NamedTuple):
@@ -61,6 +62,23 @@ def advantages_to_go(rewards: Sequence[np.ndarray]) -> list[np.ndarray]:
     ahead = returns[:, None] - behind
     advantages = (ahead - ahead.mean(0)) / (returns.std(ddof=1) + 1e-6)
     return [row[: len(earned)] for row, earned in zip(advantages, rewards, strict=True)]
+
+
+def advantages_by_stage(rewards: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Return advantages [T] for each episode of a group, as in Temporal GRPO.
+
+    A stage lies between two payments. The episodes that entered it are compared on whether they got beyond it, and
+    only its own decisions get that credit. So a good grasp is not blamed for a bad placement.
+    """
+    held = [np.pad(earned.clip(min=0).cumsum(), (1, 0)).round(_STAGE_DIGITS) for earned in rewards]  # [T + 1]
+    totals = np.array([each[-1] for each in held])
+    advantages = [np.zeros(len(earned)) for earned in rewards]
+    for level in np.unique(np.concatenate([each[:-1] for each in held])):
+        entered = np.flatnonzero(totals >= level)
+        if len(entered) > 1:
+            for episode, credit in zip(entered, group_advantages(1.0 * (totals[entered] > level)), strict=True):
+                advantages[episode][held[episode][:-1] == level] = credit
+    return advantages
 
 
 def pool_log_ratios(log_ratios: Tensor, executed: Tensor, level: str) -> PooledRatios:

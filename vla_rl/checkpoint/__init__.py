@@ -17,8 +17,12 @@ from vla_rl.checkpoint._loading import find_vlm as find_vlm
 from vla_rl.checkpoint._loading import load_policy
 from vla_rl.checkpoint._loading import restore as restore
 from vla_rl.checkpoint._loading import saved_class as saved_class
+from vla_rl.checkpoint._nested import algorithm_state as algorithm_state
+from vla_rl.checkpoint._nested import pack as pack
+from vla_rl.checkpoint._nested import unpack as unpack
 from vla_rl.checkpoint._saving import check_savable as check_savable
 from vla_rl.checkpoint._saving import export_policy, save_policy
+from vla_rl.checkpoint._saving import fingerprint as fingerprint
 from vla_rl.checkpoint._saving import stored_tensors as stored_tensors
 from vla_rl.checkpoint._saving import write as write
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from vla_rl._adapters.actor import actor_traits
 from vla_rl._nn.model_card import write_card
-from vla_rl.policies import Pretrained
+from vla_rl.policies import Edited, Pretrained
 from vla_rl.protocols import Actor
 
 
@@ -31,6 +31,9 @@ def write_policy_card(folder: Path, policy: Actor, header: dict[str, Any], expor
     if "class" in header:
         words.append(f"policy._target_={header['class']}")
         summary += " The code of its class is not in this folder: install it first."
+    if isinstance(policy, Edited):
+        summary += " A small editor, trained by off-policy RL, adds a bounded offset to each chunk of a frozen policy."
+        policy = policy.base
     if isinstance(policy, Pretrained):
         source = policy.source
         base_model = source.name if source.on_hub else None

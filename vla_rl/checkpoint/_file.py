@@ -20,6 +20,8 @@ from vla_rl._support.errors import UserError
 
 FORMAT = 1  # of a built-in policy
 CUSTOM_FORMAT = 2  # of a user's class, with `class` and `arguments`; or with a `framing` that must not be ignored
+EDITED_FORMAT = 3  # of any of those with an editor: the header adds `editor`, and its tensors' names start with EDITOR
+EDITOR = "editor/"
 FILE = "policy.safetensors"
 TRAINER = "trainer."
 SHARD_FILE = re.compile(r"shards-[\w-]+/\d+\.safetensors")
@@ -51,6 +53,10 @@ class Stored(Mapping[str, Tensor]):
         names = [name for name in self._parts if name.startswith(prefix)]
         return Stored({name.removeprefix(prefix): self._parts[name] for name in names})
 
+    def without(self, prefix: str) -> "Stored":
+        """Return the tensors whose names do not start with `prefix`."""
+        return Stored({name: parts for name, parts in self._parts.items() if not name.startswith(prefix)})
+
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Return the shape of each of the policy's tensors. The trainer's are left out."""
         return {name: _joined_shape(parts) for name, parts in self._parts.items() if not name.startswith(TRAINER)}
@@ -58,7 +64,7 @@ class Stored(Mapping[str, Tensor]):
 
 def read(path: Path) -> tuple[dict[str, Any], Stored]:
     """Return the header and tensors of the checkpoint file at `path`, once its checksums hold."""
-    header, tensors = storage.read(path, "policy", CUSTOM_FORMAT, _MAKERS, mapped=True)
+    header, tensors = storage.read(path, "policy", EDITED_FORMAT, _MAKERS, mapped=True)
     parts = {name: [tensor] for name, tensor in tensors.items()}
     for file in _shard_files(header, path):
         _, shard = storage.read(path.parent / file, "shard", FORMAT, _MAKERS, mapped=True)

@@ -17,9 +17,9 @@ from vla_rl._support.console import say
 from vla_rl._support.errors import UserError
 from vla_rl._support.framing import check_framing, overridden
 from vla_rl.checkpoint import _custom
-from vla_rl.checkpoint._file import FILE, SHARD_FILE, Stored, read
+from vla_rl.checkpoint._file import EDITOR, FILE, SHARD_FILE, Stored, read
 from vla_rl.checkpoint._saving import stored_tensors
-from vla_rl.policies import FAMILIES, Mini, Pretrained, Source, check_tensors, open_pretrained, recognise
+from vla_rl.policies import FAMILIES, Edited, Mini, Pretrained, Source, check_tensors, open_pretrained, recognise
 from vla_rl.types import ActionSpec
 
 _OTHER_CLASS = "Name the class that it was saved from, with the arguments that it had."
@@ -48,6 +48,8 @@ def load_policy(
     header, tensors = read(found)
     _check_header(header, found)
     settings = _settings_for(header["policy"], settings)
+    editor_tensors = tensors.under(EDITOR)
+    tensors = tensors.without(EDITOR)
     policy: Any
     if header["policy"] in FAMILIES:
         _refuse_class(policy_class, found)
@@ -59,12 +61,16 @@ def load_policy(
     restore(policy, tensors)
     policy.trained_on = _without_imports(header["trained_on"])
     _set_framing(policy, header.get("framing", {}), framing)
-    return policy
+    return _with_editor(policy, header["editor"], editor_tensors, found) if "editor" in header else policy
 
 
 @torch.no_grad()
 def restore(policy: Any, tensors: Stored) -> None:
     """Copy a checkpoint's weights into `policy`, which may be sharded. They must all have a place in it."""
+    if isinstance(policy, Edited):
+        restore(policy.editor, tensors.under(EDITOR))
+        restore(policy.base, tensors.without(EDITOR))
+        return
     own = stored_tensors(policy)
     shapes = tensors.shapes()
     wanted = {name: tuple(tensor.shape) for name, tensor in own.items()}
@@ -120,6 +126,19 @@ def _find(name: str) -> Path | Source:
     for file in filter(SHARD_FILE.fullmatch, source.files):
         source.path(file)  # fetches it
     return source.path(FILE)
+
+
+def _with_editor(policy: Any, arguments: Any, tensors: Stored, path: Path) -> Edited:
+    try:
+        with torch.device("meta"):  # the header's sizes are not trusted with memory until the tensors confirm them
+            shapes = _shapes(Edited(policy, **arguments).editor)
+    except (TypeError, ValueError, RuntimeError):
+        raise UserError(f"The header of {path} does not describe an editor. Use another checkpoint.") from None
+    check_tensors(tensors.shapes(), shapes, str(path))
+    with torch.random.fork_rng([]):
+        edited = Edited(policy, **arguments)
+    restore(edited.editor, tensors)
+    return edited
 
 
 def _set_framing(policy: Any, stored: dict[str, Any], changes: Mapping[str, Any]) -> None:

@@ -16,8 +16,8 @@ from vla_rl._support.errors import UserError
 from vla_rl._support.files import atomic
 from vla_rl.checkpoint._card import write_policy_card
 from vla_rl.checkpoint._custom import class_of, dotted_name, remembered_arguments
-from vla_rl.checkpoint._file import CUSTOM_FORMAT, FORMAT, TRAINER, write_files
-from vla_rl.policies import Mini, Pretrained
+from vla_rl.checkpoint._file import CUSTOM_FORMAT, EDITED_FORMAT, EDITOR, FORMAT, TRAINER, write_files
+from vla_rl.policies import Edited, Mini, Pretrained
 from vla_rl.protocols import Actor
 
 
@@ -31,6 +31,8 @@ def save_policy(policy: Actor, folder: str | os.PathLike) -> None:
 
 def export_policy(policy: Actor, folder: str | os.PathLike) -> None:
     """Write a published policy into a new folder, in the layout that it came in, with what it has learned."""
+    if isinstance(policy, Edited):
+        raise UserError("No other layout has room for this policy's editor. First train with algorithm=distill.")
     if not isinstance(policy, Pretrained):
         raise UserError("Only a published policy has another layout. Share this checkpoint's folder as it is.")
     if Path(folder).exists():
@@ -70,8 +72,16 @@ def check_savable(policy: Actor) -> None:
     stored_tensors(policy)
 
 
+def fingerprint(policy: object) -> str:
+    """Return a short name for a policy's present weights."""
+    base = policy.source.fingerprint if isinstance(policy, Pretrained) else ""
+    return storage.checksum(str(base), stored_tensors(policy))[:12]
+
+
 def stored_tensors(policy: object) -> dict[str, Tensor]:
     """Return the live tensors that a checkpoint of `policy` holds."""
+    if isinstance(policy, Edited):
+        return stored_tensors(policy.base) | policy.editor.state_dict(prefix=EDITOR)
     if isinstance(policy, Pretrained):
         return policy.stored_tensors()
     name = type(policy).__name__
@@ -96,6 +106,9 @@ def _frozen_names(policy: Any, tensors: Mapping[str, Tensor]) -> list[str]:
 
 
 def _header(policy: Any) -> dict[str, Any]:
+    if isinstance(policy, Edited):
+        own = {"format": EDITED_FORMAT, "editor": policy.arguments, "trained_on": policy.trained_on}
+        return _header(policy.base) | own
     header: dict[str, Any] = {"format": FORMAT, "policy": "custom", "config": {}}
     if isinstance(policy, Mini | Pretrained):
         header.update(policy=policy.family, config=policy.config)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from vla_rl._settings import assess, commands, deploy
 from vla_rl._settings.commands import CheckpointSettings, DeviceSettings, OutSettings, TemperatureSettings
-from vla_rl._settings.critic import CriticSettings
+from vla_rl._settings.critic import CriticSettings, QAuditSettings
+from vla_rl._settings.data_sets import ExportDataSettings, InspectDataSettings
 from vla_rl._settings.demos import DemosSettings
 from vla_rl._settings.evaluate import EvalSettings
 from vla_rl._settings.fields import Settings
@@ -128,12 +129,24 @@ _COMMANDS = (
               vla-rl critic policy=runs/cloned data=runs/demos,runs/rollouts out=runs/q
               vla-rl eval policy=runs/cloned steering=runs/q
 
-            The policy lends its frozen backbone, and for calql its samples.
+            The policy, of any family, lends its features and its greedy chunks.
             """,
         settings=(CheckpointSettings, CriticSettings, TemperatureSettings, DeviceSettings, OutSettings),
         lists=("data",),
         checks=(_requirements.data, _requirements.policy),
         run=learning.critic,
+    ),
+    Command(
+        name="critic audit",
+        description="""
+            Restore moments in the simulator, run each candidate chunk, and compare the outcomes with a critic's Q.
+
+              vla-rl critic audit policy=runs/cloned steering=runs/q 'env.shift={basket_1:[0.1,0]}'
+            """,
+        settings=(CheckpointSettings, commands.AuditedCriticSettings, QAuditSettings, DeviceSettings, OutSettings),
+        groups=(_parts.ENV,),
+        checks=(_requirements.policy, _requirements.critic),
+        run=acting.audit_critic,
     ),
     Command(
         name="serve",
@@ -201,25 +214,30 @@ _COMMANDS = (
     Command(
         name="inspect",
         description="""
-            Say what a checkpoint is, whether its tensors fit, its conventions, and the memory that training it needs.
+            Say what a data set holds and what looks wrong in it, or what a checkpoint is and the memory that it needs.
 
+              vla-rl inspect data=runs/demos
               vla-rl inspect policy=openvla/openvla-7b-finetuned-libero-spatial
 
-            It reads no weights, and needs only the config and the index of a published checkpoint.
+            Of a data set it reads every frame, and writes a report with a contact sheet.
+            Of a checkpoint it reads no weights, and needs only the config and the index of a published one.
             """,
-        settings=(commands.InspectSettings, commands.OptionalOutSettings),
-        checks=(_requirements.checkpoint,),
+        settings=(commands.InspectSettings, InspectDataSettings, commands.OptionalOutSettings),
+        checks=(_requirements.checkpoint_or_data,),
         run=tools.inspect,
     ),
     Command(
         name="export",
         description="""
-            Write a trained policy back in the layout of the published checkpoint that it began as, with LoRA merged.
+            Write a data set as LeRobot v3.0, or a trained policy in the layout of the checkpoint that it began as.
 
+              vla-rl export data=libero_object/ out=runs/lerobot
               vla-rl export policy=runs/rl out=runs/exported
+
+            A policy's LoRA is merged into its weights.
             """,
-        settings=(CheckpointSettings, OutSettings),
-        checks=(_requirements.checkpoint,),
+        settings=(CheckpointSettings, ExportDataSettings, OutSettings),
+        checks=(_requirements.checkpoint_or_data,),
         run=tools.export,
     ),
     Command(

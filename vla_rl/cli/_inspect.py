@@ -11,7 +11,7 @@ from vla_rl._adapters.actor import actor_traits
 from vla_rl._output.runs import write_result
 from vla_rl._support.errors import check_count
 from vla_rl.checkpoint import load_policy
-from vla_rl.policies import Mini, Pretrained
+from vla_rl.policies import Edited, Mini, Pretrained
 
 _WEIGHT_BYTES = 4  # in float32
 _TRAINED_BYTES = 16  # a float32 weight, its gradient, and Adam's two moments
@@ -23,12 +23,15 @@ def inspect(source: str, settings: dict[str, Any], out: Path | None, gpus: int) 
     check_count("gpus", gpus)
     policy = load_policy(source, "meta", **settings)
     traits = actor_traits(policy)
-    trained = set(policy.rl_parameters() if traits.can_learn else policy.parameters())
+    editor = policy.arguments if isinstance(policy, Edited) else None
+    trained = set(policy.rl_parameters() if traits.can_learn or editor else policy.parameters())
+    frozen = policy.base if editor else policy
     result = {
         "policy": source,
-        **_describe_weights(policy),
+        **_describe_weights(frozen),
+        **({"editor": editor} if editor else {}),
         "trained_on": traits.trained_on,
-        "conventions": _conventions(policy),
+        "conventions": _conventions(frozen),
         "trained_parameters": _count(trained),
         "gigabytes": _memory(policy, trained, gpus),
     }

@@ -41,6 +41,8 @@ def _dispatch(arguments: list[str]) -> int:
         return 0
     if name == "progress" and words and words[0] not in _HELP_FLAGS:
         name = f"progress {words.pop(0)}"
+    if name == "critic" and words[:1] == ["audit"]:
+        name = f"critic {words.pop(0)}"
     if name in (*_HELP_FLAGS, "help", "progress"):
         print(overview("progress" if name == "progress" else ""))
         return 0

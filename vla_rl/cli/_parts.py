@@ -124,6 +124,8 @@ ALGORITHM = Group(
     (
         Choice("grpo", "vla_rl.algorithms.GRPO", algorithms.GRPOSettings),
         Choice("ppo", "vla_rl.algorithms.PPO", algorithms.PPOSettings),
+        Choice("off_policy", "vla_rl.algorithms.OffPolicy", algorithms.OffPolicySettings),
+        Choice("distill", "vla_rl.algorithms.Distill", algorithms.DistillSettings),
     ),
     default="grpo",
 )

@@ -1,5 +1,6 @@
 """What a command needs of its config, beyond each value being valid."""
 
+from vla_rl._settings.commands import InspectSettings
 from vla_rl._support.errors import UserError
 from vla_rl.cli._parts import LIBERO, TARGET, Config
 from vla_rl.cli._run.tools import WARP_BENCH_KEYS
@@ -11,10 +12,22 @@ def policy(config: Config) -> None:
         raise UserError("Give policy=PATH, the folder that `vla-rl sft` or `vla-rl train` wrote.")
 
 
-def checkpoint(config: Config) -> None:
-    """Refuse a config with no stored policy."""
-    if not config["policy"]:
-        raise UserError("Give policy=PATH: a checkpoint's folder, or a hub id.")
+def checkpoint_or_data(config: Config) -> None:
+    """Refuse a config that has not just one of the two, or has keys that only the other takes."""
+    if bool(config["policy"]) == bool(config["data"]):
+        raise UserError("Give policy=PATH, a checkpoint's folder or a hub id, or else data=PATH, a data set.")
+    if config["policy"]:
+        for key in ("episodes", "fps"):
+            if config.get(key) is not None:
+                raise UserError(f"{key} applies to data=. Leave it out.")
+    elif config["policy_settings"] or config.get("gpus", InspectSettings.gpus) != InspectSettings.gpus:
+        raise UserError("gpus and the keys under policy apply to policy=. Leave them out.")
+
+
+def critic(config: Config) -> None:
+    """Refuse a config with no critic."""
+    if not config["steering"]:
+        raise UserError("Give steering=PATH, the folder that `vla-rl critic` wrote.")
 
 
 def data(config: Config) -> None:

@@ -27,7 +27,7 @@ _FREE_KEYS = {
     *("env.threads", "env.num_envs", "env.overlap"),
     *(f"{section}.{key}" for section in ("model", "reward.model") for key in _HOW_A_MODEL_IS_REACHED),
 }
-_LENGTH_KEYS = {"train": ("iterations", "patience"), "deploy": ("episodes",)}
+_LENGTH_KEYS = {"train": ("iterations", "max_episodes", "patience"), "deploy": ("episodes",)}
 
 
 def resumes(layers: Sequence[Layer]) -> bool:
@@ -85,7 +85,7 @@ def _read_record(command: Command, path: Path) -> Layer:
 
 def _recorded_keys(command: Command) -> set[str]:
     """Keys that every version has recorded. The last of them is missing from a record that was cut short."""
-    keys = {"seed", "out", *(command.defaults.keys() & {"robot", "data", "model"})}
+    keys = {"out", *(command.defaults.keys() & {"seed", "robot", "data", "model"})}
     keys.update(group.name for group in command.groups if group.default)
     return keys | {"policy_settings"} if "policy" in command.defaults else keys
 

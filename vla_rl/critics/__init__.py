@@ -1,8 +1,8 @@
 """Q functions over action chunks, trained offline, which steer a frozen policy."""
 
 from vla_rl.critics._critic import QCritic
-from vla_rl.critics._offline import LEARNERS as LEARNERS
-from vla_rl.critics._transitions import Transitions as Transitions
-from vla_rl.critics._transitions import read_transitions as read_transitions
+from vla_rl.critics._edit_critic import EditCritic as EditCritic
+from vla_rl.critics._training import Fitted as Fitted
+from vla_rl.critics._training import fit_critic as fit_critic
 
 __all__ = ["QCritic"]

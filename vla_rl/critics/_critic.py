@@ -1,29 +1,21 @@
-"""The critic that `vla-rl critic` trains: two Q networks on a frozen policy's backbone."""
+"""Open a stored critic, and run those of format 1: two Q networks on a frozen `mini`'s backbone."""
 
 import os
-from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from vla_rl import checkpoint
-from vla_rl._adapters.actor import framing_of
+from vla_rl._edit_space import is_clipped
 from vla_rl._nn import storage
 from vla_rl._nn.devices import resolve_device
-from vla_rl._nn.model_card import write_card
-from vla_rl._support.framing import Framing
-from vla_rl._support.pixels import all_framed
+from vla_rl.critics._edit_critic import FILE, FORMAT, MAKERS, EditCritic
+from vla_rl.critics._frames import resized_for
 from vla_rl.critics._networks import TwinQ
 from vla_rl.policies import Mini
-from vla_rl.types import ActionSpec, Observation, on_host
-
-FORMAT = 1
-FILE = "critic.safetensors"
-_MAKERS = "`vla-rl critic`"
-_BACKBONE_CONFIG = ("cameras", "image_size", "instructions", "text_encoder")
+from vla_rl.protocols import Actor
+from vla_rl.types import Observation, on_host
 
 
 class QCritic(nn.Module):
@@ -42,76 +34,33 @@ class QCritic(nn.Module):
         self.twins.to(policy.action_scaling.device)
 
     @classmethod
-    def load(cls, source: str | os.PathLike, device: str = "cpu") -> "QCritic":
-        """Return the critic in the folder that `vla-rl critic` wrote, in its checkpoint, or at a hub id."""
-        header, tensors = storage.read(storage.locate(str(source), FILE, _MAKERS), "critic", FORMAT, _MAKERS)
-        policy = checkpoint.build(header["config"], tensors["policy.text_vectors"])
-        policy.framing = header.get("framing")
-        critic = cls(policy, header["bins"])
+    def load(
+        cls, source: str | os.PathLike, device: str = "cpu", *, policy: Actor | None = None
+    ) -> "QCritic | EditCritic":
+        """Return the critic in the folder that `vla-rl critic` wrote, in its checkpoint, or at a hub id.
+
+        If it was trained on `policy`, it reads the scene through that one, and no second copy is loaded.
+        """
+        path = storage.locate(str(source), FILE, MAKERS)
+        header, tensors = storage.read(path, "critic", FORMAT, MAKERS)
+        if header["format"] > 1:
+            folder = path.parent if storage.find_local(str(source), FILE) else source
+            return EditCritic.from_stored(header, tensors, folder, device, policy)
+        backbone = checkpoint.build(header["config"], tensors["policy.text_vectors"])
+        backbone.framing = header.get("framing")
+        critic = cls(backbone, header["bins"])
         critic.load_state_dict(tensors)
         return critic.to(resolve_device(device))
-
-    def save(self, folder: Path, method: str) -> None:
-        """Write `folder`/critic.safetensors, and a model card. `method` is how it was trained."""
-        header = {"format": FORMAT, "critic": method, "config": self.policy.config, "bins": self.bins}
-        storage.write(folder / FILE, header | {"framing": self.framing}, self.state_dict())
-        facts = {
-            "Method": method,
-            "Instructions": self.policy.instructions,
-            "Cameras": self.cameras,
-            "Actions": self.action_spec.space,
-            "Actions in a chunk": self.horizon,
-        }
-        summary = "A Q function that picks among the action chunks of a frozen policy."
-        write_card(folder, "A vla-rl critic", summary, facts, "vla-rl eval policy=POLICY steering=OWNER/NAME")
 
     @torch.no_grad()
     def q(self, obs: Observation, actions: np.ndarray) -> np.ndarray:
         """Return values [B, N] for actions [B, N, H, A]: from -1, for a chunk that will never lead to success, to 0."""
-        return self.q_of_features(self.encode(obs), actions)
+        features = self.policy.features_of(self.policy.prepare_inputs(resized_for(self.policy, obs)))
+        return on_host(self.twins(features, self._scale(self.policy.on_device(actions))).amin(0))
 
-    def encode(self, obs: Observation) -> Tensor:
-        """Return the backbone's features [B, F]. Frames of another size are resized first."""
-        images = {camera: self._resized(obs.images[camera]) for camera in self.cameras}
-        return self.policy.features_of(self.policy.prepare_inputs(replace(obs, images=images)))
-
-    def q_of_features(self, features: Tensor, actions: np.ndarray) -> np.ndarray:
-        """Return what `q` does, from features that are known already."""
-        return on_host(self.twins.lower(features, self.scale(self.policy.on_device(actions))))
-
-    def scale(self, actions: Tensor) -> Tensor:
-        """Return actions in the environment's units as the Q networks read them."""
+    def _scale(self, actions: Tensor) -> Tensor:
         centre, spread = self.policy.action_scaling
         actions = actions.float()
-        if _is_clipped(self.action_spec):  # so a chunk that asks for more is no different
+        if is_clipped(self.action_spec):  # so a chunk that asks for more is no different
             actions = actions.clamp(-1, 1)
         return (actions - centre) / spread
-
-    def shares_backbone_with(self, actor: object) -> bool:
-        """Return whether `actor` computes the very features that `encode` does."""
-        if not isinstance(actor, Mini):
-            return False
-        if any(actor.config[key] != self.policy.config[key] for key in _BACKBONE_CONFIG):
-            return False
-        ours = _backbone_tensors(self.policy)
-        theirs = _backbone_tensors(actor)
-        return ours.keys() == theirs.keys() and all(theirs[name].equal(ours[name].to(theirs[name])) for name in ours)
-
-    def _resized(self, frames: np.ndarray) -> np.ndarray:
-        """The steered policy's frames are cropped and turned already, so only their size may differ."""
-        size = self.image_size
-        if frames.shape[1:3] == (size, size):
-            return frames
-        framing = framing_of(self)
-        if framing:
-            return all_framed(frames, Framing(size, filter=framing.filter), camera="")
-        return np.array([Image.fromarray(frame).resize((size, size), Image.Resampling.BOX) for frame in frames])
-
-
-def _is_clipped(action_spec: ActionSpec) -> bool:
-    """Return whether environments cut these commands at 1. They do so to changes, and not to targets."""
-    return "delta" in action_spec.space or action_spec.space == "native"
-
-
-def _backbone_tensors(policy: Mini) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in policy.state_dict().items() if not name.startswith("head.")}

@@ -1,29 +1,33 @@
-"""Three ways to learn Q from a fixed set of transitions."""
+"""Three ways to learn Q from a fixed set of transitions.
+
+Each member of the ensemble has targets of its own, and its own random weight on each episode. So the members differ
+about as much as critics from new data would.
+
+Shapes: E members, B rows, N edits of each, D numbers in an edit.
+"""
 
 import abc
 import copy
-from collections.abc import Iterator
 from typing import ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn import functional as F
+from torch import Tensor, nn
 
+from vla_rl._edit_space import EditSpace
+from vla_rl._edits import Ensemble
 from vla_rl._nn.hl_gauss import histogram
+from vla_rl._nn.snapshots import TrainingState
 from vla_rl._settings.critic import CriticSettings
-from vla_rl._support.draws import Draws
 from vla_rl._support.errors import UserError
-from vla_rl.critics._critic import QCritic
-from vla_rl.critics._networks import SUPPORT, mlp, to_values
+from vla_rl.critics._edit_critic import MEMBERS, SUPPORT, Networks, to_values
 from vla_rl.critics._transitions import Transitions
-from vla_rl.types import on_host
 
-_BATCH_SIZE = 256
+BATCH_SIZE = 128
 _LEARNING_RATE = 1e-3
 _TARGET_RATE = 0.02
-_FEATURE_NOISE = 0.1
-_CALQL_SAMPLES = 4  # chunks of each kind: uniform, the policy's in this state, and the policy's in the next
+_TARGET_SAMPLES = 6  # the edits among which Cal-QL's target takes the best
+_PENALTY_SAMPLES = 2  # of each kind: uniform, and as the policy explores
 
 
 def expectile_weights(higher: Tensor, expectile: float) -> Tensor:
@@ -40,71 +44,83 @@ def conservative_gap(taken: Tensor, uniform: Tensor, sampled: Tensor, returns: T
     return torch.cat([uniform, calibrated], -1).logsumexp(-1) - taken
 
 
-class Learner(abc.ABC):
-    """The training loop. A method supplies its loss."""
+class Learner(nn.Module, abc.ABC):
+    """The optimiser's steps. A method supplies its losses. `temperature` is that of the policy's exploration."""
 
     bins: ClassVar[int] = 1
     """The outputs of each of the critic's networks."""
 
-    def __init__(self, critic: QCritic, settings: CriticSettings, rng: np.random.Generator) -> None:
-        self.critic = critic
+    def __init__(
+        self,
+        networks: Networks,
+        space: EditSpace,
+        settings: CriticSettings,
+        rng: np.random.Generator,
+        temperature: float = 1.0,
+    ) -> None:
+        super().__init__()
+        self.networks = networks
+        self.space = space
         self.settings = settings
         self.rng = rng
-        self.target = copy.deepcopy(critic.twins).requires_grad_(False)
-        self.state_value = mlp(critic.policy.config["width"], self.bins).to(critic.policy.action_scaling.device)
+        self.temperature = temperature
+        self.target = copy.deepcopy(networks.members).requires_grad_(False)
+        self.state_value = Ensemble(MEMBERS, networks.sizes, 0, self.bins)
+        trained = [*networks.members.parameters(), *self.state_value.parameters()]
+        self._optimizer = torch.optim.AdamW(trained, _LEARNING_RATE, fused=True)
+        # Constant for the first half, and then falling to zero.
+        self._schedule = torch.optim.lr_scheduler.LambdaLR(
+            self._optimizer, lambda step: min(2 * (1 - step / settings.steps), 1)
+        )
+
+    @property
+    def state(self) -> TrainingState:
+        """All that `step` changes."""
+        return TrainingState(self.state_dict, [self._optimizer], [self._schedule], self.rng)
 
     @abc.abstractmethod
-    def loss(self, batch: Transitions, features: Tensor, outputs: Tensor) -> Tensor:
-        """Return the loss. `features` are the batch's with noise, and `outputs` [2, B, bins] the twins' for them."""
+    def losses(self, batch: Transitions, seen: Tensor, later: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the losses and the values of the data's edits, both [E, B], given standardised situations."""
 
-    def train(self, data: Transitions) -> Iterator[dict[str, float]]:
-        """Take the steps, and yield the metrics of each."""
-        twins = self.critic.twins
-        steps = self.settings.steps
-        optimizer = torch.optim.AdamW([*twins.parameters(), *self.state_value.parameters()], _LEARNING_RATE, fused=True)
-        # Constant for the first half, and then falling to zero.
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(2 * (1 - step / steps), 1))
-        draws = Draws(on_host(data.weights))
-        for _ in range(steps):
-            batch = data[draws.rows(self.rng, _BATCH_SIZE)]
-            # Without noise, the features of a frame would name its episode, and Q would have no need of the action.
-            features = batch.features + _FEATURE_NOISE * torch.randn_like(batch.features)
-            outputs = twins.of_taken(features, batch.chunks)
-            loss = self.loss(batch, features, outputs)
-            if not loss.isfinite():
-                raise UserError("The critic's loss is not finite. Lower conservatism, or check the data's actions.")
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            schedule.step()
-            with torch.no_grad():
-                torch._foreach_lerp_(list(self.target.parameters()), list(twins.parameters()), _TARGET_RATE)
-            yield {"loss": loss.item(), "q": to_values(outputs).mean().item()}
+    def step(self, batch: Transitions) -> dict[str, float]:
+        """Take one step, and return its metrics."""
+        scaler = self.networks.scaler
+        losses, values = self.losses(batch, scaler.blurred(scaler(batch.situations)), scaler(batch.later))
+        loss = (losses * batch.shares.T).mean()
+        if not loss.isfinite():
+            raise UserError("The critic's loss is not finite. Lower conservatism, or check the data's actions.")
+        self._optimizer.zero_grad()
+        loss.backward()
+        self._optimizer.step()
+        self._schedule.step()
+        with torch.no_grad():
+            torch._foreach_lerp_(list(self.target.parameters()), list(self.networks.members.parameters()), _TARGET_RATE)
+        return {"loss": loss.item(), "q": values.mean().item() - 1}
 
 
 class IQL(Learner):
     """A state's value V is an expectile of the Q of the data's chunks. No other action enters any target."""
 
     @torch.no_grad()
-    def q_targets(self, batch: Transitions) -> Tensor:
-        """Return r + discount * V(next state), [B]."""
-        return batch.rewards + batch.discounts * to_values(self.state_value(batch.next_features))
+    def q_targets(self, batch: Transitions, later: Tensor) -> Tensor:
+        """Return r + discount * V(later situation), [E, B]."""
+        return batch.rewards + batch.discounts * to_values(self.state_value(later))[:, :, 0].clamp(0, 1)
 
-    def loss(self, batch: Transitions, features: Tensor, outputs: Tensor) -> Tensor:
+    def losses(self, batch: Transitions, seen: Tensor, later: Tensor) -> tuple[Tensor, Tensor]:
         """Return the sum of V's loss and Q's."""
         with torch.no_grad():
-            both = self.target.of_taken(features, batch.chunks)
-            lower_q = both[to_values(both).argmin(0), torch.arange(len(batch))]  # [B, bins]
-        value = self.state_value(features)
-        weights = expectile_weights(to_values(lower_q) >= to_values(value), self.settings.expectile)
-        value_loss = (weights * self._value_errors(value, lower_q)).mean()
-        return value_loss + self._q_errors(outputs, self.q_targets(batch)).mean()
+            target_q = self.target(seen, batch.edits[:, None])[:, :, 0]  # [E, B, bins]
+        value = self.state_value(seen)[:, :, 0]
+        weights = expectile_weights(to_values(target_q) >= to_values(value), self.settings.expectile)
+        q = self.networks.members(seen, batch.edits[:, None])[:, :, 0]
+        q_errors = self._q_errors(q, self.q_targets(batch, later))
+        return weights * self._value_errors(value, target_q) + q_errors, to_values(q.detach())
 
-    def _value_errors(self, value: Tensor, lower_q: Tensor) -> Tensor:
-        return (lower_q - value)[:, 0].square()
+    def _value_errors(self, value: Tensor, target_q: Tensor) -> Tensor:
+        return (target_q - value)[..., 0].square()
 
-    def _q_errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return (outputs[..., 0] - targets).square()
+    def _q_errors(self, q: Tensor, targets: Tensor) -> Tensor:
+        return (q[..., 0] - targets).square()
 
 
 class DEAS(IQL):
@@ -112,39 +128,35 @@ class DEAS(IQL):
 
     bins = 101
 
-    def _value_errors(self, value: Tensor, lower_q: Tensor) -> Tensor:
-        return F.cross_entropy(value, lower_q.softmax(-1), reduction="none")
+    def _value_errors(self, value: Tensor, target_q: Tensor) -> Tensor:
+        return -(target_q.softmax(-1) * value.log_softmax(-1)).sum(-1)
 
-    def _q_errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return -(histogram(targets, *SUPPORT, self.bins) * outputs.log_softmax(-1)).sum(-1)
+    def _q_errors(self, q: Tensor, targets: Tensor) -> Tensor:
+        return -(histogram(targets, *SUPPORT, self.bins) * q.log_softmax(-1)).sum(-1)
 
 
 class CalQL(Learner):
-    """Q-learning with a penalty on chunks that the data do not hold. The actor is the policy that will be steered."""
+    """Q-learning with a penalty on edits that the data do not hold. The actor is the policy, steered."""
 
-    def loss(self, batch: Transitions, features: Tensor, outputs: Tensor) -> Tensor:
+    def losses(self, batch: Transitions, seen: Tensor, later: Tensor) -> tuple[Tensor, Tensor]:
         """Return the squared Bellman error plus the penalty."""
         with torch.no_grad():
-            chunks = self._policy_chunks(batch.features)
-            next_chunks = self._policy_chunks(batch.next_features)
-            best_next = self.target.lower(batch.next_features, next_chunks).amax(1)
-            targets = batch.rewards + batch.discounts * best_next.clamp(-1, 0)
-        uniform_chunks = 2 * torch.rand_like(chunks) - 1
+            following = self.target(later, self._explored(len(batch), _TARGET_SAMPLES))[..., 0]  # [E, B, N]
+            best = following.mean(0, keepdim=True).argmax(-1, keepdim=True)
+            targets = batch.rewards + batch.discounts * following.take_along_dim(best, -1)[..., 0].clamp(0, 1)
+        sampled = self._explored(len(batch), _PENALTY_SAMPLES)
+        uniform = 2 * torch.rand_like(sampled) - 1
+        values = self.networks.members(seen, torch.cat([batch.edits[:, None], uniform, sampled], 1))[..., 0]
 
         # The paper's weight of the penalty is for a reward of -1 a decision, so our scaling of returns is undone.
         unit = 1 / (1 - self.settings.discount)
-        others = unit * to_values(self.critic.twins(features, torch.cat([uniform_chunks, chunks, next_chunks], 1)))
-        taken = unit * outputs[..., 0]
-        gap = conservative_gap(taken, others[..., :_CALQL_SAMPLES], others[..., _CALQL_SAMPLES:], unit * batch.returns)
-        bellman_error = (taken - unit * targets).square()
-        return (bellman_error + self.settings.conservatism * gap).mean() / unit**2
+        taken, of_uniform, of_sampled = (unit * values).split([1, _PENALTY_SAMPLES, _PENALTY_SAMPLES], -1)
+        gap = conservative_gap(taken[..., 0], of_uniform, of_sampled, unit * batch.returns)
+        bellman_error = (taken[..., 0] - unit * targets).square()
+        return (bellman_error + self.settings.conservatism * gap) / unit**2, values[..., 0].detach()
 
-    def _policy_chunks(self, features: Tensor) -> Tensor:
-        """Return scaled chunks [B, N, H, A] that the policy draws."""
-        policy = self.critic.policy
-        centre, spread = policy.action_scaling
-        drawn = policy.head.draw(features, self.rng, policy.temperature, _CALQL_SAMPLES)[0]
-        return self.critic.scale(centre + spread * drawn)
+    def _explored(self, rows: int, count: int) -> Tensor:
+        return torch.tensor(self.temperature * self.space.scatter(self.rng, rows, count)).clamp(-1, 1)
 
 
 LEARNERS: dict[str, type[Learner]] = {"calql": CalQL, "iql": IQL, "deas": DEAS}

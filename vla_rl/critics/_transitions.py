@@ -1,34 +1,40 @@
-"""Recorded episodes as transitions from one chunk to the next."""
+"""Recorded episodes as transitions between a policy's decisions.
 
-from collections.abc import Sequence
+Values here are Q + 1. Q charges for every step until success, and is scaled so that never succeeding is -1. With the
+1 added, the same problem has one reward, at success, and a new network's zeros mean "never".
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vla_rl._adapters.actor import framing_of
+from vla_rl._edit_space import EditSpace
+from vla_rl._edits import propose_along
 from vla_rl._support.errors import Unusable
-from vla_rl._support.framing import Framing
-from vla_rl.critics._critic import QCritic
-from vla_rl.data import Recording, read_framed, read_instructions, read_steps
-from vla_rl.types import Observation
+from vla_rl.critics._familiarity import thumbnails
+from vla_rl.data import Layout, Recording, read_framed, read_instructions, read_steps
+from vla_rl.protocols import Actor
 
-_ENCODING_BATCH = 256
+Decisions = Mapping[str, np.ndarray]  # an episode's `situations`, `edits`, `steps` and `thumbnails`, a row for each
+
+_RETURN_STEPS = 3  # decisions that a target looks ahead
+_MAX_EDIT = 3.0  # a demonstration may be far from the policy, and the networks' inputs should stay modest
 
 
 @dataclass(frozen=True)
 class Transitions:
-    """N chunks that ran, each with the states before and after it."""
+    """N decisions, each with the situation a few decisions later."""
 
-    features: Tensor  # [N, F]
-    chunks: Tensor  # [N, H, A], scaled
-    rewards: Tensor  # [N]
-    discounts: Tensor  # [N]: on the value of the next state; 0 at an episode's end
-    next_features: Tensor  # [N, F]
+    situations: Tensor  # [N, X]
+    edits: Tensor  # [N, D]
+    rewards: Tensor  # [N]: until the later situation
+    discounts: Tensor  # [N]: on its value; 0 if the episode ends first
+    later: Tensor  # [N, X]
     returns: Tensor  # [N]: what the episode really earned from here
-    succeeds: Tensor  # [N]: the episode's outcome, 1 or 0
-    weights: Tensor  # [N]: how often each is drawn, by its data set
+    shares: Tensor  # [N, E]: its weight for each member of the ensemble
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -42,66 +48,52 @@ class Transitions:
         return cls(**{name: torch.cat([vars(part)[name] for part in parts]) for name in vars(parts[0])})
 
 
-def chunk_reward(rewards: np.ndarray, inner_discount: float) -> float:
-    """Return the sum of a chunk's rewards [H]. DEAS discounts them at a rate of their own."""
-    return float(rewards @ inner_discount ** np.arange(len(rewards)))
-
-
-def discounted_returns(rewards: np.ndarray, discount: float, stride: int = 1) -> np.ndarray:
-    """Return the discounted sum from each reward on, where each is followed by the one `stride` places later."""
-    returns = rewards.astype(np.float64)
-    for index in reversed(range(len(rewards) - stride)):
-        returns[index] += discount * returns[index + stride]
-    return returns
-
-
-@torch.no_grad()
-def read_transitions(recording: Recording, critic: QCritic, discount: float, inner_discount: float) -> Transitions:
-    """Return an episode's transitions.
-
-    Every step costs 1 until success. A failure's end costs what never succeeding would, which is scaled to -1.
-    A chunk starts every half horizon, and never reaches into another episode: the last ones repeat their last action.
-    """
+def read_decisions(recording: Recording, policy: Actor, layout: Layout, horizon: int) -> Decisions:
+    """Cut an episode into chunks, and express each as an edit of what `policy` would have done."""
     if recording.success is None:
         raise Unusable(f"{recording.name} has no outcome. Record it with `vla-rl demos`, or add next.success.")
     steps = read_steps(recording)
     executed = recording.column("executed_action")
     actions = steps.actions if executed is None else executed.astype(np.float32)
+    starts = np.arange(0, recording.length, horizon)
+    lengths = (recording.length - starts).clip(max=horizon)
+    chunks = actions[(starts[:, None] + np.arange(horizon)).clip(max=recording.length - 1)]
 
-    horizon = critic.horizon
-    last_step = recording.length - 1
-    starts_per_horizon = 2 if horizon % 2 == 0 else 1
-    starts = np.arange(0, recording.length, horizon // starts_per_horizon)
-    chunk_steps = starts[:, None] + np.arange(horizon)  # [N, H]
-    ends_episode = starts + horizon > last_step
-    successors = (np.arange(len(starts)) + starts_per_horizon).clip(max=len(starts) - 1)
+    images = {
+        camera: read_framed(recording, source, starts, layout.framing, camera, layout.flips)
+        for camera, source in layout.cameras.items()
+    }
+    proposal = propose_along(policy, images, steps.state[starts], read_instructions(recording)[starts].tolist())
+    return {
+        "situations": proposal.situations,
+        "edits": EditSpace(policy.action_spec).between(proposal.chunks, chunks, lengths).clip(-_MAX_EDIT, _MAX_EDIT),
+        "steps": lengths,
+        "thumbnails": thumbnails(images, tuple(policy.cameras), len(starts)).numpy(),
+    }
 
-    step_rewards = np.where(chunk_steps < last_step, -1.0, 0.0)
-    cost_of_never = chunk_reward(np.ones(horizon), inner_discount) / (1 - discount)
-    rewards = np.array([chunk_reward(row, inner_discount) for row in step_rewards]) / cost_of_never
-    if not recording.success:
-        rewards[ends_episode] = -1.0
 
-    features = _encode(recording, steps.state, starts, critic)
+def chunk_cost(steps: int, inner_discount: float) -> float:
+    """Return the cost of so many steps within one chunk. DEAS discounts them at a rate of their own."""
+    return float(np.sum(inner_discount ** np.arange(steps)))
+
+
+def transitions_of(
+    decisions: Decisions, success: bool, horizon: int, discount: float, inner_discount: float, shares: np.ndarray
+) -> Transitions:
+    """Return one episode's transitions. A failure's end counts as never succeeding. `shares` is [E]."""
+    count = len(decisions["steps"])
+    cost_of_never = chunk_cost(horizon, inner_discount) / (1 - discount)
+    last_value = 1 - chunk_cost(decisions["steps"][-1] - 1, inner_discount) / cost_of_never if success else 0.0
+    to_end = torch.arange(count - 1, -1, -1)
+    returns = (last_value * discount**to_end).float()
+    ends_first = to_end < _RETURN_STEPS
+    situations = torch.tensor(decisions["situations"])
     return Transitions(
-        features=features,
-        chunks=critic.scale(critic.policy.on_device(actions[chunk_steps.clip(max=last_step)])),
-        rewards=features.new_tensor(rewards),
-        discounts=features.new_tensor(np.where(ends_episode, 0.0, discount)),
-        next_features=features[successors],
-        returns=features.new_tensor(discounted_returns(rewards, discount, starts_per_horizon)),
-        succeeds=features.new_full((len(starts),), recording.success),
-        weights=features.new_full((len(starts),), recording.weight),
+        situations=situations,
+        edits=torch.tensor(decisions["edits"]),
+        rewards=returns * ends_first,
+        discounts=discount**_RETURN_STEPS * ~ends_first,
+        later=situations[(torch.arange(count) + _RETURN_STEPS).clamp(max=count - 1)],
+        returns=returns,
+        shares=torch.tensor(shares, dtype=torch.float32).expand(count, -1),
     )
-
-
-def _encode(recording: Recording, state: np.ndarray, frames: np.ndarray, critic: QCritic) -> Tensor:
-    instructions = read_instructions(recording)
-    framing = framing_of(critic) or Framing(critic.image_size)
-    features = []
-    for first in range(0, len(frames), _ENCODING_BATCH):
-        rows = frames[first : first + _ENCODING_BATCH]
-        images = {camera: read_framed(recording, camera, rows, framing, camera) for camera in critic.cameras}
-        keys = np.zeros((len(rows), 2), np.int64)  # nothing is drawn
-        features.append(critic.encode(Observation(images, state[rows], instructions[rows].tolist(), keys)))
-    return torch.cat(features)

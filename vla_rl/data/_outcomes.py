@@ -12,7 +12,9 @@ SUCCESS_NAMES = ("next.success", "success", "is_success", "is_episode_successful
 
 def is_binary(values: np.ndarray | None) -> TypeGuard[np.ndarray]:
     """Return whether there are values, and all are 0 or 1. A shaped reward says nothing of success."""
-    return values is not None and values.size > 0 and values.dtype.kind in "biuf" and np.isin(values, (0, 1)).all()
+    return (
+        values is not None and values.size > 0 and values.dtype.kind in "biuf" and bool(np.isin(values, (0, 1)).all())
+    )
 
 
 class Flags:

@@ -5,7 +5,8 @@ Their trace holds what the wrapped actor `wanted`, and whether the step was `dis
 
 import numpy as np
 
-from vla_rl._adapters.actor import check_sample
+from vla_rl._adapters.actor import actor_traits, check_sample
+from vla_rl._edit_space import EditSpace
 from vla_rl.protocols import Actor
 from vla_rl.types import LIBERO_ACTIONS, Observation, Sample
 
@@ -41,12 +42,18 @@ class Disturbed:
 
 
 class Unrolled:
-    """An actor whose sampled chunks are handed out a step at a time."""
+    """An exploring actor whose chunks are handed out a step at a time.
 
-    def __init__(self, actor: Actor) -> None:
+    A policy's own noise is often too brief to change an outcome, and then shows a critic nothing. `with_edits`, it
+    explores as off-policy RL does: by an offset to its greedy chunk that holds for a while.
+    """
+
+    def __init__(self, actor: Actor, with_edits: bool) -> None:
         self.action_spec = actor.action_spec
         self.cameras = actor.cameras
         self._actor = actor
+        self._temperature = actor_traits(actor).temperature
+        self._space = EditSpace(actor.action_spec) if with_edits else None
         self._remaining: dict[int, np.ndarray] = {}  # of each running episode's chunk, by the episode's seed
 
     def sample(self, obs: Observation, greedy: bool) -> Sample:
@@ -54,12 +61,18 @@ class Unrolled:
         chunks = [self._remaining[seed] if step > 0 else np.empty(0) for seed, step in obs.keys.tolist()]
         used_up = [row for row, chunk in enumerate(chunks) if len(chunk) == 0]
         if used_up:
-            fresh = _checked_sample(self._actor, obs, greedy=False).actions
+            fresh = self._explore(obs)
             for row in used_up:
                 chunks[row] = fresh[row]
         self._remaining = {seed: chunk[1:] for seed, chunk in zip(obs.keys[:, 0].tolist(), chunks, strict=True)}
         actions = np.array([chunk[0] for chunk in chunks], np.float32).clip(-1, 1)
         return Sample(actions[:, None], {"wanted": actions, "disturbed": np.zeros(len(actions), bool)})
+
+    def _explore(self, obs: Observation) -> np.ndarray:
+        if self._space is None:
+            return _checked_sample(self._actor, obs, greedy=False).actions
+        edits = np.clip(self._temperature * self._space.explore(obs.keys), -1, 1)
+        return self._space.apply(_checked_sample(self._actor, obs, greedy=True).actions, edits)
 
 
 def _checked_sample(actor: Actor, obs: Observation, greedy: bool) -> Sample:

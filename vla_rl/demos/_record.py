@@ -41,6 +41,7 @@ def record_demos(
     episodes: int = DemosSettings.episodes,
     mistakes: int = DemosSettings.mistakes,
     rollouts: bool = DemosSettings.rollouts,
+    exploration: str = DemosSettings.exploration,
     disturbance: float = DemosSettings.disturbance,
     seed: int = DemosSettings.seed,
     resume: bool = DemosSettings.resume,
@@ -49,11 +50,17 @@ def record_demos(
 
     `disturbance` is the share of the time during which the arm is pushed. A policy cloned from clean
     demonstrations has never seen a mistake, and so cannot correct one. `mistakes` more episodes of each task go
-    wrong on purpose, and are kept with their outcome. With `rollouts`, the actor samples its own chunks, is not
-    pushed, and every episode is kept. With `resume`, a run in `out` goes on.
+    wrong on purpose, and are kept with their outcome. With `rollouts`, the actor explores as `exploration` says,
+    is not pushed, and every episode is kept. With `resume`, a run in `out` goes on.
     """
     settings = DemosSettings(
-        episodes=episodes, mistakes=mistakes, rollouts=rollouts, disturbance=disturbance, seed=seed, resume=resume
+        episodes=episodes,
+        mistakes=mistakes,
+        rollouts=rollouts,
+        exploration=exploration,
+        disturbance=disturbance,
+        seed=seed,
+        resume=resume,
     )
     fixed = {name: value for name, value in vars(settings).items() if name != "resume"}
     with long_run(Path(out), "demos", resume, policy=fingerprint(expert), **fixed) as journal:
@@ -116,7 +123,9 @@ class _Recorder:
     def __init__(self, env: EnvAdapter, expert: Actor, settings: DemosSettings, journal: Journal) -> None:
         self._env = env
         self._settings = settings
-        self._actor = Unrolled(expert) if settings.rollouts else Disturbed(expert, settings.disturbance)
+        self._actor: Actor = Disturbed(expert, settings.disturbance)
+        if settings.rollouts:
+            self._actor = Unrolled(expert, with_edits=settings.exploration == "edits")
         self._batch_size = _episodes_that_fit(env)
         self._saved = SavedEpisodes(journal, "episode")
         self.dataset = Dataset(env, actor_traits(expert).framing, journal)  # the frames that it saw

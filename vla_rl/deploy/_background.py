@@ -63,7 +63,7 @@ class BackgroundLearning:
     ) -> None:
         """Try the policy on `obs`, restore a resumed run with the takeovers of its `earlier` episodes, and begin."""
         losses = self._imitation_losses if self._imitates else self._demonstrations
-        self._learner.set_up(obs, imitation_losses=losses, lagging=True)
+        self._learner.set_up(obs, imitation_losses=losses, lagging=True, scene={"tasks": [obs.instruction[0]]})
         if self._takeovers:
             self._takeovers.restore(earlier, obs.instruction[0])
         self._template = _copy_to_act(self._learner.policy)  # the policy itself may be mid-update when an arm asks

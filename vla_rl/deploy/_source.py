@@ -6,9 +6,12 @@ from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
+
 from vla_rl._learning import Learner, Source
 from vla_rl.deploy._takeovers import Takeovers
 from vla_rl.real import ArmEpisode
+from vla_rl.rollout import guided_episode
 from vla_rl.types import Episode, ScoredEpisode
 
 
@@ -67,6 +70,9 @@ class ArmSource(Source):
         arrivals = self._newest(starts * repeats)
         if not arrivals and not self.episodes:
             raise NoMoreEpisodes
+        if not self._learner.needs.log_probs:
+            scored = self._score({index: _as_it_ran(arrival) for index, arrival in enumerate(arrivals)})
+            return [[scored[index] for index in scored if index // repeats == start] for start in range(starts)]
         scored = self._score({index: arrival.episode for index, arrival in enumerate(arrivals)})
         if repeats == 1:
             parts = [part for index in scored for part in unaided_parts(scored[index], arrivals[index].record.helped)]
@@ -100,6 +106,28 @@ class ArmSource(Source):
         self._waiting.append(arrival)
         if self._takeovers:
             self._takeovers.add(arrival.record.steps, arrival.episode.instruction)
+
+
+def _as_it_ran(arrival: _Arrival) -> Episode:
+    """Return the whole episode. If a person cut in, the policy's decisions no longer say what the arm did."""
+    episode, record = arrival
+    steps = record.steps
+    if not any(step.human for step in steps):
+        return episode
+
+    def read_frames(moments: np.ndarray) -> dict[str, np.ndarray]:
+        seen = [steps[moment].observation.frames for moment in moments]
+        return {camera: np.array([frames[camera] for frames in seen]) for camera in seen[0]}
+
+    return guided_episode(
+        np.array([step.action for step in steps], np.float32),
+        np.array([step.observation.state for step in steps]),
+        read_frames,
+        chosen=np.array([step.human for step in steps]),
+        horizon=episode.actions.shape[1],
+        instruction=episode.instruction,
+        success=episode.success,
+    )
 
 
 def unaided_parts(scored: ScoredEpisode, helped: list[bool]) -> list[ScoredEpisode]:

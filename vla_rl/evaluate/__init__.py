@@ -1,4 +1,4 @@
-"""Score an actor under a published protocol."""
+"""Score an actor under a published protocol, or a critic against the simulator."""
 
 from vla_rl.evaluate._evaluate import MakeEnv as MakeEnv
 from vla_rl.evaluate._evaluate import evaluate
@@ -10,5 +10,6 @@ from vla_rl.evaluate._playing import play_share as play_share
 from vla_rl.evaluate._playing import summarise as summarise
 from vla_rl.evaluate._protocol import evaluation_specs as evaluation_specs
 from vla_rl.evaluate._protocol import protocol_record as protocol_record
+from vla_rl.evaluate._q_audit import audit_critic
 
-__all__ = ["evaluate"]
+__all__ = ["audit_critic", "evaluate"]

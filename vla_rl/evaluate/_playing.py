@@ -64,7 +64,10 @@ def gather_episodes(own: dict[int, Episode]) -> dict[int, Episode]:
     """Return all ranks' episodes, in order. Only this rank's have their traces and frames."""
     joined = dict(own)
     if ranks.size() > 1:
-        as_data = {index: episode_to_data(replace(episode, trace={}, images={})) for index, episode in own.items()}
+        as_data = {
+            index: episode_to_data(replace(episode, trace={}, images={}, first_images={}))
+            for index, episode in own.items()
+        }
         for index, fields in gather_by_index(as_data).items():
             joined.setdefault(index, episode_from_data(fields))
     return dict(sorted(joined.items()))

@@ -2,6 +2,8 @@
 
 from vla_rl.policies._base import BasePolicy as BasePolicy
 from vla_rl.policies._base import Inputs as Inputs
+from vla_rl.policies._edited import Edited
+from vla_rl.policies._edited import Editor as Editor
 from vla_rl.policies._families import FAMILIES as FAMILIES
 from vla_rl.policies._families import open_pretrained as open_pretrained
 from vla_rl.policies._families import recognise as recognise
@@ -13,4 +15,4 @@ from vla_rl.policies._source import Source as Source
 from vla_rl.policies._source import check_tensors as check_tensors
 from vla_rl.policies._vlm import VlmPolicy as VlmPolicy
 
-__all__ = ["Mini"]
+__all__ = ["Edited", "Mini"]

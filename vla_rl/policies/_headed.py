@@ -47,6 +47,13 @@ class Headed(BasePolicy):
         with self._acting():
             return on_host(self.features_of(self.prepare_inputs(obs)))
 
+    @torch.no_grad()
+    def greedy_with_features(self, obs: Observation) -> tuple[np.ndarray, np.ndarray]:
+        """Return the greedy chunks [B, H, A] and `features`, from one pass of the backbone."""
+        with self._acting():
+            features = self.features_of(self.prepare_inputs(obs))
+            return self.draw_chunks({"features": features}, obs.keys, 1, True).actions[:, 0], on_host(features)
+
     def features_of(self, inputs: Inputs) -> Tensor:
         """Return features [B, F] from prepared inputs, or from a trace that holds them already."""
         if "features" in inputs:

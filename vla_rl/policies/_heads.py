@@ -87,6 +87,10 @@ class GaussianHead(Head):
         self.chunk = nn.Sequential(nn.Linear(width, horizon * size), nn.Unflatten(1, (horizon, size)))
         self.log_deviation = nn.Parameter(torch.full((size,), deviation).log())
 
+    def set_deviation(self, deviation: float) -> None:
+        """Give the noise on every number this deviation."""
+        self.log_deviation.data.fill_(deviation).log_()
+
     def draw(self, features: Tensor, keys: Keys, temperature: float, count: int = 1) -> Chunks:
         """Draw from the Gaussian."""
         normal = self._normal(features, temperature)
@@ -130,9 +134,9 @@ class ResidualHead(GaussianHead):
 
     def imitation_loss(self, features: Tensor, actions: Tensor, during_rl: bool) -> Tensor:
         """Return the smooth L1 error. Cloning trains the chunk, and imitation during RL the offset."""
-        mean = self.chunk(features)
-        if during_rl:
-            mean = mean.detach() + self.offset(features)
+        chunk = self.chunk(features)
+        offset = self.offset(features)  # zero, unless RL has trained it
+        mean = chunk.detach() + offset if during_rl else chunk + offset.detach()
         return F.smooth_l1_loss(mean, actions, reduction="none", beta=_HUBER_WIDTH)
 
     def rl_parameters(self) -> Iterator[nn.Parameter]:

@@ -10,9 +10,10 @@ from torch.nn import functional as F
 from vla_rl._nn.text import embed
 from vla_rl._settings.fields import checked, rules
 from vla_rl._settings.policies import MiniSettings
+from vla_rl._support.errors import UserError
 from vla_rl.policies._base import Inputs
 from vla_rl.policies._headed import Headed
-from vla_rl.policies._heads import make_head
+from vla_rl.policies._heads import GaussianHead, make_head
 from vla_rl.types import LIBERO_ACTIONS, ActionSpec, Observation
 
 SETTINGS = tuple(rules(MiniSettings))  # the keys that a user chooses; the rest follows from the scene
@@ -42,6 +43,7 @@ class Mini(Headed):
         horizon: int = MiniSettings.horizon,
         width: int = MiniSettings.width,
         text_encoder: str = MiniSettings.text_encoder,
+        deviation: float = MiniSettings.deviation,
         state_size: int = 8,
         action_spec: ActionSpec = LIBERO_ACTIONS,
         _text_vectors: Tensor | None = None,
@@ -80,6 +82,10 @@ class Mini(Headed):
             nn.LayerNorm(width),
         )
         self.head = make_head(head, width, horizon, action_spec.size)
+        if isinstance(self.head, GaussianHead):  # it is stored with the weights, so a checkpoint keeps its own
+            self.head.set_deviation(deviation)
+        elif deviation != MiniSettings.deviation:
+            raise UserError(f"policy.deviation does not apply to head={head}. Use algorithm.temperature.")
 
     def prepare_inputs(self, obs: Observation) -> Inputs:
         """Return each camera's frames, the state, and the instruction's vector."""

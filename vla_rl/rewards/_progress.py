@@ -61,13 +61,17 @@ class ProgressReward(ProgressRewardSettings):
 
     def _judged(self, episode: Episode) -> Episode:
         assert self._judge
-        clip = self._clip(episode.images, episode.instruction, episode.spec.seed)
+        images = episode.images
+        if episode.first_images:
+            images = {camera: np.concatenate([episode.first_images[camera], images[camera]]) for camera in images}
+        clip = self._clip(images, episode.instruction, episode.spec.seed)
         frames = even_frames(len(clip), self._judge.max_frames)
         curve = self._judge.progress(clip.take(frames), episode.instruction)
         known = ~np.isnan(curve)
         if known.sum() <= len(curve) / 2:
             raise Unusable("Half of the frames or more have no value.")
-        return replace(episode, progress=np.interp(np.arange(len(clip)), frames[known], curve[known]))
+        progress = np.interp(np.arange(len(clip)), frames[known], curve[known])
+        return replace(episode, progress=progress[1:] if episode.first_images else progress)
 
     def _clip(self, images: dict[str, np.ndarray], instruction: str, seed: int) -> Clip:
         assert self._judge

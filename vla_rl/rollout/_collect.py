@@ -29,6 +29,7 @@ def collect(
     *,
     greedy: bool = False,
     keep_images: bool = False,
+    keep_snapshots: bool = False,
     on_episode: Callable[[Episode], None] | None = None,
     played: Mapping[EpisodeSpec, Episode] | None = None,
 ) -> list[Episode]:
@@ -43,7 +44,7 @@ def collect(
     played = played or {}
     if all(spec in played for spec in specs):
         return [played[spec] for spec in specs]
-    rows = Rows(adapted, actor, specs, keep_images, on_episode, played)
+    rows = Rows(adapted, actor, specs, keep_images, keep_snapshots, on_episode, played)
     lane_count = 2 if adapted.overlap else 1
     lanes = deque(lane.tolist() for lane in np.array_split(np.arange(adapted.num_envs), lane_count))
     requests: deque[_Request] = deque()

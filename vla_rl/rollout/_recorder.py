@@ -13,6 +13,7 @@ class Recorder:
     def __init__(self, index: int, spec: EpisodeSpec) -> None:
         self.index = index  # the episode's place among those asked for
         self.spec = spec
+        self.snapshots: list[object] = []
         self._columns: dict[str, list] = defaultdict(list)
         self._images: dict[str, list] = defaultdict(list)
         self._objects: dict[str, list] = defaultdict(list)
@@ -66,6 +67,7 @@ class Recorder:
             privileged=np.array(columns["privileged"]),
             images=_stacked(self._images),
             objects=_stacked(self._objects),
+            snapshots=tuple(self.snapshots),
         )
 
 

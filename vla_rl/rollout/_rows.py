@@ -14,6 +14,8 @@ from vla_rl.protocols import Actor, Env
 from vla_rl.rollout._recorder import Recorder
 from vla_rl.types import Episode, EpisodeSpec, Observation, Sample, on_host
 
+_RESET_OPTIONS = {"placement": ("task", "placement"), "official": ("task", "start", "draw"), "snapshot": ("snapshot",)}
+
 
 @dataclass
 class _StandIn:
@@ -35,6 +37,7 @@ class Rows:
         actor: Actor,
         specs: Sequence[EpisodeSpec],
         keep_images: bool,
+        keep_snapshots: bool,
         on_episode: Callable[[Episode], None] | None,
         played: Mapping[EpisodeSpec, Episode],
     ) -> None:
@@ -44,6 +47,7 @@ class Rows:
         self._takes_tensors = traits.takes_tensors
         self._framing = traits.framing
         self._keep_images = keep_images
+        self._keep_snapshots = keep_snapshots
         self._on_episode = on_episode
         self._waiting = deque(enumerate(specs))
         self._running: dict[int, Recorder] = {}
@@ -129,6 +133,10 @@ class Rows:
         kept = {name: on_host(values) for name, values in self._obs.items() if name == "state" or self._keep_images}
         for row in rows:
             self._running[row].add_moment(kept, self._info, row)
+        if self._keep_snapshots:
+            snapshots = self._env.snapshot()
+            for row in rows:
+                self._running[row].snapshots.append(snapshots[row])
 
     def _finish(self, rows: list[int]) -> None:
         for row in rows:
@@ -144,21 +152,22 @@ def reset_rows(env: Env | EnvAdapter, specs: dict[int, EpisodeSpec], first: bool
 
     Rows share one call's seed and kind of start, so rows that differ in those are reset in turn.
     """
-    alike: dict[tuple[bool, int], list[int]] = defaultdict(list)
+    alike: dict[tuple[str, int], list[int]] = defaultdict(list)
     for row, spec in specs.items():
-        alike[spec.start is None, spec.scene_seed].append(row)
-    for (by_placement, seed), rows in alike.items():
+        alike[_kind_of_start(spec), spec.scene_seed].append(row)
+    for (kind, seed), rows in alike.items():
         chosen = [specs[row if row in rows else rows[0]] for row in range(env.num_envs)]
-        options: dict[str, list] = {"task": [spec.task for spec in chosen]}
-        if by_placement:
-            options["placement"] = [spec.placement for spec in chosen]
-        else:
-            options["start"] = [spec.start for spec in chosen]
-            options["draw"] = [spec.draw for spec in chosen]
+        options = {name: [vars(spec)[name] for spec in chosen] for name in _RESET_OPTIONS[kind]}
         options["reset_mask"] = [first or row in rows for row in range(env.num_envs)]
         obs, info = env.reset(seed=seed, options=options)
         first = False
     return obs, info
+
+
+def _kind_of_start(spec: EpisodeSpec) -> str:
+    if spec.snapshot is not None:
+        return "snapshot"
+    return "placement" if spec.start is None else "official"
 
 
 def first_observation(env: EnvAdapter, spec: EpisodeSpec, framing: Framing | None) -> Callable[[int], Observation]:

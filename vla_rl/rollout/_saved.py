@@ -1,7 +1,7 @@
 """Episodes as plain data: in a run's journal, or on their way to another rank."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, astuple
+from dataclasses import asdict
 from typing import Any
 
 from vla_rl._output.journal import Journal
@@ -26,7 +26,8 @@ class SavedEpisodes:
 
     def key(self, spec: EpisodeSpec) -> str:
         """Return an episode's key in the journal."""
-        return "-".join(map(str, [self._name, *astuple(spec)]))
+        numbers = [value for name, value in vars(spec).items() if name != "snapshot"]
+        return "-".join(map(str, [self._name, *numbers]))
 
 
 def episode_to_data(episode: Episode) -> dict[str, Any]:
@@ -36,4 +37,5 @@ def episode_to_data(episode: Episode) -> dict[str, Any]:
 
 def episode_from_data(fields: dict[str, Any]) -> Episode:
     """Undo `episode_to_data`."""
-    return Episode(**fields | {"spec": EpisodeSpec(**fields["spec"])})
+    values: dict[str, Any] = fields | {"spec": EpisodeSpec(**fields["spec"])}
+    return Episode(**values)

@@ -93,9 +93,7 @@ def sft(
         return finished or _clone(data, settings, dict(policy_settings or {}), journal)
 
 
-def _clone(
-    data: str | os.PathLike, settings: SftSettings, policy_settings: dict[str, Any], journal: Journal
-) -> dict[str, Any]:
+def _clone(data: Data, settings: SftSettings, policy_settings: dict[str, Any], journal: Journal) -> dict[str, Any]:
     out = journal.out
     curation = settings.curation
     episodes = read_episodes(data)

@@ -16,7 +16,14 @@ from vla_rl._support.memory import free_memory
 from vla_rl.types import Observation
 
 
-def forecast(learner: Learner, env: EnvAdapter, obs: Observation, keep_images: bool, iterations: int) -> None:
+def forecast(
+    learner: Learner,
+    env: EnvAdapter,
+    obs: Observation,
+    keep_images: bool,
+    iterations: int | None,
+    max_episodes: int | None,
+) -> None:
     """Decide once for the rows of `obs`, and work out from that what episodes of full length would cost."""
     started = time.perf_counter()
     with torch.no_grad(), torch.random.fork_rng([]), sharding.whole(learner.policy):
@@ -43,6 +50,9 @@ def forecast(learner: Learner, env: EnvAdapter, obs: Observation, keep_images: b
         )
 
     seconds = decisions * (acting_seconds + (algorithm.update_seconds or 0))
+    if max_episodes:
+        iterations = min(math.ceil(max_episodes / algorithm.episodes_per_draw), iterations or max_episodes)
+    assert iterations
     learner.resources.expected_seconds = seconds * iterations
     say(
         f"If episodes run to their limit, the policy may need {duration(seconds)} an iteration and "

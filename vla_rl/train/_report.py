@@ -14,13 +14,15 @@ from vla_rl.evaluate import add_video
 from vla_rl.types import Episode
 
 _FILMS_KEPT = 8
+_SUCCESS = {"Success, with 95% intervals": ("validation_success", "sampled_success")}
 _PANELS: dict[str, Sequence[str]] = {
-    "Success": ("validation_success", "sampled_success"),
     "Best progress in an episode": ("validation_progress", "sampled_progress"),
     "Return": ("return",),
     "Safety cost": ("validation_cost", "cost", "multiplier"),
     "Size of the update": ("kl", "clipped", "reference_kl"),
     "Value network": ("explained_variance",),
+    "Critic and editor": ("q", "edit_size"),
+    "Imitation": ("imitation_loss",),
 }
 
 
@@ -53,7 +55,11 @@ def write_report(learner: Learner, env: EnvAdapter, result: dict[str, Any], afte
         report.paragraph(f"Warning: {result['warning']}")
     report.append("A start that failed before, if any did", _films(learner, env, result, after))
     report.heading("Curves")
-    report.curves(learner.state.metrics, _PANELS, x="episodes")
+    rows = learner.state.metrics
+    report.curves(rows, _SUCCESS, x="episodes")
+    if all("env_steps" in row for row in rows):  # a run that an earlier release began did not count them
+        report.curves(rows, _SUCCESS, x="env_steps")
+    report.curves(rows, _PANELS, x="episodes")
     report.paragraph(learner.resources.summary())
     report.details("Protocol", result["protocol"])
     report.write(learner.out)

@@ -17,7 +17,7 @@ from vla_rl._output.runs import CONFIG, check_unused
 from vla_rl._output.tracking import check_trackers
 from vla_rl._settings.data import Data
 from vla_rl._settings.fields import checked
-from vla_rl._settings.train import TrainSettings
+from vla_rl._settings.train import USUAL_ITERATIONS, TrainSettings
 from vla_rl._support import ranks
 from vla_rl._support.console import say
 from vla_rl._support.files import plain_if_full, remove_scratch
@@ -46,7 +46,9 @@ def train(
     curriculum: Curriculum | None = None,
     demos: Data | None = TrainSettings.demos,
     audit: str = TrainSettings.audit,
-    iterations: int = TrainSettings.iterations,
+    iterations: int | None = TrainSettings.iterations,
+    max_episodes: int | None = TrainSettings.max_episodes,
+    restarts: float = TrainSettings.restarts,
     patience: int | None = TrainSettings.patience,
     validate_every: int = TrainSettings.validate_every,
     validation_episodes: int = TrainSettings.validation_episodes,
@@ -59,10 +61,13 @@ def train(
     """Improve `policy`, write the best to `out`/checkpoint and the last to `out`/latest, and return the result.
 
     `make_env` returns an `Env`, as for `evaluate`. With `resume`, the policy, the algorithm and the reward take their
-    states from `out`/latest. `policy` ends with the best weights. `vla-rl train --help` describes the other arguments.
+    states from `out`/latest. `policy` ends with the best weights, unless the algorithm leaves it frozen.
+    `vla-rl train --help` describes the other arguments.
     """
     out = Path(out)
     check_trackers(trackers)
+    if iterations is None and max_episodes is None:
+        iterations = USUAL_ITERATIONS
     learner = Learner(policy, algorithm, reward, out, seed=seed, resume=resume)
     if not learner.resumes:
         check_unused(out, CONFIG, *(_BEFORE_THE_FIRST_SAVE if resume else ()))
@@ -72,7 +77,7 @@ def train(
             remove_scratch(out)
         collective.gather()  # no rank writes before that
         check_fit(env, policy)
-        source = SimulatorSource(learner, env, curriculum)
+        source = SimulatorSource(learner, env, curriculum, restarts, max_episodes)
         official = evaluation_specs(env, "official", episodes)
         reserved = evaluation_specs(env, "reserved", validation_episodes)
 
@@ -80,10 +85,11 @@ def train(
         copies = first_observation(env, official[0], framing)
         obs = copies(2)
         privileged_size = np.shape(obs.info["privileged"])[1]
-        learner.set_up(
-            obs, privileged_size=privileged_size, imitation_losses=learner.demonstrations(demos), shard=shard
-        )
-        forecast(learner, env, copies(env.num_envs), source.keep_images, iterations)
+        losses = learner.demonstrations(demos)
+        scene = env.scene | {"tier": env.simulator.get("tier")}
+        learner.set_up(obs, privileged_size=privileged_size, imitation_losses=losses, shard=shard, scene=scene)
+        policy = learner.policy
+        forecast(learner, env, copies(env.num_envs), source.keep_images, iterations, max_episodes)
         audit_reward(learner, audit, _audited_scene(make_env, env))
         policy.trained_on = env.scene  # type: ignore[attr-defined]
 
@@ -137,6 +143,7 @@ def _result(learner: Learner, env: EnvAdapter, played: list[Episode]) -> dict[st
         "gain": paired([episode.success for episode in played], outcomes(before)),
         "best_iteration": state.best["iteration"],
         "training_episodes": state.episodes,
+        "training_steps": state.metrics[-1].get("env_steps"),
         "curve": curve,
         "mean_success": float(np.mean([success for _, success in curve])),
         "warning": state.warning,

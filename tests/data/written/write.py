@@ -3,7 +3,7 @@
 The libraries are too heavy for the test environment, so the files are committed. To make them again:
 
     python write.py rlds         # tensorflow-cpu 2.22.1, tensorflow-datasets 4.9.10, pillow
-    python write.py robomimic    # robomimic 0.3.0, torchvision, robosuite 1.4.0, mujoco 3.3.2, with MUJOCO_GL=egl or osmesa
+    python write.py robomimic    # robomimic 0.3.0, torchvision, robosuite 1.4.0, mujoco 3.3.2, with MUJOCO_GL=egl
     python write.py mcap         # mcap 1.6.0, mcap-ros2-support 0.6.0
 """
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from vla_rl._gpu_check.models import draw_episodes, observe
-from vla_rl.algorithms import GRPO, PPO
-from vla_rl.checkpoint import load_policy
+from vla_rl.algorithms import GRPO, PPO, OffPolicy
+from vla_rl.checkpoint import load_policy, save_policy
 from vla_rl.sft import sft
 from vla_rl.types import RunInfo, ScoredEpisode
 
@@ -75,6 +75,17 @@ def on_host(state):
 @pytest.mark.parametrize(("name", "settings", "algorithm"), FAMILIES, ids=str)
 def test_it_trains_and_resumes(small, device, name, settings, algorithm):
     assert_trains(small(name).open(device, **settings), algorithm, device)
+
+
+def test_an_editor_learns_beside_a_policy_on_the_device(small, device, tmp_path):
+    policy = small("mini").open(device)
+    obs = observe(policy, [0, 1])
+    algorithm = OffPolicy(episodes=2, warmup=2)
+    algorithm.setup(policy, RunInfo(observation=obs))
+    assert algorithm.iterate(Source(algorithm.actor))["edit_size"] > 0
+    save_policy(algorithm.actor, tmp_path)
+    found, expected = (load_policy(tmp_path, place).sample(obs, True).actions for place in (str(device), "cpu"))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def test_a_clone_acts_on_the_device_as_on_the_cpu(recorded, device, tmp_path):

@@ -1,11 +1,12 @@
-"""`eval` and `serve`."""
+"""`eval`, `critic audit` and `serve`."""
 
 import sys
 from contextlib import redirect_stderr
 
+from vla_rl._settings.critic import QAuditSettings
 from vla_rl._settings.evaluate import EvalSettings
 from vla_rl._settings.serve import ServeSettings
-from vla_rl.cli._run.actors import open_compared, open_steered
+from vla_rl.cli._run.actors import open_actor, open_compared, open_critic, open_steered
 from vla_rl.cli._run.envs import env_maker, policys_own
 from vla_rl.cli._run.job import Job
 
@@ -27,6 +28,19 @@ def evaluate(job: Job) -> None:
     from vla_rl.evaluate import evaluate
 
     evaluate(actor, make_env, job.out, compare=compared, labels=labels, **job.arguments(EvalSettings))
+
+
+def audit_critic(job: Job) -> None:
+    """Compare a critic's values with what the simulator makes of each chunk."""
+    from vla_rl.steering import Steered
+
+    policy = open_actor(job, job.config["policy"], job.config["policy_settings"])
+    critic = open_critic(job, policy)
+    make_env = env_maker(job, policys_own([Steered(policy, critic)], with_scene=True))
+    job.record()
+    from vla_rl.evaluate import audit_critic
+
+    audit_critic(policy, critic, make_env, job.out, **job.arguments(QAuditSettings))
 
 
 def serve(job: Job) -> None:

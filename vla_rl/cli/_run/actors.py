@@ -6,6 +6,7 @@ from typing import Any
 
 from vla_rl._settings.fields import rules
 from vla_rl._settings.serve import RemoteSettings
+from vla_rl._settings.steering import SteeringSettings
 from vla_rl._support.errors import UserError, check_choice
 from vla_rl.cli._classes import check_arguments, import_class
 from vla_rl.cli._keys import is_server
@@ -59,23 +60,25 @@ def open_steered(job: Job) -> Any:
     actor = open_sampler(job, bool(steering) or not config["greedy"], "Add greedy=false, or steering=.")
     if not steering:
         return actor
-    from vla_rl.critics import QCritic
     from vla_rl.steering import Steered
 
-    critic = None
-    if steering.lower() != "random":
-        say_device("critic", config["device"])
-        critic = QCritic.load(steering, config["device"])
-    return Steered(actor, critic, config["candidates"], config["beta"])
+    critic = None if steering.lower() == "random" else open_critic(job, actor)
+    return Steered(actor, critic, **job.arguments(SteeringSettings))
+
+
+def open_critic(job: Job, actor: Any) -> Any:
+    """Return the critic that `steering=` names. It shares `actor` if it was trained on that."""
+    from vla_rl.critics import QCritic
+
+    say_device("critic", job.config["device"])
+    return QCritic.load(job.config["steering"], job.config["device"], policy=actor)
 
 
 def open_trainable(job: Job, source: str | None) -> Any:
     """Return the policy at `source`, unless it is a built-in actor that cannot learn."""
-    from vla_rl._adapters.actor import actor_traits
-
     settings = job.config["policy_settings"]
     policy = open_actor(job, source, settings)
-    if TARGET not in settings and not actor_traits(policy).can_learn:  # a user's class is told which member it lacks
+    if TARGET not in settings and not _is_torch_module(type(policy)):  # a user's class is told which member it lacks
         raise UserError(
             "The scripted expert and remote policies cannot learn. Give a checkpoint, or clone one with `vla-rl demos` "
             "and `vla-rl sft`."

@@ -63,6 +63,7 @@ def train(job: Job) -> None:
 def critic(job: Job) -> None:
     """Train a Q function offline."""
     policy = open_sampler(job, job.config["method"] == "calql", "Only method=calql does.")
+    job.record()
     from vla_rl.critic import train_critic
 
     train_critic(policy, out=job.out, **job.arguments(CriticSettings))

@@ -50,7 +50,7 @@ class GroupEpisode(Recording):
                 yield images[index] if is_video(images) else _decoded(images[index])
 
     def _column_names(self) -> Sequence[str]:
-        names = []
+        names: list[str] = []
 
         def note(name: str, item: object) -> None:
             is_numbers = isinstance(item, h5py.Dataset) and item.dtype.kind in "biuf" and item.ndim in (1, 2)
@@ -97,4 +97,4 @@ def json_in(header: Mapping[str, str], key: str) -> dict[str, Any]:
 
 def _decoded(cell: np.ndarray | bytes) -> np.ndarray:
     """ALOHA's recorder gives RGB to OpenCV, which takes it for BGR. So its JPEGs have red and blue swapped."""
-    return read_still(io.BytesIO(cell))[..., ::-1]
+    return read_still(io.BytesIO(bytes(cell)))[..., ::-1]

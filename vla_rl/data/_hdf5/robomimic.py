@@ -89,10 +89,10 @@ def _action_spec(controller: Any, rate_hz: float | None) -> ActionSpec | None:
     if not rate_hz or not isinstance(controller, dict) or controller.get("type") != "OSC_POSE":
         return None
     usual = {"control_delta": True, "input_type": "delta", "input_ref_frame": "world", "input_max": 1}
-    scale = controller.get("output_max")
+    scale: Any = controller.get("output_max")
     if any(controller.get(key, value) != value for key, value in usual.items()) or np.shape(scale) != (6,):
         return None
-    return replace(LIBERO_ACTIONS, rate_hz=rate_hz, scale=tuple(map(float, scale)))  # type: ignore[arg-type]
+    return replace(LIBERO_ACTIONS, rate_hz=rate_hz, scale=tuple(map(float, scale)))
 
 
 def _are_deltas(actions: np.ndarray, spec: ActionSpec) -> bool:

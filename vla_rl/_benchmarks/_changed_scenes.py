@@ -1,0 +1,111 @@
+"""Off-policy RL, distillation and steering, in five scenes where one object has moved since the demonstrations."""
+
+import shutil
+import statistics
+from pathlib import Path
+from typing import NamedTuple
+
+from vla_rl._benchmarks._stages import Result, shared_clone, stage
+from vla_rl._support.files import atomic
+from vla_rl._support.stats import outcomes, tally
+
+
+class Scene(NamedTuple):
+    """A task, and how far one of its objects is moved, in metres."""
+
+    task: str
+    shift: str
+
+
+# The defaults were chosen on the first two.
+SCENES = {
+    "basket": Scene("libero_object/0", "{basket_1:[0.1,0]}"),
+    "bowl": Scene("libero_spatial/2", "{akita_black_bowl_1:[0,-0.1]}"),
+    "plate": Scene("libero_goal/8", "{plate_1:[0,0.06]}"),
+    "ketchup": Scene("libero_object/4", "{ketchup_1:[0.05,0]}"),
+    "stove": Scene("libero_goal/1", "{akita_black_bowl_1:[0.09,0]}"),
+}
+_NOTE = "Episodes are cut short and most scenes are changed, so these are not LIBERO scores."
+_STEP_LIMIT = "env.max_steps=160"
+_STARTS = "episodes=20"
+_BUDGETS = (120, 160)
+_ON_POLICY = {
+    "grpo": ["algorithm=grpo", "algorithm.groups=2", "algorithm.sampling_rounds=1"],
+    "ppo": ["algorithm=ppo", "algorithm.episodes=16", "algorithm.critic_warmup=0", "algorithm.gae_lambda=0.8"],
+}
+
+
+def off_policy(out: Path, seed: int) -> Result:
+    """Learn each scene from success alone. Score the checkpoint after 120 episodes, and after 160."""
+    arms = {}
+    for name, scene in SCENES.items():
+        words = [*_training(out / name, scene, seed), "algorithm=off_policy"]
+        first, second = (out / name / str(budget) for budget in _BUDGETS)
+        early = stage(first, "train", *words, f"max_episodes={_BUDGETS[0]}")
+        if not second.exists():
+            with atomic(second) as scratch:
+                shutil.copytree(first, scratch, ignore=shutil.ignore_patterns("result.json"))
+        late = stage(second, "train", *words, f"max_episodes={_BUDGETS[1]}")
+        arms[f"{name}-before"] = early["before"]
+        arms[f"{name}-{_BUDGETS[0]}"] = early["after"]
+        arms[f"{name}-{_BUDGETS[1]}"] = late["after"] | {"curve": late["curve"]}
+    median = statistics.median(arms[f"{name}-{_BUDGETS[0]}"]["rate"] for name in SCENES)
+    return {"arms": arms, "median_at_120": median, "validation_episodes": 8, "note": _NOTE}
+
+
+def on_policy(out: Path, seed: int) -> Result:
+    """Give GRPO and PPO the same scenes, reward and 160 episodes."""
+    arms = {}
+    for name, scene in SCENES.items():
+        for algorithm, settings in _ON_POLICY.items():
+            words = [
+                *_training(out / name, scene, seed),
+                *settings,
+                "algorithm.temperature=0.7",
+                f"max_episodes={_BUDGETS[1]}",
+            ]
+            arms[f"{name}-{algorithm}"] = stage(out / name / algorithm, "train", *words)["after"]
+    return {"arms": arms, "note": _NOTE}
+
+
+def distillation(out: Path, seed: int) -> Result:
+    """Learn the first scene off-policy, and then teach that to the clone's own weights."""
+    words = _training(out, SCENES["basket"], seed)
+    teacher = stage(out / "teacher", "train", *words, "algorithm=off_policy", "max_episodes=120")
+    distil = ["algorithm=distill", f"algorithm.teacher={out / 'teacher'}", "validate_every=2", "max_episodes=64"]
+    student = stage(out / "student", "train", *words, *distil)
+    return {"arms": {"before": teacher["before"], "teacher": teacher["after"], "student": student["after"]}}
+
+
+def steering(out: Path, seed: int) -> Result:
+    """Train critics on 200 rollouts of each changed scene. Steer there, and in the usual one, which they never saw."""
+    scores: dict[str, list[Result]] = {}
+    for name, scene in SCENES.items():
+        folder = out / name
+        common = [f"policy={shared_clone(folder, scene.task)}", f"seed={seed}"]
+        changed = [_STEP_LIMIT, f"env.shift={scene.shift}"]
+        stage(folder / "rollouts", "demos", *common, *changed, "rollouts=true", "episodes=200")
+        for critic, method in (("vgps", "calql"), ("deas", "deas")):
+            stage(folder / f"{critic}-critic", "critic", *common, f"data={folder / 'rollouts'}", f"method={method}")
+        pickers = {"greedy": [], **{each: [f"steering={folder / f'{each}-critic'}"] for each in ("vgps", "deas")}}
+        arms = {picker: [*words, *changed] for picker, words in (pickers | {"random": ["steering=random"]}).items()}
+        arms |= {f"usual-{picker}": [*words, _STEP_LIMIT] for picker, words in pickers.items()}
+        for arm, words in arms.items():
+            scores.setdefault(arm, []).append(stage(folder / arm, "eval", *common, *words, _STARTS))
+    pooled = {
+        arm: tally(outcomes(*own)) | {"by_scene": [score["successes"] for score in own]} for arm, own in scores.items()
+    }
+    return {"arms": pooled, "note": _NOTE}
+
+
+def _training(out: Path, scene: Scene, seed: int) -> list[str]:
+    return [
+        f"policy={shared_clone(out, scene.task)}",
+        f"env.shift={scene.shift}",
+        _STEP_LIMIT,
+        _STARTS,
+        "validate_every=5",
+        "validation_episodes=8",
+        "patience=null",
+        f"seed={seed}",
+    ]

@@ -1,0 +1,117 @@
+"""The algorithm: play with noisy edits, keep every decision, and learn from all of them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from vla_rl._edits import propose
+from vla_rl._settings.algorithms import OffPolicySettings
+from vla_rl._support.errors import UserError
+from vla_rl._support.memory import free_memory
+from vla_rl._support.ranks import local_size
+from vla_rl.algorithms._off_policy.experience import Origin, earlier_rows, gather_rows, origin_of, rows_of
+from vla_rl.algorithms._off_policy.replay import Rows, no_rows
+from vla_rl.algorithms._off_policy.td3 import TD3
+from vla_rl.policies import Edited
+from vla_rl.protocols import Actor, EpisodeSource
+from vla_rl.types import Needs, RunInfo
+
+_COPIES = 3  # of the replay at an update's peak: as stored, joined with new rows, and standardised
+_MAX_UPDATES = 5000  # in one iteration, however much old experience the first one finds
+
+
+@dataclass(kw_only=True)
+class OffPolicy(OffPolicySettings):
+    """Learns a bounded edit of a frozen policy's chunks, with TD3 on a replay of all that it has seen.
+
+    The policy needs only `sample`. If it offers `features(obs)`, the editor reads those beside the arm's state. Its
+    weights never change: what plays and is saved is `actor`, which holds the policy and its editor.
+    """
+
+    needs = Needs(log_probs=False)
+
+    @property
+    def episodes_per_draw(self) -> int:
+        """The most episodes that it asks for at once."""
+        return self.episodes
+
+    def setup(self, policy: Actor, run: RunInfo) -> None:
+        """Give `policy` an editor, unless it has one, and fill the replay from `replay` and the demonstrations."""
+        self.actor = self._with_editor(policy, run)
+        self.actor.temperature = self.temperature
+        self._check_memory()
+        self._td3 = TD3(self.actor.editor, self.actor.sizes, self.actor.space.size, self)
+        self._origin = origin_of(self.actor, run)
+        self._rows = no_rows(self.actor.sizes, self.actor.space.size)
+        self._unlearned = 0  # decisions that have not yet had their share of updates
+        if run.resumes:
+            return
+        for earlier_run in self.replay or ():
+            self._keep(earlier_rows(earlier_run, self._origin))
+        for demonstration in run.demonstrations() if run.demonstrations else ():
+            self._keep(rows_of(demonstration, self.actor))
+
+    def iterate(self, source: EpisodeSource) -> dict[str, float]:
+        """Play `episodes` episodes, update on the whole replay, and return metrics."""
+        played = [scored for group in source.draw(self.episodes) for scored in group]
+        for rows in gather_rows(played, self.actor):
+            self._keep(rows)
+        metrics: dict[str, float] = {"replay": len(self._rows)}
+        if self._rows.episodes < self.warmup or not self._rows.rewards.any() or not self._unlearned:
+            return metrics
+
+        if not self.actor.editor.scaler.is_fitted:
+            self.actor.editor.scaler.fit(self._rows.situations)
+        count = int(np.clip(self.updates * self._unlearned, 1, _MAX_UPDATES))
+        self._unlearned = 0
+        return metrics | self._td3.update(self.actor.editor, self._rows, count, source.rng)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the replay, where it came from, the critics and the optimisers."""
+        return {
+            "replay": vars(self._rows),
+            "origin": self._origin,
+            "unlearned": self._unlearned,
+            "critics": self._td3.state_dict(),
+            "optimizers": {name: optimizer.state_dict() for name, optimizer in self._td3.optimizers.items()},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `state_dict` returned."""
+        self._rows = Rows(**state["replay"])
+        self._origin = Origin(state["origin"])
+        self._unlearned = state["unlearned"]
+        self._td3.load_state_dict(state["critics"])
+        for name, optimizer in self._td3.optimizers.items():
+            optimizer.load_state_dict(state["optimizers"][name])
+
+    def _with_editor(self, policy: Actor, run: RunInfo) -> Edited:
+        if run.observation is None:
+            raise UserError("OffPolicy.setup needs run.observation, to learn the size of the policy's features.")
+        if self.privileged and not run.privileged_size:
+            raise UserError("algorithm.privileged needs a simulator that tells its true state. Leave it out.")
+        if not isinstance(policy, Edited):
+            sizes = propose(policy, run.observation, self.privileged).sizes
+            return Edited(policy, sizes, self.edit_limits, self.privileged)
+        asked = {"privileged": self.privileged, "edit_limits": list(self.edit_limits or policy.space.limits)}
+        for key, has in {"privileged": policy.privileged, "edit_limits": policy.space.limits}.items():
+            if asked[key] != has:
+                raise UserError(f"This policy's editor has {key}={has}. Give algorithm.{key} that value.")
+        return policy
+
+    def _check_memory(self) -> None:
+        numbers = sum(self.actor.sizes) + self.actor.space.size
+        needed = _COPIES * local_size() * self.replay_size * numbers * torch.float32.itemsize
+        free = free_memory()
+        if needed > free:
+            raise UserError(
+                f"A replay of {self.replay_size:,} decisions needs {needed / 1e9:.1f} GB of memory, and "
+                f"{free / 1e9:.1f} GB is free. Lower algorithm.replay_size."
+            )
+
+    def _keep(self, rows: Rows) -> None:
+        self._rows = (self._rows + rows).newest(self.replay_size)
+        self._unlearned += len(rows)

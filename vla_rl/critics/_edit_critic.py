@@ -1,0 +1,156 @@
+"""The critic that `vla-rl critic` trains: an ensemble that judges a chunk as an edit of a frozen policy's greedy one.
+
+Shapes: B rows, N chunks of each, H actions in a chunk, A numbers in an action, E members.
+"""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from vla_rl import checkpoint
+from vla_rl._adapters.actor import actor_traits
+from vla_rl._edit_space import EditSpace
+from vla_rl._edits import Ensemble, Proposal, Scaler, Sizes, propose
+from vla_rl._nn import storage
+from vla_rl._nn.hl_gauss import expectation
+from vla_rl._nn.model_card import write_card
+from vla_rl._support.errors import UserError
+from vla_rl.critics._familiarity import Familiarity, thumbnails
+from vla_rl.critics._frames import resized_for
+from vla_rl.policies import check_tensors
+from vla_rl.protocols import Actor
+from vla_rl.types import Observation, on_host
+
+FORMAT = 2
+FILE = "critic.safetensors"
+MAKERS = "`vla-rl critic`"
+MEMBERS = 5
+SUPPORT = (-0.05, 1.05)  # of a histogram, which needs room at its edges
+
+
+def to_values(outputs: Tensor) -> Tensor:
+    """Return what networks' outputs [..., bins] stand for: Q + 1, so that never succeeding is 0."""
+    return outputs[..., 0] if outputs.shape[-1] == 1 else expectation(outputs, *SUPPORT)
+
+
+class Networks(nn.Module):
+    """All of a critic that is trained."""
+
+    def __init__(self, sizes: Sizes, edit_size: int, bins: int) -> None:
+        super().__init__()
+        self.sizes = sizes
+        self.bins = bins
+        self.scaler = Scaler(sizes)
+        self.members = Ensemble(MEMBERS, sizes, edit_size, bins)
+
+    def forward(self, situations: Tensor, edits: Tensor) -> Tensor:
+        """Return each member's Q [E, B, N], for situations [B, X] and edits [B, N, D]."""
+        return to_values(self.members(self.scaler(situations), edits)) - 1
+
+
+class EditCritic:
+    """A `Critic` that reads the scene through a frozen `policy` of any family. It can steer other actors too."""
+
+    def __init__(self, policy: Actor, horizon: int, networks: Networks, familiarity: Familiarity) -> None:
+        traits = actor_traits(policy)
+        self.action_spec = policy.action_spec
+        self.cameras = tuple(policy.cameras)
+        self.horizon = horizon
+        self.image_size = traits.image_size
+        self.framing = traits.framing.to_json() if traits.framing else None
+        self._policy = policy
+        self._networks = networks
+        self._familiarity = familiarity
+        self._space = EditSpace(policy.action_spec)
+
+    @classmethod
+    def from_stored(
+        cls,
+        header: dict[str, Any],
+        tensors: dict[str, Tensor],
+        folder: str | os.PathLike,
+        device: str,
+        policy: Actor | None,
+    ) -> "EditCritic":
+        """Return the critic that `save` wrote to `folder`. Its own policy is loaded unless `policy` equals that."""
+        if policy is None or _identity(policy) != header.get("policy"):
+            policy = checkpoint.load_policy(folder, device)
+        assert policy is not None
+        edit_size = EditSpace(policy.action_spec).size
+        try:
+            familiarity = Familiarity(tensors.pop("frames"), tensors.pop("frame_limits"))
+            with torch.device("meta"):  # the header's sizes are not trusted with memory
+                networks = Networks(Sizes(*header["sizes"]), edit_size, header["bins"])
+            horizon = int(header["horizon"])
+        except (KeyError, TypeError, ValueError, IndexError, RuntimeError):
+            raise UserError(f"{folder} does not describe a critic. Give one from {MAKERS}.") from None
+        check_tensors(_shapes(tensors), _shapes(networks.state_dict()), str(folder))
+        networks.load_state_dict(tensors, assign=True)
+        return cls(policy, horizon, networks, familiarity)
+
+    def save(self, folder: Path, method: str) -> None:
+        """Write the critic, its policy and a model card into `folder`. `method` is how it was trained."""
+        checkpoint.save_policy(self._policy, folder)
+        header = {
+            "format": FORMAT,
+            "critic": method,
+            "policy": _identity(self._policy),
+            "horizon": self.horizon,
+            "sizes": list(self._networks.sizes),
+            "bins": self._networks.bins,
+        }
+        frames = {"frames": self._familiarity.stored, "frame_limits": self._familiarity.limits}
+        storage.write(folder / FILE, header, self._networks.state_dict() | frames)
+        facts = {
+            "Method": method,
+            "Instructions": actor_traits(self._policy).instructions or "any",
+            "Cameras": self.cameras,
+            "Actions": self.action_spec.space,
+            "Actions in a chunk": self.horizon,
+        }
+        summary = "A Q function that picks among the action chunks of a frozen policy."
+        write_card(folder, "A vla-rl critic", summary, facts, "vla-rl eval policy=POLICY steering=OWNER/NAME")
+
+    def q(self, obs: Observation, actions: np.ndarray) -> np.ndarray:
+        """Return values [B, N] for actions [B, N, H, A]: from -1, for a chunk that will never lead to success, to 0."""
+        return self.members(self.look(obs), actions).mean(0)
+
+    def look(self, obs: Observation) -> Proposal:
+        """Run its policy once."""
+        return propose(self._policy, resized_for(self._policy, obs))
+
+    @torch.no_grad()
+    def members(self, proposal: Proposal, actions: np.ndarray) -> np.ndarray:
+        """Return each member's values [E, B, N], at the moments that `look` was shown."""
+        edits = self._space.between(proposal.chunks[:, None], actions)
+        return on_host(self._networks(torch.tensor(proposal.situations), torch.tensor(edits)))
+
+    def knows(self, obs: Observation) -> np.ndarray:
+        """Return, for each row, whether its frames look like those that the critic learned from."""
+        return self._familiarity.knows(thumbnails(obs.images, self.cameras, len(obs.state)))
+
+    def reads_through(self, actor: Actor) -> bool:
+        """Return whether `look` gives the greedy chunks of `actor`."""
+        if actor is self._policy:
+            return True
+        return type(actor) is type(self._policy) and _identity(actor) == _identity(self._policy)
+
+
+def _identity(policy: Actor) -> dict[str, Any] | None:
+    if not isinstance(policy, nn.Module):
+        return None
+    traits = actor_traits(policy)
+    return {
+        "weights": checkpoint.fingerprint(policy),
+        "framing": traits.framing.to_json() if traits.framing else None,
+        "horizon": traits.horizon,
+    }
+
+
+def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}

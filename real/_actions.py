@@ -56,8 +56,7 @@ class Actions:
 
     def guided_target(self, axes: np.ndarray, origin: np.ndarray) -> np.ndarray:
         """Return the position that an operator's input asks for. Each axis is from -1 to 1."""
-        full = self._limits.step if self._absolute else self._scale
-        return self._limits.moved(origin, axes * full)
+        return self._limits.moved(origin, axes * self._profile.guided_step)
 
     def homing_target(self, home: np.ndarray, position: np.ndarray, origin: np.ndarray) -> np.ndarray:
         """Return the next target on the way home. It goes on until the arm is there, whatever holds the arm back."""
@@ -74,5 +73,7 @@ class Actions:
             usual = _POINTING_DOWN if self._profile.home is None else self._profile.home[3:]
             quat = np.copysign(1, position[3:] @ usual) * position[3:]
             position = np.concatenate([position[:3], _rotations.to_vector(quat)])
+        elif self._profile.actions.scales_state:
+            position = position / self._scale
         fingers = [angles[name] for name in self._profile.fingers]
         return np.concatenate([position, fingers]).astype(np.float32)

@@ -2,18 +2,16 @@
 
 import difflib
 import time
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from vla_rl._support.errors import UserError
 from vla_rl.real._images import message_type
-from vla_rl.real._link import Link, open_node
-from vla_rl.real._node import JOINT_STATE, JOY, POSE, TEXT, read_stamp
+from vla_rl.real._link import Link
+from vla_rl.real._node import JOINT_STATE, JOY, POSE, TEXT, Endpoint, PolledNode, read_stamp
 from vla_rl.real._profile import COMMAND_TYPES, Profile
-
-if TYPE_CHECKING:
-    from vla_rl.real._dds import Endpoint
 
 _DISCOVERY_SECONDS = 6.0
 _LISTEN_SECONDS = 1.0
@@ -37,7 +35,7 @@ class _Stream:
             self.joints.update(message.name)
 
 
-def check_arm(link: Link) -> dict[str, dict[str, float]]:
+def check_arm(link: Link, open_node: Callable[[], PolledNode]) -> dict[str, dict[str, float]]:
     """Return each stream's rate and delay, or raise a `UserError` with every fault of the first kind that is found."""
     profile = link.profile
     joint_stream = _Stream(profile.joint_states, JOINT_STATE)
@@ -47,7 +45,7 @@ def check_arm(link: Link) -> dict[str, dict[str, float]]:
     streams += [_Stream(camera.topic, message_type(camera.topic)) for camera in link.cameras.values()]
 
     _await_wiring(link, streams)
-    _listen(profile, streams)
+    _listen(open_node(), streams)
     link.node.poll()
     _refuse(*[_timing_fault(profile, stream) for stream in streams])
     _refuse(_joints_fault(link, joint_stream.joints))
@@ -74,7 +72,7 @@ def _await_wiring(link: Link, streams: list[_Stream]) -> None:
     _refuse(*faults)
 
 
-def _wiring_faults(profile: Profile, streams: list[_Stream], endpoints: list["Endpoint"]) -> list[str | None]:
+def _wiring_faults(profile: Profile, streams: list[_Stream], endpoints: list[Endpoint]) -> list[str | None]:
     publishers = [endpoint for endpoint in endpoints if endpoint.publishes]
     subscribers = [endpoint for endpoint in endpoints if not endpoint.publishes]
     published = [endpoint.topic for endpoint in publishers]
@@ -102,7 +100,7 @@ def _wiring_faults(profile: Profile, streams: list[_Stream], endpoints: list["En
     return faults
 
 
-def _publisher_fault(topic: str, kind: str, publishers: list["Endpoint"]) -> str | None:
+def _publisher_fault(topic: str, kind: str, publishers: list[Endpoint]) -> str | None:
     found = [endpoint for endpoint in publishers if endpoint.topic == topic]
     if found:
         return _type_fault(topic, kind, found)
@@ -111,7 +109,7 @@ def _publisher_fault(topic: str, kind: str, publishers: list["Endpoint"]) -> str
     return f"Nothing publishes {topic}. {hint}"
 
 
-def _subscriber_fault(topic: str, kind: str, subscribers: list["Endpoint"]) -> str | None:
+def _subscriber_fault(topic: str, kind: str, subscribers: list[Endpoint]) -> str | None:
     found = [endpoint for endpoint in subscribers if endpoint.topic == topic]
     if not found:
         return f"Nothing subscribes to {topic}. Start its node, or mend the profile."
@@ -122,15 +120,14 @@ def _subscriber_fault(topic: str, kind: str, subscribers: list["Endpoint"]) -> s
     return fault
 
 
-def _type_fault(topic: str, kind: str, found: list["Endpoint"]) -> str | None:
+def _type_fault(topic: str, kind: str, found: list[Endpoint]) -> str | None:
     if any(endpoint.kind == kind for endpoint in found):
         return None
     return f"{topic} carries {found[0].kind}, not {kind}. Mend the profile."
 
 
-def _listen(profile: Profile, streams: list[_Stream]) -> None:
+def _listen(node: PolledNode, streams: list[_Stream]) -> None:
     """Measure the streams through a node of their own, which ends with this call."""
-    node = open_node(profile)
     for stream in streams:
         node.subscribe(stream.topic, stream.kind, stream.receive, reliable=False, depth=16)
     deadline = time.monotonic() + _DISCOVERY_SECONDS / 2

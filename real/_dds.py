@@ -3,7 +3,6 @@
 import functools
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from cyclonedds import builtin, core
@@ -15,11 +14,12 @@ from cyclonedds.topic import Topic
 
 from vla_rl._support.errors import UserError
 from vla_rl.real._dds_types import build, ros_type_name, wire_type
-from vla_rl.real._node import Publish
+from vla_rl.real._node import Endpoint, Publish
 
+# Without multicast, peers are looked for port by port. A domain has ports for 120 of them.
 _LOOPBACK = """<General><Interfaces><NetworkInterface address="127.0.0.1"/></Interfaces>
 <AllowMulticast>false</AllowMulticast></General><Discovery><ParticipantIndex>auto</ParticipantIndex>
-<MaxAutoParticipantIndex>16</MaxAutoParticipantIndex><Peers><Peer Address="127.0.0.1"/></Peers></Discovery>"""
+<MaxAutoParticipantIndex>119</MaxAutoParticipantIndex><Peers><Peer Address="127.0.0.1"/></Peers></Discovery>"""
 _INTERFACE = '<General><Interfaces><NetworkInterface name="{}"/></Interfaces></General>'
 # Without the first of these, no data flows from Fast DDS 3. The second is for raw frames.
 _CONFIG = """<CycloneDDS><Domain Id="any">{}
@@ -30,18 +30,8 @@ _MAX_DEPTH = 128
 _FOREVER = 2**62  # nanoseconds
 
 
-@dataclass(frozen=True)
-class Endpoint:
-    """Another node's publisher or subscription."""
-
-    topic: str
-    kind: str
-    publishes: bool
-    demands: str | None  # what a subscription's QoS asks that a plain reliable publisher does not offer
-
-
 class DdsNode:
-    """A `Node` with no ROS. Callbacks run inside `poll`, in the caller's thread. Any thread may publish."""
+    """A `PolledNode` with no ROS. Callbacks run inside `poll`, in the caller's thread. Any thread may publish."""
 
     def __init__(self, domain: int, network: str) -> None:
         try:

@@ -107,7 +107,10 @@ class Driver:
     def _hold(self) -> None:
         self._pulls = self._profile.keeps_target
         self._holds_left = _HOLD_REPEATS
-        self._target = self._state.limiter.holding_target
+        holding = self._state.limiter.holding_target
+        grasps = self._profile.grasps
+        # A gripper holds an object only while its target lies within it.
+        self._target = np.where(grasps, self._target, holding) if grasps.any() else holding
         self._send_hold()
 
     def _send_hold(self) -> None:

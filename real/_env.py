@@ -9,13 +9,16 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from vla_rl._support.errors import UserError
 from vla_rl._support.framing import Framing
+from vla_rl.protocols import Robot
 from vla_rl.real._actions import Actions
 from vla_rl.real._checks import check_arm
+from vla_rl.real._console import Console
 from vla_rl.real._episode import ArmEpisode, ArmObservation
-from vla_rl.real._link import Link, open_node
+from vla_rl.real._link import Link
 from vla_rl.real._operator import InputDevice, Joystick, Keyboard
 from vla_rl.real._pilot import Pilot
 from vla_rl.real._profile import Profile
+from vla_rl.real._transport import Connection
 
 
 class ArmTask(NamedTuple):
@@ -40,12 +43,20 @@ class ArmEnv(VectorEnv):
     guards_actions = True  # NaN in a chunk stops the arm, and not the deployment
     frames_itself = True  # as each message is decoded, so that no whole frame is kept
 
-    def __init__(self, profile: Profile, cameras: tuple[str, ...], framing: Framing, instruction: str) -> None:
+    def __init__(
+        self,
+        profile: Profile,
+        cameras: tuple[str, ...],
+        framing: Framing,
+        instruction: str,
+        driver: Robot | None = None,
+    ) -> None:
         self.profile = profile
         self.cameras = cameras
         self.framing = framing
         self.tasks = (ArmTask("arm", instruction),)
-        self._link = Link(open_node(profile), profile, cameras, framing)
+        self._connection = Connection(profile, driver)
+        self._link = Link(self._connection.open_node(), profile, cameras, framing)
         self._actions = Actions(profile)
         self.action_spec = self._actions.spec
         images = {camera: spaces.Box(0, 255, (framing.size, framing.size, 3), np.uint8) for camera in cameras}
@@ -56,7 +67,7 @@ class ArmEnv(VectorEnv):
 
     def check(self) -> dict[str, dict[str, float]]:
         """Refuse an arm that is not ready, without moving it. Return each topic's `rate_hz` and `delay`."""
-        return check_arm(self._link)
+        return check_arm(self._link, self._connection.open_node)
 
     def observe(self) -> ArmObservation:
         """Return what the arm showed when it was checked."""
@@ -95,6 +106,9 @@ class ArmEnv(VectorEnv):
         devices: list[InputDevice] = []
         if keyboard:
             self._keyboard = Keyboard(len(profile.limits.step))
+        if self._connection.station:
+            devices.append(Console(self._connection.station, self._link, self._keyboard, say))
+        elif self._keyboard:
             devices.append(self._keyboard)
         if profile.joy:
             devices.append(Joystick(self._link.node, profile.joy, profile.timeouts.watchdog))
@@ -116,7 +130,8 @@ class ArmEnv(VectorEnv):
         ended = self.episode.ended  # read first, since a verdict may come at any moment
         info = self._info(len(chunk))
         success = info["success"]
-        return obs, success.astype(np.float32), success, ended & ~success, info
+        terminated = success | (ended and self.episode.failed)
+        return obs, success.astype(np.float32), terminated, ended & ~terminated, info
 
     def halt(self, rows: list[int]) -> None:
         """End the episode as a failure."""
@@ -130,6 +145,7 @@ class ArmEnv(VectorEnv):
         """Stop the arm, and give the terminal back."""
         if self._opened:
             self._opened.close("the deployment ended")
+        self._connection.close()
         if self._keyboard:
             self._keyboard.close()
 

@@ -31,5 +31,6 @@ class ArmEpisode:
     helped: list[bool] = field(default_factory=list)  # for each of the policy's decisions: whether a person cut in
     success: bool = False
     ended: bool = False
+    failed: bool = False  # the operator said so, which a time limit does not
     stopped: str | None = None  # the fault that ended it
     late_ticks: int = 0  # on which the arm rested, for want of a chunk

@@ -37,7 +37,7 @@ def first_motion(profile: Profile, arm: ArmState) -> Iterator[np.ndarray]:
     Raises `FirstMotionFailed` as soon as the arm disagrees.
     """
     yield from _stay(profile, arm, 1.5 * SETTLED_SECONDS)  # long enough for the guard to learn the sag
-    for axis in range(len(profile.limits.low)):
+    for axis in np.flatnonzero(~profile.grasps[: len(profile.limits.low)]).tolist():
         yield from _nudge(profile, arm, axis)
         yield from _stay(profile, arm, _PAUSE_SECONDS)
 

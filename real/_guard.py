@@ -6,8 +6,8 @@ sent since it was last armed, so an old one is known by the guard's own clock.
 
 import math
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 from vla_rl.real._driver import TICK, Driver
 from vla_rl.real._interlocks import Interlock
@@ -16,6 +16,16 @@ from vla_rl.real._node import JOY, TEXT, Node, Publish
 from vla_rl.real._profile import Profile
 from vla_rl.real._state import ArmState
 from vla_rl.real._tracking import Tracking
+
+
+class Watch(Protocol):
+    """Something beside the profile's interlocks that may forbid motion."""
+
+    def tick(self) -> None:
+        """Look again."""
+
+    def fault(self) -> str | None:
+        """Return why the arm cannot be commanded, if there is a reason."""
 
 
 class Guard:
@@ -32,6 +42,7 @@ class Guard:
         log: Callable[[str], None],
         grip: Publish | None = None,
         grip_is_busy: Callable[[], bool] = lambda: False,
+        interlocks: Sequence[Watch] = (),
     ) -> None:
         self._node = node
         self._profile = profile
@@ -40,7 +51,8 @@ class Guard:
         self._state = ArmState(node, profile)
         self._driver = Driver(node, profile, self._state)
         self._tracking = Tracking(profile, self._state)
-        self._interlocks = [Interlock(node, section, profile.timeouts.data) for section in profile.interlocks]
+        self._interlocks: list[Watch] = [Interlock(node, each, profile.timeouts.data) for each in profile.interlocks]
+        self._interlocks += interlocks
         self._grip = grip
         self._grip_is_busy = grip_is_busy
         if profile.gripper and profile.gripper.topic:
@@ -116,7 +128,7 @@ class Guard:
         profile = self._profile
         if self._node.count_publishers(profile.command.topic) > 1:
             return Stop(f"another node publishes on {profile.command.topic}")
-        driver_fault = self._state.reading_fault() or self._interlock_fault()
+        driver_fault = self._interlock_fault() or self._state.reading_fault()
         if driver_fault:
             return Stop(driver_fault, "stalled")
         joy_silence = time.monotonic() - self._joy_heard_at

@@ -4,6 +4,7 @@ import zipfile
 from importlib.resources import files
 from pathlib import Path
 
+from vla_rl._support.errors import UserError
 from vla_rl._support.files import atomic
 from vla_rl.real._profile import Profile
 
@@ -21,6 +22,7 @@ _MODULES = (
     "real/_operator.py",
     "real/_profile.py",
     "real/_profile_checks.py",
+    "real/_profile_transports.py",
     "real/_rclpy.py",
     "real/_rotations.py",
     "real/_state.py",
@@ -30,6 +32,8 @@ _MODULES = (
 
 def write_guard(profile: Profile, path: Path) -> None:
     """Write the guard for this profile to `path`, as a zip application."""
+    if profile.transport != "ros2":
+        raise UserError(f"With transport: {profile.transport}, the guard runs inside `vla-rl deploy`. Just run that.")
     main = f"from vla_rl.real._guard_node import main\n\nraise SystemExit(main({profile.values!r}))\n"
     with atomic(path) as scratch, zipfile.ZipFile(scratch, "w") as app:
         app.writestr("__main__.py", main)

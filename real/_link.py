@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,12 +10,9 @@ from vla_rl._support.errors import UserError, require
 from vla_rl._support.framing import Framing
 from vla_rl.real import _images
 from vla_rl.real._messages import Command, Status, Stop, StopKind, decode_status, encode
-from vla_rl.real._node import TEXT, Publish, read_stamp
+from vla_rl.real._node import TEXT, PolledNode, Publish, read_stamp
 from vla_rl.real._profile import Profile
 from vla_rl.real._state import ArmState, Freshness
-
-if TYPE_CHECKING:
-    from vla_rl.real._dds import DdsNode
 
 # A gripper may have a publisher of its own on the joints' topic. Its few messages must outlast the arm's many, for a
 # whole tick.
@@ -28,7 +25,7 @@ def require_ros_extra() -> None:
         require(module, "ros")
 
 
-def open_node(profile: Profile) -> "DdsNode":
+def open_node(profile: Profile) -> PolledNode:
     """Return a new node on the profile's domain and network."""
     require_ros_extra()
     from vla_rl.real._dds import DdsNode
@@ -105,7 +102,7 @@ class Link:
 
     _publish: Publish
 
-    def __init__(self, node: "DdsNode", profile: Profile, cameras: tuple[str, ...], framing: Framing) -> None:
+    def __init__(self, node: PolledNode, profile: Profile, cameras: tuple[str, ...], framing: Framing) -> None:
         self.node = node
         self.profile = profile
         self.arm = ArmState(node, profile, _SHARED_JOINT_QUEUE) if profile.fingers else ArmState(node, profile)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -30,6 +31,26 @@ class Node(Protocol):
 
     def count_publishers(self, topic: str) -> int:
         """Return how many publishers a topic has, with this node's own."""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A node's publisher or subscription."""
+
+    topic: str
+    kind: str
+    publishes: bool
+    demands: str | None = None  # what a subscription's QoS asks that a plain reliable publisher does not offer
+
+
+class PolledNode(Node, Protocol):
+    """A node whose callbacks run inside `poll`, in the caller's thread."""
+
+    def poll(self, seconds: float = 0.0) -> None:
+        """Hand over what has come, after waiting this long at most for anything to come."""
+
+    def endpoints(self) -> list[Endpoint]:
+        """Return the publishers and subscriptions that are known."""
 
 
 def time_fields(nanoseconds: int) -> dict[str, int]:

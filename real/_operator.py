@@ -1,4 +1,4 @@
-"""The person at the arm, by keyboard or by a Joy topic. They start, judge and guide episodes here, but cannot arm."""
+"""The person at the arm, by keyboard or by a Joy topic. They start, judge and guide episodes here."""
 
 import os
 import select
@@ -19,6 +19,7 @@ KEYBOARD_HELP = (
     "w/s, a/d, r/f: x, y, z. u/o, i/k, j/l: roll, pitch, yaw. In joint space, those and t/g move joints 1 to 7."
 )
 _KEY_EVENTS = {"\n": "start", "y": "success", "n": "failure", " ": "stop", "c": "close", "v": "open"}
+_KEY_EVENTS |= {"!": "arm", "\t": "clutch"}  # only a `Console` acts on these
 _AXIS_KEYS = ("ws", "ad", "rf", "uo", "ik", "jl", "tg")  # for each axis: forward, and back
 _KEY_SPEED = 0.4  # of a full action
 _KEY_SECONDS = 0.12  # longer than the gap between a held key's repeats

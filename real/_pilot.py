@@ -68,6 +68,7 @@ class Pilot:
         self._say = say
         self._profile = link.profile
         self._actions = Actions(link.profile)
+        self._how_to_arm = "Arm it at the guard." if link.profile.transport == "ros2" else "Press ! to arm it."
         self._period = 1 / self._actions.spec.rate_hz
         self._announce = link.node.publisher(link.profile.topic("episode"), TEXT)
         link.open()
@@ -229,6 +230,7 @@ class Pilot:
             self._phase = "running"
             self._ask_policy()
         elif verdicts or len(self.episode.steps) >= self._max_steps:
+            self.episode.failed = "failure" in verdicts
             self.end(success=verdicts == {"success"})
             return
         if operator.axes is None and not self._manual:
@@ -300,6 +302,8 @@ class Pilot:
         home = self._profile.home
         limits = self._profile.limits
         arm = self._link.arm
+        if home is not None and self._profile.grasps.any():
+            home = np.where(self._profile.grasps, arm.position, home)
         if home is None or (limits.distances(arm.position, home) <= _AT_HOME * limits.step).all():
             self._phase = "waiting"
         elif time.monotonic() - self._homing_since > _HOME_SECONDS:
@@ -337,7 +341,7 @@ class Pilot:
         elif self._phase == "waiting":
             self._phase = "homing"
         if self._phase != "closed":
-            self._tell(f"The arm is stopped: {reason}. Arm it at the guard.")
+            self._tell(f"The arm is stopped: {reason}. {self._how_to_arm}")
 
     def _tell(self, notice: str) -> None:
         if notice != self._notice:

@@ -15,7 +15,7 @@ COMMAND_TYPES = {
     "trajectory": "trajectory_msgs/msg/JointTrajectory",
 }
 BUTTONS = ("arm", "stop", "start", "success", "failure", "guide", "open", "close")
-_UNKNOWN_TO_GUARD = ("network", "cameras", "image_size")
+_UNKNOWN_TO_GUARD = ("network", "cameras", "image_size", "lerobot")
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class ActionsSection:
     origin: str  # what a delta starts from: the last target, or the measured position
     gripper_closed: float
     gripper_open: float
+    scales_state: bool  # whether the state's joints are in the actions' units, and not in radians
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,8 @@ class JoySection:
 class Profile:
     """An arm's topics, conventions and limits. Its fields are the file's keys."""
 
+    transport: str
+    lerobot: dict[str, Any]  # its configs of the `robot` and the `leader`
     domain: int
     network: str
     namespace: str
@@ -104,6 +107,7 @@ class Profile:
     image_size: int
     command: CommandSection
     gripper: GripperSection | None
+    grasps: np.ndarray  # bool, for each number of an offset: a joint of `gripper.joints`, which an object may block
     actions: ActionsSection
     limits: Limits
     timeouts: TimeoutsSection
@@ -123,6 +127,11 @@ class Profile:
     def keeps_target(self) -> bool:
         """Whether deltas add to the last target. If not, they start from the measured position."""
         return self.actions.origin == "target"
+
+    @property
+    def guided_step(self) -> np.ndarray:
+        """How far an operator's full input moves the target in one step."""
+        return self.limits.step if self.actions.space == "joint_position" else self.actions.scale
 
     def topic(self, name: str) -> str:
         """Return the full name of one of the guard's topics or services."""

@@ -20,10 +20,13 @@ from vla_rl.real._profile import (
     Profile,
     TimeoutsSection,
 )
+from vla_rl.real._profile_transports import with_topics
 
 FORMAT = 1
 DEFAULTS: dict[str, Any] = {
     "format": FORMAT,
+    "transport": "ros2",
+    "lerobot": {"robot": None, "leader": None},
     "domain": 0,
     "network": "loopback",
     "namespace": "/vla_rl",
@@ -35,7 +38,7 @@ DEFAULTS: dict[str, Any] = {
     "cameras": None,
     "image_size": 224,
     "command": {"type": None, "topic": None, "feedback": None},
-    "gripper": {"topic": None, "action": None, "type": None, "open": None, "close": None},
+    "gripper": dict.fromkeys(("topic", "action", "type", "open", "close", "switch", "joints")),
     "actions": {
         "space": None,
         "rate_hz": None,
@@ -43,6 +46,7 @@ DEFAULTS: dict[str, Any] = {
         "origin": None,
         "gripper_closed": 1.0,
         "gripper_open": -1.0,
+        "scales_state": False,
     },
     "limits": dict.fromkeys(("workspace", "joints", "step", "speed", "turn", "turn_speed", "rotation")),
     "timeouts": {"watchdog": 0.25, "data": 0.5, "policy": 1.0, "stall": 0.5},
@@ -63,7 +67,8 @@ _INTERLOCK_KEYS = ("topic", "service", "type", "field", "allowed", "latched")
 
 def make_profile(given: dict[str, Any]) -> Profile:
     """Return the profile that these values describe, or raise a `UserError` that names the key at fault."""
-    values = merged(DEFAULTS, given)
+    written = merged(DEFAULTS, given)
+    values = with_topics(written, DEFAULTS)
     if values["format"] != FORMAT:
         raise UserError(f"format={values['format']} is from another release. Upgrade vla-rl.")
     check_count("domain", values["domain"], 0, 232)
@@ -77,6 +82,8 @@ def make_profile(given: dict[str, Any]) -> Profile:
     timeouts = _timeouts(values["timeouts"])
     limits = _limits(values["limits"], values["joints"], cartesian)
     return Profile(
+        transport=values["transport"],
+        lerobot=values["lerobot"],
         domain=values["domain"],
         network=values["network"],
         namespace=values["namespace"],
@@ -90,13 +97,14 @@ def make_profile(given: dict[str, Any]) -> Profile:
         command=command,
         actions=_actions(values["actions"], len(limits.step), command, timeouts.watchdog),
         gripper=_gripper(values["gripper"]),
+        grasps=_grasps(values["gripper"]["joints"], limits),
         limits=limits,
         timeouts=timeouts,
         home=_home(values["home"], limits),
         joy=_joy(values["joy"], len(limits.step)),
         interlocks=_interlocks(values["interlocks"]),
         first_motion=values["first_motion"],
-        values=values,
+        values=written,
     )
 
 
@@ -200,6 +208,9 @@ def _actions(given: dict[str, Any], size: int, command: CommandSection, watchdog
         check_number(f"actions.{key}", given[key], -1e3, 1e3)
     if given["gripper_closed"] == given["gripper_open"]:
         raise UserError("actions.gripper_closed and gripper_open must differ.")
+    check_flag("actions.scales_state", given["scales_state"])
+    if given["scales_state"] and given["space"] != "joint_position":
+        raise UserError("actions.scales_state is for joint_position. Leave it out.")
     scale = _numbers("actions.scale", given["scale"], size, 10)
     if (scale <= 0).any():
         raise UserError("actions.scale must be above 0: the metres or radians of a command of 1.")
@@ -217,6 +228,7 @@ def _origin(given: Any, command: CommandSection) -> str:
 
 
 def _gripper(given: dict[str, Any]) -> GripperSection | None:
+    given = {key: value for key, value in given.items() if key not in ("switch", "joints")}
     if not any(given.values()):
         return None
     if bool(given["topic"]) == bool(given["action"]):
@@ -230,6 +242,14 @@ def _gripper(given: dict[str, Any]) -> GripperSection | None:
     if not all(isinstance(given[state], dict) for state in ("open", "close")):
         raise UserError("gripper.open and gripper.close must each give a message's fields, as in {data: [0.04]}.")
     return GripperSection(**given)
+
+
+def _grasps(joints: Any, limits: Limits) -> np.ndarray:
+    if joints is not None:
+        _check_names("gripper.joints", joints, 0)
+        if limits.cartesian or not set(joints) < set(limits.axes):
+            raise UserError("gripper.joints must name some of the profile's joints, and needs actions on joints.")
+    return np.isin(limits.axes, joints or [])
 
 
 def _home(given: Any, limits: Limits) -> np.ndarray | None:

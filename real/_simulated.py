@@ -45,6 +45,7 @@ class Scene(Protocol):
 def check_simulated_profile(profile: Profile, scripted: bool) -> None:
     """Refuse a profile whose interfaces are not those of the simulated arm, or of its scripted operator."""
     fits = [
+        profile.transport == "ros2",
         profile.command.type == "pose",
         len(profile.joints) == 7,
         len(profile.fingers) == 2,

@@ -94,13 +94,13 @@ class Tracking:
         if not self._profile.keeps_target:
             delta = self._limits.offset(self._state.position, target)
             self._drift.ask(delta)
-            self._unanswered += delta
+            self._unanswered += delta * ~self._profile.grasps
 
     def check(self, target: np.ndarray) -> Stop | None:
         """Return why the arm must stop, if there is a reason. Call it at each tick on which there is a target."""
         still_seconds = self._arm_stillness.seconds(self._state.position)
         sank = self._learn_sag(target, still_seconds)
-        error = self._limits.offset(self._state.limiter.holding_target, target)
+        error = self._limits.offset(self._state.limiter.holding_target, target) * ~self._profile.grasps
         if (np.abs(error) > np.maximum(_RUNAWAY * self._limits.step, MAX_SAG * self._limits.unit)).any():
             return self._left_target(error)
         if self._is_stalled(error, still_seconds):
@@ -119,7 +119,7 @@ class Tracking:
         """
         limits = self._limits
         limiter = self._state.limiter
-        error = limits.offset(self._state.position, target)
+        error = limits.offset(self._state.position, target) * ~self._profile.grasps
         aimed_seconds = self._target_stillness.seconds(target)
         if aimed_seconds < _JUST_NOW:
             self._error_when_aimed = error

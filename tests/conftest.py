@@ -31,6 +31,18 @@ def pytest_runtest_setup():
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGTERM})
 
 
+def pytest_itemcollected(item):
+    if "real_time" in item.fixturenames:
+        item.add_marker("ros")
+
+
+@pytest.fixture(scope="session")
+def real_time():
+    """For tests that race a watchdog, or need ROS. They run ahead of all other work, in a network of their own."""
+    if not os.environ.get("VLA_RL_ISOLATED"):
+        pytest.skip("run by scripts/test-ros")
+
+
 @pytest.fixture(autouse=True)
 def frozen_heap():
     """Each film ends with a garbage collection, which would walk all that any test has imported."""

@@ -62,3 +62,7 @@ def test_own_environment(run, monkeypatch):
     result = run("own_environment.py")
     assert result["before"]["rate"] < 0.3
     assert result["after"]["rate"] > 0.7
+
+
+def test_own_robot(run, real_time):
+    assert run("own_robot.py", "run/result.json")["successes"] == 1

@@ -14,7 +14,7 @@ from vla_rl._support.errors import UserError
 from vla_rl.types import ActionSpec
 
 _CHANGE_LIMIT = 0.5  # for commands that are changes, of their range of -1 to 1
-_TARGET_LIMIT = 0.05  # for commands that are targets, where that range is a joint's whole travel
+_TARGET_LIMIT = 0.05  # radians, for commands that are targets
 
 # Exploration, as a share of the limits. Noise that is new at every decision hardly moves an arm whose policy steers
 # back, so most of it is held for a while.
@@ -88,4 +88,7 @@ def _usual_limits(action_spec: ActionSpec) -> list[float]:
     """A hand's turns are left alone: they seldom need mending, and each edited number costs episodes."""
     if action_spec.space == "end_effector_delta" and action_spec.size == 7:
         return [_CHANGE_LIMIT] * 3 + [0.0] * 3 + [_CHANGE_LIMIT]
-    return [_CHANGE_LIMIT if is_clipped(action_spec) else _TARGET_LIMIT] * action_spec.size
+    if is_clipped(action_spec):
+        return [_CHANGE_LIMIT] * action_spec.size
+    motion = [_TARGET_LIMIT / (scale or 1) for scale in action_spec.scale][: action_spec.size]
+    return motion + [_CHANGE_LIMIT] * (action_spec.size - len(motion))

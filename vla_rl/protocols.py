@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from vla_rl.types import ActionSpec, Clip, Episode, Observation, RunInfo, Sample, Score, ScoredEpisode
+from vla_rl.types import ActionSpec, Clip, Episode, Observation, RobotReading, RunInfo, Sample, Score, ScoredEpisode
 
 if TYPE_CHECKING:
     from torch.nn import Parameter
 
-__all__ = ["Actor", "Algorithm", "Critic", "Env", "EpisodeSource", "Policy", "ProgressModel", "Reward"]
+__all__ = ["Actor", "Algorithm", "Critic", "Env", "EpisodeSource", "Policy", "ProgressModel", "Reward", "Robot"]
 
 
 class Actor(Protocol):
@@ -53,7 +53,7 @@ class Policy(Actor, Protocol):
     | Optional member | Default | Meaning |
     |---|---|---|
     | `imitation_loss(obs, actions)` | none | The loss [B, H, A] on demonstrated chunks, for `sft` and `demos=` |
-    | `features(obs)` | none | A vector [B, F] for each row, for PPO's value network |
+    | `features(obs)` | none | A vector [B, F] for each row, for PPO's value network, an editor and a critic |
     | `rl_learning_rate` | 3e-4 | What `algorithm.learning_rate=null` stands for |
     | `prepare_training()` | nothing | Called once, before any optimiser is made |
     | `scores_exactly` | `True` | If `False`, as in bfloat16, old log-probabilities are taken from `score` |
@@ -225,3 +225,32 @@ class ProgressModel(Protocol):
 
         Raise `Unusable` if the whole clip cannot be judged.
         """
+
+
+class Robot(Protocol):
+    """An arm with a driver of your own. It is connected when it is made, and a profile with `transport: own` limits it.
+
+    The guard is its only caller, from one thread. No method may wait for motion. An exception stops the arm. It must
+    keep its last target if the process dies.
+
+    | Optional member | Default | Meaning |
+    |---|---|---|
+    | `grip(closed)` | none | Closes or opens a gripper, for a profile with `gripper.switch` |
+    | `leader()` | none | A leader arm's joints, in the profile's order, with which the operator takes over |
+    | `buttons()` | none | The names of those that are down: arm, stop, start, success, failure, guide |
+    """
+
+    def read(self) -> RobotReading:
+        """Return the present joints and frames. It is called 40 times a second. Raise if they are old."""
+
+    def send(self, target: np.ndarray) -> np.ndarray:
+        """Move towards the profile's joints, or a pose [7], and return the target that was sent."""
+
+    def hold(self) -> None:
+        """Keep still. It is called when the guard stops, beside the last target that the guard sends."""
+
+    def stop(self) -> None:
+        """Leave the arm safe, and let go of its connection. Nothing is called after this."""
+
+    def fault(self) -> str | None:
+        """Return why it cannot be commanded now, such as a hardware stop, or None."""

@@ -25,6 +25,7 @@ __all__ = [
     "Example",
     "Needs",
     "Observation",
+    "RobotReading",
     "RunInfo",
     "Sample",
     "Score",
@@ -279,3 +280,12 @@ class RunInfo:
     observation: Observation | None = None  # of the first start
     setting: dict[str, Any] = field(default_factory=dict)  # JSON: the scene and reward, to which experience is tied
     resumes: bool = False  # `load_state_dict` will follow
+
+
+@dataclass(frozen=True)
+class RobotReading:
+    """What a `Robot` measures at one moment."""
+
+    joints: Mapping[str, float]  # radians or metres, by name
+    frames: Mapping[str, np.ndarray]  # uint8 [h, w, 3], RGB, by camera
+    pose: np.ndarray | None = None  # [7]: the tool's position and quaternion (x, y, z, w), for end-effector actions

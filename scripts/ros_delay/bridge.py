@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from vla_rl._support.framing import Framing
 from vla_rl.real import Profile, write_guard
 from vla_rl.real._link import Link, open_node
 from vla_rl.real._profile_checks import make_profile
@@ -56,7 +57,7 @@ def measure(ros_python: str, seconds: str, encoding: str, folder: Path) -> dict[
     picture = write_picture(encoding, folder)
     profile = bench_profile(encoding)
     write_guard(profile, folder / "guard.pyz")
-    link = Link(open_node(profile), profile, ("a", "b"), 224)
+    link = Link(open_node(profile), profile, ("a", "b"), Framing(224))
     link.open()
     answered = None
     with ExitStack() as stack, open(folder / "delays.json", "w") as delays:

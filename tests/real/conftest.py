@@ -1,5 +1,4 @@
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -18,11 +17,6 @@ from vla_rl.real._profile import BUTTONS
 from vla_rl.types import Sample, Score
 
 PROGRAMS = Path(__file__).with_name("programs")
-
-
-def pytest_itemcollected(item):
-    if "ros_python" in item.fixturenames:
-        item.add_marker("ros")
 
 
 def profile_values(command="pose", prefix="/mock"):
@@ -89,11 +83,9 @@ def own_policy():
 
 
 @pytest.fixture(scope="session")
-def ros_python():
+def ros_python(real_time):
     """DDS is started only in the private network of scripts/isolated."""
     python = Path(__file__).parents[2] / ".venv-ros" / "bin" / "python"
-    if not (os.environ.get("VLA_RL_ISOLATED") and python.exists()):
-        pytest.skip("run by scripts/test-ros")
     assert [name for _, name in socket.if_nameindex() if name != "lo" and is_up(name)] == []
     return python
 

@@ -8,6 +8,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import time
 from contextlib import contextmanager
 
@@ -246,3 +247,17 @@ def test_a_guard_that_is_ended_first_holds_the_arm(moving):
     rig.guard.terminate()
     assert rig.guard.wait(10) == 0
     assert rig.last("command") == [0, 0, 0]
+
+
+def test_the_loopback_network_that_users_get_has_room_for_many_nodes(ros_python):
+    code = """
+from vla_rl.real._dds import DdsNode
+nodes, heard = [DdsNode(78, "loopback") for _ in range(24)], []
+nodes[0].subscribe("/a", "std_msgs/msg/String", heard.append, reliable=True, depth=1)
+publish = nodes[-1].publisher("/a", "std_msgs/msg/String")
+while not heard:
+    publish({"data": "here"})
+    nodes[0].poll(0.1)
+"""
+    env = {name: value for name, value in os.environ.items() if name != "CYCLONEDDS_URI"}
+    subprocess.run([sys.executable, "-P", "-c", code], env=env, check=True, timeout=60)

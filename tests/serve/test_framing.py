@@ -96,7 +96,7 @@ def by_client(server, frame):
 def on_arm(actor, frame, monkeypatch):
     callbacks = {}
     node = SimpleNamespace(subscribe=lambda topic, kind, callback, **qos: callbacks.setdefault(topic, callback))
-    monkeypatch.setattr("vla_rl.real._env.open_node", lambda profile: node)
+    monkeypatch.setattr("vla_rl.real._transport.open_node", lambda profile: node)
     monkeypatch.setattr("vla_rl.real._actions.Actions.state", lambda *readings: STATE)
     monkeypatch.setattr("vla_rl.real._state.ArmState.position", None, raising=False)
     profile = load_profile("simulated")

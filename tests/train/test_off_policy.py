@@ -244,7 +244,9 @@ def test_an_edit_is_read_back_from_the_chunk_that_it_made(chunk, seed):
     np.testing.assert_allclose(space.between(chunk, edited), edit, atol=1e-5)
 
 
-@pytest.mark.parametrize(("space", "expected"), [("joint_delta", 0.2), ("joint_position", 14)])
+@pytest.mark.parametrize(("space", "expected"), [("joint_delta", 0.2), ("joint_position", 7)])
 def test_changes_are_cut_at_one_and_targets_are_not(space, expected):
-    edits = EditSpace(replace(LIBERO_ACTIONS, space=space)).between(np.full((2, 7), 0.9), np.full((2, 7), 1.6))
+    edits = EditSpace(replace(LIBERO_ACTIONS, space=space, scale=(0.5,) * 7)).between(
+        np.full((2, 7), 0.9), np.full((2, 7), 1.6)
+    )
     assert edits == pytest.approx(np.full(7, expected))

@@ -163,15 +163,15 @@ _COMMANDS = (
     Command(
         name="deploy",
         description="""
-            Run a policy on an arm through ROS 2, record it, and improve it there.
+            Run a policy on an arm, record it, and improve it there.
 
               vla-rl deploy robot=arm.yaml policy=operator instruction="put the cup on the plate" out=runs/demos
               vla-rl deploy robot=arm.yaml policy=runs/cloned dry_run=true
               vla-rl deploy robot=arm.yaml policy=runs/cloned recipe=arm reward.model=runs/critic episodes=200
 
-            algorithm=ppo or grpo learns between episodes, from the operator's verdict or from reward=, and samples at
+            With algorithm=, it learns as it goes, from the operator's verdict or from reward=, and explores at
             algorithm.temperature. reward=pairs also lets its model end an episode. The built-in recipes for an arm are
-            arm and vlac. None of this replaces a hardware stop.
+            arm and vlac. driver._target_= names a Robot of your own. None of this replaces a hardware stop.
             """,
         settings=(
             commands.DeployCommandSettings,
@@ -181,7 +181,7 @@ _COMMANDS = (
             DeviceSettings,
             OutSettings,
         ),
-        groups=(replace(_parts.ALGORITHM, default=None), replace(_parts.REWARD, default=None)),
+        groups=(replace(_parts.ALGORITHM, default=None), replace(_parts.REWARD, default=None), _parts.DRIVER),
         lists=("robot",),
         checks=(_requirements.policy, _requirements.fit_for_an_arm),
         run=arms.deploy,

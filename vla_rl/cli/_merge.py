@@ -18,7 +18,8 @@ def merge(command: Command, layers: Sequence[Layer]) -> Config:
     """Return every setting of the command. An unknown key is refused, but no value is checked yet."""
     defaults = command.defaults
     groups = [group.name for group in command.groups]
-    suggestions = [f"{group.name}.{key}" for group in command.groups for key in group.choices[0].defaults]
+    usual = [(group, choice) for group in command.groups for choice in group.choices[:1]]
+    suggestions = [f"{group.name}.{key}" for group, choice in usual for key in choice.defaults]
     for layer in layers:
         layer.check_keys([*defaults, *groups], suggestions=[*suggestions, "config", "recipe"])
 

@@ -114,6 +114,7 @@ ENV = Group(
     default="libero",
 )
 LIBERO_ONLY = Group("env", (LIBERO,), default="libero")
+DRIVER = Group("driver", (), default=None)  # always a class of the user's
 AUDIT_SCENE = _scene(commands.AuditSceneSettings)
 REHEARSAL_SCENE = _scene(commands.RehearsalSceneSettings)
 # Where these are null, a command fills them in from the policy.

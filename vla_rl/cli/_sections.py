@@ -94,8 +94,14 @@ def _named_choice(group: Group, name: object) -> Choice | None:
         return name
     if name is None and group.default is None:
         return None
+    if not group.choices:
+        raise _needs_class(group)
     check_choice(group.name, "null" if name is None else name, group.by_name)
     return group.by_name[str(name)]
+
+
+def _needs_class(group: Group) -> UserError:
+    return UserError(f"{group.name} is a class of your own. Name it, as in {group.name}.{TARGET}=my_module.MyClass.")
 
 
 def _starting_values(selection: Selection) -> Config:
@@ -127,6 +133,8 @@ def _check_keys(group: Group, layers: Sequence[Layer], selection: Selection, pre
     for layer in layers:
         if selection.choice:
             layer.check_keys(rules(selection.choice.settings) or [TARGET], prefix)
+        elif layer.values and not group.choices:
+            raise _needs_class(group)
         elif layer.values and group.name != "model":
             key = prefix + next(iter(layer.values))
             raise UserError(f"Unknown key {key!r}. First choose one of {group.name}={', '.join(group.by_name)}.")

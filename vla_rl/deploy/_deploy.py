@@ -11,6 +11,7 @@ import numpy as np
 
 from vla_rl._adapters.actor import actor_traits
 from vla_rl._adapters.reward import RewardAdapter
+from vla_rl._adapters.robot import RobotAdapter
 from vla_rl._output.runs import CONFIG, check_unused
 from vla_rl._output.tracking import check_trackers
 from vla_rl._settings.data import Data
@@ -22,8 +23,17 @@ from vla_rl._support.framing import Framing
 from vla_rl.deploy._arms import ArmThreads, IsDone
 from vla_rl.deploy._dry_run import first_observation, report_dry_run, try_policy
 from vla_rl.deploy._log import ArmLog, resumable
-from vla_rl.protocols import Actor, Algorithm, Reward
-from vla_rl.real import KEYBOARD_HELP, Actions, ArmEnv, Profile, has_keyboard, load_profile, require_ros_extra
+from vla_rl.protocols import Actor, Algorithm, Reward, Robot
+from vla_rl.real import (
+    CONSOLE_HELP,
+    KEYBOARD_HELP,
+    Actions,
+    ArmEnv,
+    Profile,
+    check_transport,
+    has_keyboard,
+    load_profile,
+)
 from vla_rl.rollout import check_fit
 from vla_rl.types import Observation, Sample
 
@@ -47,6 +57,7 @@ def deploy(
     dry_run: bool = DeploySettings.dry_run,
     algorithm: Algorithm | None = None,
     reward: Reward | None = None,
+    driver: Robot | None = None,
     demos: Data | None = DeploySettings.demos,
     seed: int = DeploySettings.seed,
     audit: str = DeploySettings.audit,
@@ -57,12 +68,11 @@ def deploy(
 
     `robot` is one profile or several. With no policy, the operator drives, to record demonstrations. With an
     algorithm, the policy samples and learns, and is written to `out`/checkpoint after every update. With `resume`,
-    the run in `out` goes on until it has `episodes` in all.
+    the run in `out` goes on until it has `episodes` in all. `driver` is for a profile with `transport: own`.
     """
-    require_ros_extra()
     out = Path(out)
     _check_out(out, resume, dry_run)
-    profiles = _profiles(robot, dry_run)
+    profiles = _profiles(robot, driver, dry_run)
     actor = _IdleActor(profiles[0]) if policy is None else policy
     instruction = _instruction(actor, instruction)
     is_done = _check_learning(algorithm is not None, reward, demos, trackers)
@@ -75,7 +85,7 @@ def deploy(
             learning = BackgroundLearning(actor, algorithm, reward, out, seed=seed, resume=resume)
             stack.enter_context(closing(learning))
             learning.prepare(demos, audit)
-        envs = _connect(profiles, actor, instruction, max_steps, stack)
+        envs = _connect(profiles, actor, instruction, max_steps, stack, driver)
         checks = [{"topics": env.check(), **try_policy(env, actor, greedy)} for env in envs]
         if dry_run:
             return report_dry_run(out, envs, checks)
@@ -120,17 +130,24 @@ def _check_out(out: Path, resume: bool, dry_run: bool) -> None:
         )
 
 
-def _profiles(robot: str | os.PathLike | Sequence[str | os.PathLike], dry_run: bool) -> list[Profile]:
+def _profiles(
+    robot: str | os.PathLike | Sequence[str | os.PathLike], driver: Robot | None, dry_run: bool
+) -> list[Profile]:
     sources = [robot] if isinstance(robot, str | os.PathLike) else list(robot or ())
     if not 0 < len(sources) <= _MAX_ARMS:
         raise UserError(f"Give robot=, the profile of an arm, or up to {_MAX_ARMS} of them. docs/arm.md shows one.")
     profiles = [load_profile(str(source)) for source in sources]
+    for profile in profiles:
+        check_transport(profile, has_driver=driver is not None)
+    if len(profiles) > 1 and any(profile.transport not in ("ros1", "ros2") for profile in profiles):
+        raise UserError("Only arms under ROS can share a deployment. Deploy these one at a time.")
     if len({(profile.domain, profile.namespace) for profile in profiles}) < len(profiles):
         raise UserError("Two profiles name one guard. Give each arm its own domain or namespace.")
     if len({Actions(profile).state_size for profile in profiles}) > 1:
         raise UserError("These arms have states of different sizes. Deploy them one at a time.")
     have_start_buttons = all(profile.joy and "start" in profile.joy.buttons for profile in profiles)
-    if not (dry_run or have_start_buttons or _uses_keyboard(len(profiles))):
+    driver_has_buttons = driver is not None and RobotAdapter(driver, has_switch=False).has_buttons
+    if not (dry_run or have_start_buttons or driver_has_buttons or _uses_keyboard(len(profiles))):
         raise UserError("Nobody could start an episode. Run one arm from a terminal, or set joy.buttons.start.")
     return profiles
 
@@ -161,7 +178,14 @@ def _check_learning(learns: bool, reward: Reward | None, demos: Any, trackers: S
     return is_done
 
 
-def _connect(profiles: list[Profile], actor: Actor, instruction: str, max_steps: int, stack: ExitStack) -> list[ArmEnv]:
+def _connect(
+    profiles: list[Profile],
+    actor: Actor,
+    instruction: str,
+    max_steps: int,
+    stack: ExitStack,
+    driver: Robot | None = None,
+) -> list[ArmEnv]:
     """Return the arms, which only listen as yet, once each is known to fit the actor."""
     traits = actor_traits(actor)
     framing = traits.framing or Framing(traits.image_size or profiles[0].image_size)
@@ -173,7 +197,7 @@ def _connect(profiles: list[Profile], actor: Actor, instruction: str, max_steps:
         for camera in cameras:
             if camera not in profile.cameras:
                 raise UserError(f"{unknown('camera', camera, profile.cameras)} Name it in the profile's cameras.")
-        env = stack.enter_context(closing(ArmEnv(profile, cameras, framing, instruction)))
+        env = stack.enter_context(closing(ArmEnv(profile, cameras, framing, instruction, driver)))
         actor.action_spec.check(env.action_spec, theirs="profile's", remedy="Set the profile's actions.")
         check_fit(env, actor)
         envs.append(env)
@@ -194,7 +218,7 @@ def _without_full_collections() -> Iterator[None]:
 def _open(envs: list[ArmEnv], log: ArmLog, max_steps: int, manual: bool) -> None:
     keyboard = _uses_keyboard(len(envs))
     if keyboard:
-        say(KEYBOARD_HELP)
+        say(KEYBOARD_HELP if envs[0].profile.transport == "ros2" else f"{KEYBOARD_HELP}\n{CONSOLE_HELP}")
     for number, env in enumerate(envs):
         label = f"Arm {number + 1}: " if len(envs) > 1 else ""
         env.open(max_steps, keyboard, manual, _saying_after(label), log.played(number))

@@ -85,7 +85,7 @@ def _unchecked(profile: Profile) -> list[str]:
     """What only motion can show, or what the profile gives no means to check."""
     later = "a first motion will, once it is armed" if profile.first_motion else "first_motion is off"
     unchecked = [f"that the arm follows ({later})"]
-    if not profile.interlocks:
+    if not profile.interlocks and profile.transport != "own":
         unchecked.append("that its controller is active and its hardware runs (the profile has no interlocks)")
     if profile.command.type == "pose" and not profile.command.feedback:
         unchecked.append("that the controller moves the tool that is measured (the profile has no command.feedback)")

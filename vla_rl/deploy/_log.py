@@ -27,6 +27,7 @@ _PANELS: dict[str, Sequence[str]] = {
     "Return": ("return",),
     "Size of the update": ("kl", "clipped"),
     "Value network": ("explained_variance",),
+    "Critic and editor": ("q", "edit_size"),
 }
 
 
@@ -136,7 +137,7 @@ class ArmLog:
                 recorded=bool(episode.steps),
             )
             self._outcomes.append(outcome)
-            say(f"{len(self._outcomes)}/{self._planned}: {outcome.describe()}")
+            say(f"{len(self._outcomes)}/{self._planned}: {outcome.describe()}{self._recent_success()}")
             (self._out / "result.json").unlink(missing_ok=True)  # a run that goes on is no longer finished
             write_json(self._out / _EPISODES, {"format": _FORMAT, "instruction": self._instruction, **self._rows()})
             if episode.steps:
@@ -164,6 +165,10 @@ class ArmLog:
         say(summary)
         self._write_report(summary, unaided, updates)
         return write_result(self._out, "deploy", {**result, **more, **self._rows()})
+
+    def _recent_success(self) -> str:
+        unaided = [outcome.success for outcome in self._outcomes if not outcome.human_steps][-_WINDOW:]
+        return f". With no help, {sum(unaided)} of the last {len(unaided)} succeeded" if len(unaided) > 1 else ""
 
     def _rows(self) -> dict[str, list[dict[str, Any]]]:
         return {"takes": [asdict(outcome) for outcome in self._outcomes]}

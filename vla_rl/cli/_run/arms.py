@@ -11,17 +11,16 @@ from vla_rl.cli._run.job import Job
 
 def deploy(job: Job) -> None:
     """Run a policy on arms, or let the operator drive."""
-    from vla_rl.real import load_profile, require_ros_extra
+    from vla_rl.real import check_transport, load_profile
 
-    require_ros_extra()
     config = job.config
     arguments = job.arguments(DeploySettings)
     robots = arguments.pop("robot") or ()
     for robot in robots:  # a mistake is found before a policy's gigabytes are loaded
-        load_profile(robot)
+        check_transport(load_profile(robot), has_driver="driver" in config)
     operator_drives = (config["policy"] or "").lower() == "operator"
     actor = None if operator_drives else open_steered(job)
-    parts = job.parts("algorithm", "reward")
+    parts = job.parts("algorithm", "reward", "driver")
     job.record()
     from vla_rl.deploy import deploy
 

@@ -10,9 +10,12 @@ import numpy as np
 import pytest
 import torch
 
+from vla_rl import UserError
 from vla_rl.algorithms import GRPO, OffPolicy
-from vla_rl.checkpoint import load_policy, save_policy
-from vla_rl.types import Episode, EpisodeSpec, Observation, RunInfo, ScoredEpisode
+from vla_rl.checkpoint import export_policy, load_policy, save_policy
+from vla_rl.data import LeRobotWriter
+from vla_rl.sft import sft
+from vla_rl.types import ActionSpec, Episode, EpisodeSpec, Observation, RunInfo, ScoredEpisode
 
 TEXTS = ["open the drawer", "pick up the black bowl between the plate and the ramekin and place it on the plate"]
 
@@ -49,6 +52,34 @@ def update(policy, advantages=(1.0, -1.0), **settings):
     metrics = algorithm.update(drawn, [np.array([value]) for value in advantages], np.random.default_rng(0))
     with torch.no_grad():
         return metrics, [float(policy.score(each.trace).log_prob.sum() - each.log_prob.sum()) for each in drawn]
+
+
+def tune_for_another_robot(source, tmp_path, cameras=("front",), **settings):
+    """Clone five joint targets in degrees from a state of three. Then take a step on its log-probability, store it, and return it."""
+    spec = ActionSpec("joint_position", 5, 30.0, "none", 0.0, (0.0174533,) * 5)
+    rng = np.random.default_rng(0)
+    columns = {"action": rng.normal([40, -70, 0, 10, 90], 1, (9, 5)), "observation.state": rng.normal(50, 9, (9, 3))}
+    writer = LeRobotWriter(tmp_path / "data", spec, {})
+    frames = dict.fromkeys(cameras, rng.integers(256, size=(9, 24, 32, 3), dtype=np.uint8))
+    writer.add(TEXTS[0], {name: values.astype(np.float32) for name, values in columns.items()}, frames)
+    writer.close()
+    sft(tmp_path / "data", tmp_path / "tuned", policy=source, policy_settings=settings, steps=2, batch_size=2)
+
+    policy = load_policy(tmp_path / "tuned")
+    assert (policy.action_spec, policy.cameras) == (spec, cameras)
+    policy.check_tasks(["arm"])
+    obs = replace(observe(policy, [0, 1]), state=np.full((2, 3), 50, np.float32))
+    sample = policy.sample(obs, False)
+    assert np.abs(sample.actions - [40, -70, 0, 10, 90]).max() < 10
+    score = policy.score(sample.trace).log_prob
+    np.testing.assert_allclose(score.detach(), sample.log_prob, atol=1e-3)
+    score.sum().backward()
+    torch.optim.SGD(policy.rl_parameters(), 1e-4).step()
+    save_policy(policy, tmp_path / "rl")
+    np.testing.assert_array_equal(*(each.sample(obs, False).actions for each in (policy, load_policy(tmp_path / "rl"))))
+    with pytest.raises(UserError, match="another robot"):
+        export_policy(policy, tmp_path / "exported")
+    return policy
 
 
 class Contract:

@@ -6,7 +6,7 @@ import lerobot_tiny as tiny
 import numpy as np
 import pytest
 import torch
-from contract import TEXTS, Contract, observe, update
+from contract import TEXTS, Contract, observe, tune_for_another_robot, update
 from lerobot_tiny import models
 from safetensors.torch import load_file, save_file
 
@@ -305,3 +305,13 @@ def test_a_bad_checkpoint_is_refused_with_its_cause(edited, pattern, change, mes
 def test_a_bad_setting_is_named(saved, setting):
     with pytest.raises(UserError, match=next(iter(setting))):
         load_policy(saved("pi0"), **setting)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_base_model_is_tuned_for_another_robot(saved, kind, tmp_path):
+    base = shutil.copytree(saved(kind), tmp_path / "base")
+    for statistics in base.glob("policy_*.safetensors"):
+        save_file({}, statistics)
+    policy = tune_for_another_robot(base, tmp_path, ("front", "wrist"))
+    frames = np.arange(12, dtype=np.uint8).reshape(1, 2, 2, 3)
+    np.testing.assert_array_equal(policy._frames(frames).permute(0, 2, 3, 1), frames)

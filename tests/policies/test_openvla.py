@@ -14,7 +14,7 @@ import numpy as np
 import openvla_tiny as tiny
 import pytest
 import torch
-from contract import Contract, observe, update
+from contract import Contract, observe, tune_for_another_robot, update
 from openvla_counts import Launches
 from safetensors.torch import load_file, save_file
 
@@ -357,3 +357,18 @@ def test_only_jpegs_codec_prepares_frames_on_the_host():
         counts.append(counter.count)
     assert prepared.is_meta and prepared.shape == (3, 224, 224, 3)
     assert counts[1] == counts[2]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cameras"),
+    [
+        ({}, ("front",)),
+        ({"variant": "oft", "lora": 2}, ("front", "wrist")),
+        ({"variant": "oft", "freeze_backbone": True}, ("front",)),
+    ],
+    ids=["tokens", "a new head", "a new head alone"],
+)
+def test_it_is_tuned_for_another_robot(tmp_path, settings, cameras):
+    policy = tune_for_another_robot(tiny.write(tmp_path / "base", "openvla"), tmp_path, cameras, **settings)
+    assert (policy.proprio_projector is not None) == ("lora" in settings)
+    assert "mirrored" not in policy.conventions()["frames"]

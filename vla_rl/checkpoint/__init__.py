@@ -14,6 +14,7 @@ from vla_rl.checkpoint._file import Stored as Stored
 from vla_rl.checkpoint._file import read as read
 from vla_rl.checkpoint._loading import build as build
 from vla_rl.checkpoint._loading import find_vlm as find_vlm
+from vla_rl.checkpoint._loading import fits_other_robots as fits_other_robots
 from vla_rl.checkpoint._loading import load_policy
 from vla_rl.checkpoint._loading import restore as restore
 from vla_rl.checkpoint._loading import saved_class as saved_class

@@ -113,6 +113,12 @@ def find_vlm(name: str) -> Source | None:
     return found
 
 
+def fits_other_robots(name: str) -> bool:
+    """Return whether this is a published checkpoint that `sft` may give another robot."""
+    found = _find(name)
+    return isinstance(found, Source) and recognise(found).fits_other_robots
+
+
 def _find(name: str) -> Path | Source:
     """Return the file of a checkpoint of ours, or else the files of a published one."""
     local = find_local(name, FILE)

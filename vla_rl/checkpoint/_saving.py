@@ -35,6 +35,10 @@ def export_policy(policy: Actor, folder: str | os.PathLike) -> None:
         raise UserError("No other layout has room for this policy's editor. First train with algorithm=distill.")
     if not isinstance(policy, Pretrained):
         raise UserError("Only a published policy has another layout. Share this checkpoint's folder as it is.")
+    if policy.robot:
+        raise UserError(
+            "Its first layout has no room for another robot's sizes. Share this checkpoint's folder as it is."
+        )
     if Path(folder).exists():
         raise UserError(f"{folder} exists, and nothing is ever overwritten. Give a new folder.")
     with atomic(Path(folder)) as scratch:
@@ -121,6 +125,8 @@ def _header(policy: Any) -> dict[str, Any]:
     if isinstance(policy, Pretrained):
         header["base_fingerprint"] = policy.source.fingerprint
         header["trained"] = policy.is_trained
+        if policy.robot:
+            header["format"] = CUSTOM_FORMAT
     elif class_of(policy) is not Mini:
         header["format"] = CUSTOM_FORMAT
         header["class"] = dotted_name(class_of(policy))

@@ -11,6 +11,7 @@ from vla_rl._nn.devices import check_large_model, resolve_device, weights_must_f
 from vla_rl._settings.fields import rules
 from vla_rl._settings.policies import TuningSettings
 from vla_rl._support.errors import UserError, check_settings
+from vla_rl.policies._embodiment import Embodiment
 from vla_rl.policies._lerobot import LeRobot
 from vla_rl.policies._openvla import OpenVLA
 from vla_rl.policies._pretrained import Pretrained
@@ -40,9 +41,13 @@ def open_pretrained(
 ) -> Pretrained:
     """Return `source` as a policy of `family`. `settings` holds the family's own, and those of `TuningSettings`."""
     shared = rules(TuningSettings)
-    check_settings(family, settings.keys() - {"_layout"}, shared)
+    check_settings(family, settings.keys() - {"_layout", "_robot"}, shared)
     tuning = TuningSettings(**{key: value for key, value in settings.items() if key in shared})
     own = {key: value for key, value in settings.items() if key not in shared}
+    if "_robot" in own:
+        if not family.fits_other_robots:
+            raise UserError(f"{source.name} cannot be given another robot. Use another checkpoint.")
+        own["_robot"] = Embodiment.from_json(own["_robot"])
     target = resolve_device(device, allow_meta=True)
     if device == "auto" and target.type == "cpu":
         parameters = sum(math.prod(shape or ()) for shape in source.shapes().values())
@@ -52,5 +57,7 @@ def open_pretrained(
         policy = family(source, target, _DTYPES[tuning.dtype], **own)  # type: ignore[call-arg]
         policy.set_trainable(tuning)
     all_settings = policy.resolved_settings | asdict(tuning)
+    if policy.robot:
+        all_settings["_robot"] = policy.robot.to_json()
     policy.config = {"base": source.name, "revision": source.revision, "settings": all_settings}
     return policy

@@ -14,6 +14,7 @@ from vla_rl._settings.policies import TuningSettings
 from vla_rl._support.errors import UserError, require
 from vla_rl._support.precision import Autocasting, tf32
 from vla_rl.policies._base import BasePolicy
+from vla_rl.policies._embodiment import Embodiment
 from vla_rl.policies._source import Source
 
 
@@ -27,9 +28,12 @@ class Pretrained(BasePolicy, Autocasting):
     checkpoint_parameters: int  # all that the source's weight files hold, used or not
     resolved_settings: dict[str, Any]  # the constructor's own, as it resolved them
 
-    def __init__(self, source: Source) -> None:
+    fits_other_robots = False  # whether the constructor takes `_robot`
+
+    def __init__(self, source: Source, robot: Embodiment | None = None) -> None:
         super().__init__()
         self.source = source
+        self.robot = robot  # if it is not the one that the source was trained for
         self._changed: set[str] = set()  # tensors that earlier training has changed
         self._mixed = False  # float32 weights are trained, and computed with in bfloat16
         self._autocasts = False  # mixed precision needs autocast, unless the family casts for itself

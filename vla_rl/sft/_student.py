@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from vla_rl import checkpoint
@@ -17,10 +18,14 @@ from vla_rl._settings.fields import rules
 from vla_rl._settings.policies import MiniSettings
 from vla_rl._settings.sft import SftSettings
 from vla_rl._support import ranks
+from vla_rl._support.console import say
 from vla_rl._support.errors import Unusable, UserError, check_choice
 from vla_rl._support.framing import overridden
-from vla_rl.data import Layout, Recording, find_layout, read_instructions
-from vla_rl.policies import Mini, Pretrained, Source, VlmPolicy, open_pretrained
+from vla_rl.data import Layout, Recording, find_layout, read_instructions, read_steps
+from vla_rl.policies import Embodiment, Mini, Pretrained, Source, VlmPolicy, open_pretrained
+from vla_rl.types import LIBERO_ACTIONS
+
+_ANY_SIZE = 16  # of frames, where only the other facts are wanted
 
 
 class Student(NamedTuple):
@@ -41,6 +46,8 @@ def make_student(episodes: Sequence[Recording], settings: SftSettings, policy_se
         vlm = checkpoint.find_vlm(str(settings.policy))
         if vlm is not None:
             return _new_vlm_policy(vlm, episodes, settings, policy_settings)
+        if checkpoint.fits_other_robots(str(settings.policy)):
+            policy_settings = policy_settings | _other_robot(episodes, settings)
         policy = checkpoint.load_policy(settings.policy, settings.device, **policy_settings)
     return Student(policy, _layout_for(policy, episodes, settings), is_new=False)
 
@@ -105,6 +112,23 @@ def _new_vlm_policy(
     }
     own_settings = policy_settings | {"_layout": stored_layout}
     return Student(open_pretrained(VlmPolicy, vlm, settings.device, own_settings, settings.seed), layout, is_new=True)
+
+
+def _other_robot(episodes: Sequence[Recording], settings: SftSettings) -> dict[str, Any]:
+    """Return the setting that gives a published policy the data's robot, unless its actions are LIBERO's."""
+    layout = find_layout(episodes, settings.cameras, _ANY_SIZE, settings.actions, settings.orientation)
+    if layout.action_spec == LIBERO_ACTIONS:
+        return {}
+    parts = []
+    for episode in episodes:
+        with suppress(Unusable):  # it is listed when it is decoded
+            steps = read_steps(episode)
+            if (steps.state.shape[1], steps.actions.shape[1]) == (layout.state_size, layout.action_spec.size):
+                parts.append(steps)
+    states = np.concatenate([steps.state for steps in parts])
+    actions = np.concatenate([steps.actions for steps in parts])
+    say("The data's actions are not LIBERO's, so the policy takes their cameras, sizes and statistics.")
+    return {"_robot": Embodiment.of_data(list(layout.cameras), layout.action_spec, states, actions).to_json()}
 
 
 def _layout_of_data(episodes: Sequence[Recording], settings: SftSettings) -> Layout:

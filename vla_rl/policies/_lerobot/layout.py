@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from vla_rl._support.errors import UserError
+from vla_rl.policies._embodiment import Embodiment
 from vla_rl.policies._lerobot.libero import Statistics
 from vla_rl.policies._source import Source
 
@@ -83,6 +85,10 @@ class Layout(abc.ABC):
     @abc.abstractmethod
     def read_processors(self) -> Processors:
         """Return its conventions."""
+
+    def processors_for(self, robot: Embodiment) -> Processors:
+        """Return its conventions, with another robot's statistics."""
+        raise UserError("This layout is read with LIBERO's conventions only. Start from lerobot's copy of the model.")
 
     @abc.abstractmethod
     def settings(self) -> dict[str, Any]:

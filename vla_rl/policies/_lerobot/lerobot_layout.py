@@ -23,6 +23,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from vla_rl._support.errors import UserError, check_count
+from vla_rl.policies._embodiment import Embodiment
 from vla_rl.policies._lerobot import models
 from vla_rl.policies._lerobot.layout import Layout, Processors, Prompt
 from vla_rl.policies._lerobot.libero import ACTION, STATE
@@ -67,6 +68,10 @@ class LeRobotLayout(Layout):
         """Return the saved pre- and post-processors."""
         return SavedProcessors(self._source)
 
+    def processors_for(self, robot: Embodiment) -> Processors:
+        """Return the saved processors, with this robot's statistics."""
+        return SavedProcessors(self._source, robot)
+
     def settings(self) -> dict[str, Any]:
         """Return nothing: the files say all there is to know."""
         return {}
@@ -82,8 +87,9 @@ class LeRobotLayout(Layout):
 class SavedProcessors(Processors):
     """The steps that a checkpoint's processor files name, run by lerobot's own classes."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, robot: Embodiment | None = None) -> None:
         self._source = source
+        self._robot = robot
         self.renamed: dict[str, str] = {}
         self._preprocessing = self._read(_PREPROCESSOR_FILE, {_NORMALIZER, _TOKENIZER}, _PROMPT_STEPS)
         self._normalizer = self._preprocessing[_NORMALIZER]
@@ -177,8 +183,13 @@ class SavedProcessors(Processors):
 
     def _build_step(self, name: str, config: dict[str, Any], entry: dict[str, Any]) -> Any:
         step = _STEP_CLASSES[name](**{key: value for key, value in config.items() if key != "device"})
-        if "state_file" in entry:
-            step.load_state_dict(load_file(self._source.path(entry["state_file"])))
+        stored = load_file(self._source.path(entry["state_file"])) if "state_file" in entry else {}
+        if self._robot and name in (_NORMALIZER, _UNNORMALIZER):
+            stored = {key: tensor for key, tensor in stored.items() if key.startswith("observation.image")}
+            for feature, statistics in ((STATE, self._robot.state), (ACTION, self._robot.action)):
+                stored |= {f"{feature}.{key}": torch.tensor(values) for key, values in statistics.items()}
+        if stored:
+            step.load_state_dict(stored)
         return step
 
     def _checked_statistics(self, step: Any, feature: str, kind: str) -> dict[str, Tensor]:

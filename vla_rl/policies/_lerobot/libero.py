@@ -34,7 +34,7 @@ def map_cameras(features: list[str], renamed: Mapping[str, str], asked: object) 
 
     `renamed` is the checkpoint's rename map, and `asked` the user's `policy.cameras`.
     """
-    features = [feature for feature in features if not _short(feature).startswith("empty_camera")]
+    features = _without_padding(features)
     if asked is not None:
         return _asked_cameras(features, asked)
 
@@ -55,6 +55,18 @@ def map_cameras(features: list[str], renamed: Mapping[str, str], asked: object) 
     if not cameras:
         raise UserError("The checkpoint reads no camera. Give one that was fine-tuned on LIBERO.")
     return cameras
+
+
+def seat_cameras(features: list[str], cameras: tuple[str, ...], asked: object) -> dict[str, str]:
+    """As `map_cameras`, for another robot. Unless the user says otherwise, its cameras fill the features in order."""
+    features = _without_padding(features)
+    if asked is not None:
+        return _asked_cameras(features, asked)
+    if len(cameras) > len(features):
+        raise UserError(
+            f"The checkpoint reads {len(features)} cameras. Choose among {', '.join(cameras)} with cameras=."
+        )
+    return dict(zip(features, cameras, strict=False))
 
 
 def check_robot(name: str, action_size: int, statistics: Statistics, trusted: bool) -> ActionSpec:
@@ -115,6 +127,10 @@ def typical_value(statistics: Mapping[str, Tensor]) -> Tensor | None:
         if low in statistics and high in statistics:
             return (statistics[low] + statistics[high]).flatten() / 2
     return None
+
+
+def _without_padding(features: list[str]) -> list[str]:
+    return [feature for feature in features if not _short(feature).startswith("empty_camera")]
 
 
 def _asked_cameras(features: list[str], asked: object) -> dict[str, str]:

@@ -19,6 +19,7 @@ from vla_rl._settings.fields import checked
 from vla_rl._settings.lerobot import LeRobotSettings
 from vla_rl._support.errors import UserError, check_count
 from vla_rl.policies._base import Draw, Inputs
+from vla_rl.policies._embodiment import Embodiment
 from vla_rl.policies._flow import Flow, FlowDraw, FlowNoise, Velocity
 from vla_rl.policies._lerobot import libero, weights
 from vla_rl.policies._lerobot.graphs import GraphCache
@@ -26,10 +27,11 @@ from vla_rl.policies._lerobot.layout import MODEL_NAMES, Kind, Layout, Processor
 from vla_rl.policies._lerobot.prefix_cache import PrefixCache, fingerprints
 from vla_rl.policies._pretrained import Pretrained
 from vla_rl.policies._source import Source
-from vla_rl.types import LIBERO_ACTIONS, ActionSpec, Observation, Score, on_host
+from vla_rl.types import ActionSpec, Observation, Score, on_host
 
 _LEROBOT_VERSION = "0.7.1"
 _USUAL_HORIZON = 10
+_LIBEROS_FRAMES = "upright and mirrored, which is the official frame turned by 180 degrees"
 Result = TypeVar("Result")
 
 
@@ -38,6 +40,10 @@ class LeRobot(Pretrained):
 
     family = "lerobot"
     takes_tensors = True
+    fits_other_robots = True
+
+    _saved_processors: Processors | None
+    _suites: list[str]
 
     @checked(LeRobotSettings)
     def __init__(
@@ -61,8 +67,9 @@ class LeRobot(Pretrained):
         chunk_size: int | None = LeRobotSettings.chunk_size,
         norm_stats: str | None = LeRobotSettings.norm_stats,
         state_in_prompt: bool = LeRobotSettings.state_in_prompt,
+        _robot: Embodiment | None = None,
     ) -> None:
-        super().__init__(source)
+        super().__init__(source, _robot)
         tokenizer = _location("tokenizer", tokenizer)
         backbone = _location("backbone", backbone)
         self._layout = _open_layout(source, chunk_size, _location("norm_stats", norm_stats), state_in_prompt)
@@ -76,9 +83,11 @@ class LeRobot(Pretrained):
         self.horizon = _choose_horizon(config, horizon)
         if flow_steps is None:
             flow_steps = getattr(config, models.steps_field(config))
-        self.flow = Flow(flow, flow_steps, noise_level, self.horizon, config.action_feature.shape[0]).to(device)
-
-        self._fit_libero(cameras, trust_statistics)
+        if _robot:
+            self._fit_robot(_robot, cameras)
+        else:
+            self._fit_libero(cameras, trust_statistics)
+        self.flow = Flow(flow, flow_steps, noise_level, self.horizon, self.action_spec.size).to(device)
         if image_size is None:
             first_camera = next(iter(self._feature_cameras or config.image_features))
             image_size = config.image_features[first_camera].shape[1]
@@ -130,7 +139,7 @@ class LeRobot(Pretrained):
         """Return, for people, how it reads frames, state and text, and what would keep it from acting."""
         conventions = {
             "model": MODEL_NAMES[self.model.config.type],
-            "frames": "upright and mirrored, which is the official frame turned by 180 degrees",
+            "frames": "upright" if self.robot else _LIBEROS_FRAMES,
             "camera_features": self._feature_cameras,
             "chunk": self._chunk,
         }
@@ -151,7 +160,7 @@ class LeRobot(Pretrained):
 
     def prepare_inputs(self, obs: Observation) -> Inputs:
         """Return the scaled `state`, the text's `tokens` and `mask`, and `image_tokens`, which stay on the device."""
-        self._check_state(obs, libero.STATE_SIZE)
+        self._check_state(obs, self.robot.state_size if self.robot else libero.STATE_SIZE)
         prompt = self._processors.prompt(on_host(obs.state), obs.instruction)
         if prompt.tokens.max() >= self._network.vocabulary:
             raise UserError("An instruction holds a special token that the model lacks. Write it in plain words.")
@@ -177,7 +186,7 @@ class LeRobot(Pretrained):
         if count == 1 and not greedy:
             self._keep_prefix(inputs, prefix)
 
-        played = drawn.end[:, : self.horizon, : LIBERO_ACTIONS.size].unflatten(0, (-1, count))
+        played = drawn.end[:, : self.horizon, : self.action_spec.size].unflatten(0, (-1, count))
         actions = self._processors.unscale(on_host(played), inputs["state"])
         return Draw(actions, drawn.choice.unflatten(0, (-1, count)), drawn.log_prob)
 
@@ -235,6 +244,24 @@ class LeRobot(Pretrained):
         self._suites = libero.trained_suites(self.source)
         self.trained_on = {"tasks": self._suites} if self._suites else {}
 
+    def _fit_robot(self, robot: Embodiment, cameras: dict[str, str] | None) -> None:
+        """States and actions are padded, so any robot that fits within the padding needs no new weights."""
+        config = self._layout.config
+        sizes = {
+            "actions": (robot.action_spec.size, config.max_action_dim),
+            "states": (robot.state_size, config.max_state_dim),
+        }
+        for kind, (size, most) in sizes.items():
+            if size > most:
+                raise UserError(
+                    f"{self.source.name} has room for {kind} of {most} numbers, and the data's have {size}."
+                )
+        self._saved_processors = self._layout.processors_for(robot)
+        self.action_spec = robot.action_spec
+        self._feature_cameras = libero.seat_cameras(list(config.image_features), robot.cameras, cameras)
+        self.cameras = tuple(dict.fromkeys(self._feature_cameras.values()))
+        self._suites = []
+
     def _attempt(self, function: Callable[..., Result], *arguments: Any) -> Result | None:
         """Call `function`. A policy that is only inspected notes a refusal, and goes on with None."""
         try:
@@ -253,10 +280,11 @@ class LeRobot(Pretrained):
     def _frames(self, frames: np.ndarray | Tensor) -> Tensor:
         """From upright uint8 [B, h, w, 3] to the training data's [B, 3, h, w], on the device.
 
-        That data is the official frame turned by 180 degrees: the upright one, mirrored.
+        LIBERO's data is the official frame turned by 180 degrees: the upright one, mirrored.
         """
         contiguous: Any = frames if isinstance(frames, Tensor) else np.require(frames, requirements=["C", "W"])
-        return self.on_device(contiguous).flip(2).permute(0, 3, 1, 2)
+        upright = self.on_device(contiguous)
+        return (upright if self.robot else upright.flip(2)).permute(0, 3, 1, 2)
 
     def _blank_chunks(self, rows: int) -> Tensor:
         """What the flow runs on: zeros [rows, L, D], with each action padded to D numbers."""

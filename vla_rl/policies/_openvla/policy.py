@@ -19,6 +19,7 @@ from vla_rl._settings.policies import OpenVLASettings
 from vla_rl._support.errors import UserError
 from vla_rl._support.precision import full_precision
 from vla_rl.policies._base import Draw, Inputs
+from vla_rl.policies._embodiment import Embodiment
 from vla_rl.policies._openvla import files, frames, prompts, units
 from vla_rl.policies._openvla.network import build_backbone, l1_head, shapes_of
 from vla_rl.policies._openvla.recipe import Recipe
@@ -51,6 +52,7 @@ class OpenVLA(Pretrained):
 
     family = "openvla"
     image_size = 256
+    fits_other_robots = True
 
     def __init__(
         self,
@@ -65,8 +67,9 @@ class OpenVLA(Pretrained):
         crop: bool | None = OpenVLASettings.crop,
         adapter: bool | None = OpenVLASettings.adapter,
         freeze_backbone: bool = OpenVLASettings.freeze_backbone,
+        _robot: Embodiment | None = None,
     ) -> None:
-        super().__init__(source)
+        super().__init__(source, _robot)
         given = OpenVLASettings(
             variant=variant,
             statistics=statistics,
@@ -77,7 +80,7 @@ class OpenVLA(Pretrained):
             freeze_backbone=freeze_backbone,
         )
         config = source.json("config.json")
-        recipe = Recipe(source, config, given)
+        recipe = Recipe(source, config, given, _robot)
         self._recipe = recipe
         self._frozen = freeze_backbone
         self._causal = recipe.variant in (None, "openvla")  # it draws token by token
@@ -87,6 +90,9 @@ class OpenVLA(Pretrained):
         self.cameras = tuple(recipe.cameras)
         self.horizon = 1 if self._causal else _CHUNK
         self.action_spec = LIBERO_ACTIONS if recipe.libero else _foreign_actions(recipe.key)
+        if _robot:
+            self.action_spec = _robot.action_spec
+        self._state_size = _robot.state_size if _robot else STATE_SIZE
         if recipe.suites:
             self.trained_on = {"tasks": recipe.suites}
 
@@ -122,7 +128,7 @@ class OpenVLA(Pretrained):
         views = [self._prepare_frames(obs.images[camera]) for camera in self.cameras]
         inputs: Inputs = {"frames": torch.stack(views, 1), "text": np.array(obs.instruction)}
         if self.proprio_projector:
-            self._check_state(obs, STATE_SIZE)
+            self._check_state(obs, self._state_size)
             inputs["state"] = self._state_bounds.scale(obs.state).astype(np.float32)
         if self.encodes_once:
             with torch.no_grad():
@@ -146,7 +152,7 @@ class OpenVLA(Pretrained):
         """Return [B, D]: the hidden states from which actions are read, as far as they depend on no draw."""
         with self._acting():
             inputs = self.prepare_inputs(obs)
-            tokens = self.on_device(np.zeros((len(obs.instruction), 1, ACTION_SIZE), np.int64))  # any will do
+            tokens = self.on_device(np.zeros((len(obs.instruction), 1, self.action_spec.size), np.int64))  # any will do
             return on_host(self._pooled(self._hidden(inputs, tokens)))
 
     def repeated_layers(self) -> list[nn.Module]:
@@ -173,8 +179,9 @@ class OpenVLA(Pretrained):
             "prompt": repr(prompts.TEMPLATE.format("{instruction, in lower case}")),
             "state": "q01 to q99 is -1 to 1" if self.proprio_projector else "not read",
             "outputs": f"{head}; -1 to 1 is q01 to q99",
-            "gripper": "0 closed, 1 open, sent as -sign(2g - 1)" if recipe.libero else "0 closed, 1 open",
         }
+        if not self.robot:
+            conventions["gripper"] = "0 closed, 1 open" + ", sent as -sign(2g - 1)" * recipe.libero
         if recipe.unsettled:
             conventions["open"] = recipe.unsettled
         return conventions
@@ -224,13 +231,15 @@ class OpenVLA(Pretrained):
         self.backbone = build_backbone(self.source, config)
         width = self.backbone.width
         if self._has_l1_head:
-            self.action_head = l1_head(width, ACTION_SIZE)
-            self.spread = nn.ParameterDict({"log_deviation": torch.empty(ACTION_SIZE)})
+            self.action_head = l1_head(width, self.action_spec.size)
+            self.spread = nn.ParameterDict({"log_deviation": torch.empty(self.action_spec.size)})
         else:
             self.action_head = nn.Linear(width, BINS, bias=False)  # the action tokens' rows of Llama's own
             self.spread = nn.ParameterDict()
-        reads_state = "proprio_projector" in self._recipe.side_files
-        self.proprio_projector = mlp(STATE_SIZE, width, width) if reads_state else None
+        # A new projector can learn only through the backbone.
+        gets_projector = bool(self.robot) and self._has_l1_head and not self._frozen
+        reads_state = gets_projector or "proprio_projector" in self._recipe.side_files
+        self.proprio_projector = mlp(self._state_size, width, width) if reads_state else None
 
         side_shapes = {part: shapes_of(self.get_submodule(part)) for part in self._recipe.side_files}
         self._weights = Weights(self.source, self._recipe, self.backbone, side_shapes)
@@ -239,16 +248,28 @@ class OpenVLA(Pretrained):
 
     def _load(self, device: torch.device, dtype: torch.dtype) -> None:
         recipe = self._recipe
-        self._action_bounds = Bounds.read(recipe.statistics, str(recipe.key), "action", ACTION_SIZE)
+        self._action_bounds = Bounds.read(recipe.statistics, str(recipe.key), "action", self.action_spec.size)
         if self.proprio_projector:
-            self._state_bounds = Bounds.read(recipe.statistics, str(recipe.key), "proprio", STATE_SIZE)
+            self._state_bounds = Bounds.read(recipe.statistics, str(recipe.key), "proprio", self._state_size)
         self._tokenizer = files.read_tokenizer(self.source, self.backbone.vocabulary)
         self._pixel_statistics = files.read_pixel_statistics(self.source)
         tensors = self._weights.read(device, dtype)
         if self._has_l1_head:
-            tensors["spread.log_deviation"] = torch.full((ACTION_SIZE,), math.log(_FIRST_DEVIATION), device=device)
+            tensors["spread.log_deviation"] = torch.full(
+                (self.action_spec.size,), math.log(_FIRST_DEVIATION), device=device
+            )
+            if self.robot:
+                tensors |= self._new_heads(device, dtype)
         self.load_state_dict(tensors, assign=True)
         self.to(device)
+
+    def _new_heads(self, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+        """OFT's head and projector have their robot's sizes, so another robot's start anew, as in its authors' tuning."""
+        width = self.backbone.width
+        tensors = l1_head(width, self.action_spec.size).state_dict(prefix="action_head.")
+        if self.proprio_projector:
+            tensors |= mlp(self._state_size, width, width).state_dict(prefix="proprio_projector.")
+        return {name: tensor.to(device, dtype) for name, tensor in tensors.items()}
 
     def _prepare_frames(self, images: np.ndarray) -> Tensor:
         """LIBERO's own frames are upside down, and the authors reverse both axes. Of upright ones, that is a mirror."""
@@ -283,7 +304,7 @@ class OpenVLA(Pretrained):
             return self.on_device(inputs["hidden"])
         prefix = self._prefix(inputs)
         rows, prefix_length, width = prefix.embeddings.shape
-        numbers = self.horizon * ACTION_SIZE
+        numbers = self.horizon * self.action_spec.size
         if self._causal and tokens is not None:
             suffix = self.backbone.embed_actions(tokens[:, 0, :-1])
         else:
@@ -294,7 +315,7 @@ class OpenVLA(Pretrained):
         sequence = torch.cat([prefix.embeddings, suffix], 1)
         states = self.backbone.read(sequence, _extended(prefix.mask, suffix.shape[1]), self._causal)
         # Each number is read one position before its own.
-        return states.narrow(1, prefix_length - 1, numbers).unflatten(1, (self.horizon, ACTION_SIZE))
+        return states.narrow(1, prefix_length - 1, numbers).unflatten(1, (self.horizon, self.action_spec.size))
 
     def _pooled(self, hidden: Tensor) -> Tensor:
         """Return [B, D]. Of the causal variant's states, only the first comes before any drawn token."""
@@ -324,7 +345,7 @@ class OpenVLA(Pretrained):
         from transformers import DynamicCache
 
         embeddings, mask = self._prefix(inputs)
-        like = torch.empty(len(embeddings), ACTION_SIZE, BINS, device=embeddings.device)
+        like = torch.empty(len(embeddings), self.action_spec.size, BINS, device=embeddings.device)
         gumbel = noise(keys, "gumbel", like, count)
         cache = DynamicCache()
         state = self.backbone.read(embeddings, mask, True, cache)[:, -1]
@@ -336,14 +357,14 @@ class OpenVLA(Pretrained):
         states: list[Tensor] = []
         logits: list[Tensor] = []
         tokens: list[Tensor] = []
-        for step in range(ACTION_SIZE):
+        for step in range(self.action_spec.size):
             if tokens:
                 latest = self.backbone.embed_actions(tokens[-1][:, None])
                 state = self.backbone.read(latest, _extended(mask, step), True, cache)[:, 0]
             states.append(state)
             logits.append(self._outputs(state))
             tokens.append((logits[-1] / self.temperature + gumbel[:, :, step].flatten(0, 1)).argmax(-1))
-        choice = torch.stack(tokens, 1).view(-1, count, 1, ACTION_SIZE)
+        choice = torch.stack(tokens, 1).view(-1, count, 1, self.action_spec.size)
         return _Drawn(choice, torch.stack(logits, 1)[::count, None], torch.stack(states, 1)[::count, None])
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from vla_rl._settings.policies import OpenVLASettings
 from vla_rl._support.errors import UserError, check_choice
+from vla_rl.policies._embodiment import Embodiment
 from vla_rl.policies._openvla.files import ADAPTER, side_file
 from vla_rl.policies._source import Source
 
@@ -14,12 +15,15 @@ _SUITES = ("libero_spatial", "libero_object", "libero_goal", "libero_10", "liber
 _UNSUPPORTED = {"noisy_action_projector": "a diffusion head", "vision_backbone": "FiLM"}  # by their side files
 _OFT_PARTS = ("action_head", "proprio_projector")
 _MAX_CAMERAS = 3
+_OWN_ROBOT = "those of the data that it was tuned on"
 
 
 class Recipe:
     """A checkpoint's settings. One that the user gave as None is inferred from the files."""
 
-    def __init__(self, source: Source, config: dict[str, Any], given: OpenVLASettings) -> None:
+    def __init__(
+        self, source: Source, config: dict[str, Any], given: OpenVLASettings, robot: Embodiment | None = None
+    ) -> None:
         for part, kind in _UNSUPPORTED.items():
             if side_file(source, part):
                 raise UserError(f"{source.name} uses {kind}, which is not supported. Use a checkpoint without it.")
@@ -38,10 +42,17 @@ class Recipe:
         fine_tuning = source.json("dataset_statistics.json") if "dataset_statistics.json" in source.files else {}
         self.statistics = pretraining | fine_tuning
         self.variant = self._variant(config)
-        self.key = self._statistics_key(list(fine_tuning or pretraining))
-        self.libero = self._libero()
+        self._robot = robot
+        if robot:
+            if self._given["statistics"] or self._given["libero"]:
+                raise UserError(
+                    "Another robot's statistics come from its data. Leave out policy.statistics and libero."
+                )
+            self.statistics = {_OWN_ROBOT: {"action": robot.action, "proprio": robot.state}}
+        self.key = _OWN_ROBOT if robot else self._statistics_key(list(fine_tuning or pretraining))
+        self.libero = not robot and self._libero()
         self.crop: bool = self._choose("crop", self.libero and self.variant != "rlinf")
-        self.side_files = self._side_files()
+        self.side_files = {} if robot else self._side_files()
         self.cameras = self._cameras()
         self.adapter = self._adapter()
 
@@ -64,6 +75,8 @@ class Recipe:
 
     def check_tasks(self, tasks: list[str]) -> None:
         """Refuse LIBERO's tasks if the statistics are another robot's, or another suite's."""
+        if self._robot:
+            return
         if not self.libero:
             raise UserError(
                 f"The statistics {self.key} are another robot's, not LIBERO's. Use a checkpoint that was fine-tuned on "
@@ -138,6 +151,11 @@ class Recipe:
 
     def _cameras(self) -> list[str]:
         usual = ["agentview", "wrist"] if "proprio_projector" in self.side_files else ["agentview"]
+        most = 1 if self.variant == "openvla" else _MAX_CAMERAS
+        if self._robot:
+            usual = list(self._robot.cameras)
+            if len(usual) > most and not self._given["cameras"]:
+                raise UserError(f"This variant reads {most} of the cameras {', '.join(usual)}. Choose with cameras=.")
         head_without_state = list(self.side_files) == ["action_head"]
         cameras = self._choose("cameras", None if head_without_state else usual)
         if cameras is None:
@@ -146,7 +164,6 @@ class Recipe:
                 "arm's state, name its cameras with policy.cameras=[...]."
             )
             return usual
-        most = 1 if self.variant == "openvla" else _MAX_CAMERAS
         if not isinstance(cameras, list | tuple) or not 1 <= len(cameras) <= most:
             raise UserError(f"policy.cameras must list one camera, or up to three for OFT, not {cameras!r}.")
         return list(cameras)

@@ -82,6 +82,7 @@ class Pilot:
         self._moving = False
         self._gripper_closed: bool | None = None
         self._homing_since = 0.0
+        self._may_go_home = True  # arming says so. After an episode, the operator must say it again
         self._needs_first_motion = link.profile.first_motion
         self._first_motion: Iterator[np.ndarray] | None = None  # while it is under way
 
@@ -133,6 +134,7 @@ class Pilot:
             self.episode.ended = True
             if self._phase == "running":
                 self._phase = "idle"
+                self._may_go_home = self._profile.home is None or bool(self.episode.stopped)
             self._plan.clear()
             self._rest()
             self._offered = self._observation
@@ -209,11 +211,14 @@ class Pilot:
         if self._needs_first_motion:
             self._check_first_motion()
             return
+        if operator.axes is not None and operator.events & {"open", "close"}:
+            self._gripper_closed = "close" in operator.events
+        if self._phase == "homing" and not self._may_go_home:
+            self._await_clear_way(operator)
+            return
         if self._phase == "homing" and operator.axes is None:
             self._go_home()
             return
-        if operator.axes is not None and operator.events & {"open", "close"}:
-            self._gripper_closed = "close" in operator.events
         if self._phase == "running" or "start" in operator.events:
             self._step_episode(operator)
         else:
@@ -297,6 +302,13 @@ class Pilot:
             self._homing_since = time.monotonic()
             self._rest()
 
+    def _await_clear_way(self, operator: Input) -> None:
+        """An episode may end with the hand in a drawer, or holding something. Only a person can see that."""
+        self._tell("Drive the arm clear and let go of what it holds, then press start to send it home.")
+        self._guide(operator.axes)
+        self._may_go_home = "start" in operator.events
+        self._homing_since = time.monotonic()
+
     def _go_home(self) -> None:
         """In a straight line, under the same limits as any motion. The gripper is left as it is."""
         home = self._profile.home
@@ -334,6 +346,7 @@ class Pilot:
         self._moving = False
         self._gripper_closed = None
         self._first_motion = None
+        self._may_go_home = True
         self._homing_since = time.monotonic()
         if not self.episode.ended:
             self.episode.stopped = reason

@@ -55,7 +55,7 @@ def update(policy, advantages=(1.0, -1.0), **settings):
 
 
 def tune_for_another_robot(source, tmp_path, cameras=("front",), **settings):
-    """Clone five joint targets in degrees from a state of three. Then take a step on its log-probability, store it, and return it."""
+    """Clone five joint targets in degrees. Then take a step on its log-probability, store it, and return it."""
     spec = ActionSpec("joint_position", 5, 30.0, "none", 0.0, (0.0174533,) * 5)
     rng = np.random.default_rng(0)
     columns = {"action": rng.normal([40, -70, 0, 10, 90], 1, (9, 5)), "observation.state": rng.normal(50, 9, (9, 3))}

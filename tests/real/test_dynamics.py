@@ -480,3 +480,15 @@ def test_a_released_franka_profile_now_reads_the_controllers_own_tool(tmp_path):
 def test_a_wrong_interlock_is_named(values, change, named):
     with pytest.raises(UserError, match=named):
         make_profile(values() | {"interlocks": {"hardware": RUNNING["hardware"] | change}})
+
+
+def test_after_an_episode_it_goes_home_only_when_the_operator_says(world):
+    world = world(profile={"home": [*START.tolist(), *DOWN]}).begin(1)
+    world.events.add("success")
+    world.run(1)
+    ended = len(world.path) - 1
+    world.run(3)
+    assert world.farthest(ended) < 1e-3 and world.arm.position[0] > START[0] + STEP / 2
+    world.events.add("start")
+    world.run(5)
+    assert world.phase == "waiting" and np.abs(world.arm.position - START).max() <= STEP / 4

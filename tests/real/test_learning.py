@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from vla_rl import UserError, checkpoint
+from vla_rl._support.framing import Framing
 from vla_rl.algorithms import GRPO, PPO, OffPolicy
 from vla_rl.data import read_episodes
 from vla_rl.deploy._background import BackgroundLearning
@@ -159,7 +160,7 @@ def test_a_resumed_run_of_a_users_module_equals_an_unbroken_one(own_policy, play
 
 
 def test_recorded_takeovers_teach_again_after_resuming(new_policy, played, first, learn, tmp_path):
-    with closing(ArmLog(tmp_path, LIBERO_ACTIONS, first.instruction[0], 2)) as log:
+    with closing(ArmLog(tmp_path, LIBERO_ACTIONS, Framing(16), first.instruction[0], 2)) as log:
         log.keep(0, record([False, True, True], True))
         earlier = list(log.earlier_episodes())
     policy = new_policy("gaussian")
@@ -170,13 +171,13 @@ def test_recorded_takeovers_teach_again_after_resuming(new_policy, played, first
 
 
 def test_the_recordings_go_on_after_a_kill_in_the_middle_of_one(tmp_path):
-    with closing(ArmLog(tmp_path, LIBERO_ACTIONS, "go", 3)) as log:
+    with closing(ArmLog(tmp_path, LIBERO_ACTIONS, Framing(16), "go", 3)) as log:
         log.keep(0, record(ALONE, True))
     stored = json.loads((tmp_path / "episodes.json").read_text())
     (tmp_path / "episodes.json").write_text(json.dumps(stored | {"takes": stored["takes"] * 2}))
     with pytest.raises(UserError, match="instruction='go'"):
-        ArmLog(tmp_path, LIBERO_ACTIONS, "stay", 3)
-    with closing(ArmLog(tmp_path, LIBERO_ACTIONS, "go", 3)) as log:
+        ArmLog(tmp_path, LIBERO_ACTIONS, Framing(16), "stay", 3)
+    with closing(ArmLog(tmp_path, LIBERO_ACTIONS, Framing(16), "go", 3)) as log:
         assert log.played() == 1
         log.keep(0, record(ALONE, False))
     assert [episode.success for episode in read_episodes(tmp_path / "dataset")] == [True, False]
@@ -193,3 +194,21 @@ def test_a_model_that_an_arm_cannot_audit_is_refused_only_if_that_is_asked(new_p
             learning.prepare(None, "require")
         learning.prepare(None, "warn")
     assert "is not audited" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("killed", ["in the episode", "before its steps were deleted"])
+def test_a_kill_loses_only_the_steps_since_the_last_save(tmp_path, monkeypatch, killed):
+    whole, so_far = record([False, True, True], True), ArmEpisode()
+    with closing(ArmLog(tmp_path, LIBERO_ACTIONS, Framing(16), "go", 3)) as log, monkeypatch.context() as patch:
+        for count in (2, 5):
+            so_far.steps = whole.steps[:count]
+            log.keep_so_far(0, so_far)
+        if killed != "in the episode":
+            patch.setattr("vla_rl.deploy._under_way.UnderWay.forget", lambda *_: None)
+            log.keep(0, whole)
+    with closing(ArmLog(tmp_path, LIBERO_ACTIONS, Framing(16), "go", 3)) as log:
+        (kept,) = log.earlier_episodes()
+        steps = kept.read_steps()
+    assert (len(steps), kept.stopped) == ((5, "the process was killed") if killed == "in the episode" else (6, None))
+    np.testing.assert_array_equal([step.action for step in steps], [step.action for step in whole.steps[: len(steps)]])
+    assert not list((tmp_path / "under-way").iterdir())

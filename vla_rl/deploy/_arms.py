@@ -21,6 +21,7 @@ from vla_rl.types import EpisodeSpec, Observation, Sample
 if TYPE_CHECKING:
     from vla_rl.deploy._background import BackgroundLearning
 
+_SAVING_SECONDS = 0.5
 IsDone = Callable[[dict[str, np.ndarray], str], bool]  # a reward's, of the frames so far and the instruction
 
 
@@ -48,10 +49,17 @@ class ArmThreads:
         """Return when all episodes are played. Raise the first error of any arm, or that was given to `fail`."""
         for number, env in enumerate(envs):
             threading.Thread(target=self._run, args=(number, env), daemon=True).start()
-        for _ in envs:
-            error = self._outcomes.get()
+        playing = len(envs)
+        while playing:
+            try:
+                error = self._outcomes.get(timeout=_SAVING_SECONDS)
+            except queue.Empty:
+                for number, env in enumerate(envs):
+                    self._log.keep_so_far(number, env.episode)
+                continue
             if error:
                 raise error
+            playing -= 1
 
     def fail(self, error: BaseException) -> None:
         """Have `play` raise this. Any thread may call it."""

@@ -67,7 +67,7 @@ def _findings(env: ArmEnv, found: dict[str, Any]) -> dict[str, str]:
     if profile.home is None:
         homing = "no motion, as the profile has no home"
     else:
-        homing = f"straight home: from here, by {_numbers(profile.limits.offset(env.position, profile.home))}"
+        homing = f"home: from here, by {_numbers(profile.limits.offset(env.position, profile.home))}"
     return {
         **topics,
         "guard": f"stopped: {env.stop_reason}" if env.stop_reason else "armed",

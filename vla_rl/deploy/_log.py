@@ -17,6 +17,7 @@ from vla_rl._support.files import exclusive, read_json, write_json
 from vla_rl._support.framing import Framing
 from vla_rl._support.stats import describe, tally
 from vla_rl.data import LeRobotWriter, Recording, read_episodes
+from vla_rl.deploy._under_way import UnderWay
 from vla_rl.real import ArmEpisode, ArmObservation, ArmStep
 from vla_rl.types import ActionSpec
 
@@ -96,6 +97,7 @@ class ArmLog:
         self._rate_hz = action_spec.rate_hz
         self._films: dict[bool, np.ndarray] = {}  # the last success and the last failure
         self._last_kept: dict[int, ArmEpisode] = {}  # for each arm
+        self._under_way = UnderWay(out / "under-way")
         self._lock = threading.Lock()
         with ExitStack() as stack:
             stack.enter_context(exclusive(out / _EPISODES, wait=False))
@@ -103,6 +105,9 @@ class ArmLog:
                 out / "dataset", action_spec, {}, episodes_a_file=1, robot=None, append=True, framing=framing
             )
             self._outcomes = self._read_outcomes() if resumable(out) else []
+            for arm in self._under_way.arms() if resumable(out) else ():
+                self.keep(arm, self._under_way.recover(arm, self.played(arm)))
+                self._under_way.forget(arm)
             self._held = stack.pop_all()
 
     def close(self) -> None:
@@ -139,9 +144,19 @@ class ArmLog:
             self._outcomes.append(outcome)
             say(f"{len(self._outcomes)}/{self._planned}: {outcome.describe()}{self._recent_success()}")
             (self._out / "result.json").unlink(missing_ok=True)  # a run that goes on is no longer finished
-            write_json(self._out / _EPISODES, {"format": _FORMAT, "instruction": self._instruction, **self._rows()})
+            self._write_list()
             if episode.steps:
                 self._record(arm, episode)
+            self._under_way.forget(arm)
+
+    def keep_so_far(self, arm: int, episode: ArmEpisode) -> None:
+        """Write the newest steps of an episode, unless all of it has been written. Any thread may call this."""
+        with self._lock:
+            if self._last_kept.get(arm) is episode or not episode.steps:
+                return
+            if not resumable(self._out):
+                self._write_list()
+            self._under_way.save(arm, self.played(arm), episode)
 
     def finish(self, more: dict[str, Any], updates: Sequence[dict[str, float]]) -> dict[str, Any]:
         """Write the report and the result, with `more` in it, and return it. With no episode, nothing is written.
@@ -165,6 +180,9 @@ class ArmLog:
         say(summary)
         self._write_report(summary, unaided, updates)
         return write_result(self._out, "deploy", {**result, **more, **self._rows()})
+
+    def _write_list(self) -> None:
+        write_json(self._out / _EPISODES, {"format": _FORMAT, "instruction": self._instruction, **self._rows()})
 
     def _recent_success(self) -> str:
         unaided = [outcome.success for outcome in self._outcomes if not outcome.human_steps][-_WINDOW:]

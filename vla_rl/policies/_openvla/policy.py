@@ -264,7 +264,7 @@ class OpenVLA(Pretrained):
         self.to(device)
 
     def _new_heads(self, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
-        """OFT's head and projector have their robot's sizes, so another robot's start anew, as in its authors' tuning."""
+        """OFT's head and projector have their robot's sizes, so another robot's start anew."""
         width = self.backbone.width
         tensors = l1_head(width, self.action_spec.size).state_dict(prefix="action_head.")
         if self.proprio_projector:

@@ -22,7 +22,7 @@ def progress(out: Path, seed: int) -> Result:
     """Fit a progress model on five tasks, and audit it on placements that it has not seen."""
     seeded = f"seed={seed}"
     stage(out / "demos", "demos", f"env.tasks={','.join(_PROGRESS_TASKS)}", "episodes=20", "mistakes=20", seeded)
-    stage(out / "critic", "progress fit", f"data={out / 'demos'}", seeded)
+    stage(out / "critic", "progress fit", f"data={out / 'demos'}", "held_out=0", seeded)
     audit = stage(out / "audit", "progress audit", f"model={out / 'critic'}", "episodes=5", seeded)
     arms = {kind: tally(np.arange(count["clips"]) < count["called_done"]) for kind, count in audit["kinds"].items()}
     return {"arms": arms, "note": "Each line counts the clips that the model called done.", "checks": audit["checks"]}
@@ -35,7 +35,7 @@ def curation(out: Path, seed: int) -> Result:
     seeded = f"seed={seed}"
     stage(out / "trusted", "demos", task, "episodes=5", "mistakes=8", f"seed={2 * seed + 1}")
     stage(out / "spoiled", "demos", task, "episodes=12", "mistakes=36", f"seed={2 * seed}")
-    stage(out / "critic", "progress fit", f"data={out / 'trusted'}", seeded)
+    stage(out / "critic", "progress fit", f"data={out / 'trusted'}", "held_out=0", seeded)
     stage(out / "curation", "progress curate", spoiled, f"model={out / 'critic'}", "frames=24")
     stage(out / "plain", "sft", spoiled, "steps=1000", seeded)
     stage(out / "curated", "sft", spoiled, f"curation={out / 'curation'}", "steps=1000", seeded)

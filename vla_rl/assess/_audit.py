@@ -19,14 +19,16 @@ from vla_rl._support.errors import Unusable, UserError
 from vla_rl.assess._answers import Answers, check_same_data, check_same_model
 from vla_rl.assess._checks import Check, Response, run_checks, summarise_kinds
 from vla_rl.assess._format import describe_estimate, spaced, table_cell
-from vla_rl.assess._trials import Trial, loop_ends, recorded_trials, simulated_trials
-from vla_rl.progress import ClipReader, Judge
+from vla_rl.assess._seen import Sighting, count_seen, describe_seen
+from vla_rl.assess._trials import SIMULATED_KINDS, Trial, loop_ends, recorded_trials, simulated_trials
+from vla_rl.progress import ClipReader, Judge, even_frames
 from vla_rl.protocols import ProgressModel
 from vla_rl.sim.env import LiberoEnv
 
 _DEFAULT_FRAMES = 24
 _RECORDINGS_PER_EPISODE = 10  # `episodes` counts each kind of simulated episode, so recordings get more
 _VIDEOS_PER_KIND = 2
+_NO_VERDICT = "No verdict: the model's own training episodes flatter it. Give other episodes as data=, or env.tasks=."
 
 
 class _Answered(NamedTuple):
@@ -52,7 +54,8 @@ def audit(
 ) -> dict[str, Any]:
     """Try the model on episodes from `make_env`'s tasks, on `data`, or on both, and return the result.
 
-    The result's `fit` is the verdict. With `resume`, a run in `out` goes on.
+    The result's `fit` is the verdict. Episodes that the model was fitted on are left out; if there are no others, they
+    are tried, and `fit` is None. With `resume`, a run in `out` goes on.
     """
     judge = Judge(model)
     if not (make_env or data):
@@ -67,16 +70,24 @@ def audit(
             return finished
         problems: list[dict[str, str]] = []
         sources = []
+        sightings: list[Sighting] = []
+        only_seen = False
         if data:
             reader = ClipReader(data, instruction, cameras, examples, seed, orientation)
             check_same_data(journal, reader)
-            sources.append(recorded_trials(reader, judge, _RECORDINGS_PER_EPISODE * episodes, frames, problems))
+            sightings = _sightings(judge, reader)
+            usable = [index for index, sighting in enumerate(sightings) if not sighting.episode]
+            only_seen = not usable and not make_env
+            if only_seen:
+                usable = list(range(len(sightings)))
+            chosen = _spread(usable, _RECORDINGS_PER_EPISODE * episodes)
+            sources.append(recorded_trials(reader, judge, chosen, frames, problems))
         if make_env:
             example_reader = ClipReader(examples) if examples else None
             sources.append(simulated_trials(make_env, judge, episodes, frames, seed, example_reader, journal))
 
         answers = Answers(judge, journal)
-        responses, shown = _run_trials(judge, answers, chain(*sources))
+        responses, shown, simulated = _run_trials(judge, answers, chain(*sources))
         if not responses:
             raise UserError(f"No episode can be audited. {problems[0]['problem']}")
         for response in responses:
@@ -84,6 +95,12 @@ def audit(
                 problems.append({"name": f"{response.name} ({response.kind})", "problem": response.problem})
 
         result = _judgement(responses)
+        if only_seen:
+            result.update(fit=None, verdict=_NO_VERDICT)
+        result["seen"] = count_seen(sightings + simulated)
+        result["verdict"] += describe_seen(result["seen"])
+        if not only_seen and any(sighting.episode for sighting in sightings):
+            result["verdict"] += " Those episodes were left out."
         result.update(problems=problems, frames=frames, seed=seed, usage=answers.usage)
         for name, measured, needs, status in _rows(result["checks"]):
             say(f"{name:24} {measured:24} {needs:14} {status}")
@@ -91,19 +108,38 @@ def audit(
         return journal.finish(result, lambda: _report(result, shown).write(journal.out))
 
 
-def _run_trials(judge: Judge, answers: Answers, trials: Iterable[Trial]) -> tuple[list[Response], list[_Answered]]:
-    """Every response, and the first few trials of each kind, whose frames are kept for the report."""
+def _sightings(judge: Judge, reader: ClipReader) -> list[Sighting]:
+    sightings = []
+    with progress("Looking for training episodes", len(reader.recordings)) as advance:
+        for recording in reader.recordings:
+            instruction = reader.instruction(recording)
+            sightings.append(Sighting(instruction, judge.has_seen(recording), judge.has_seen_task(instruction)))
+            advance()
+    return sightings
+
+
+def _spread(indices: list[int], count: int) -> list[int]:
+    return [indices[place] for place in even_frames(len(indices), count)] if indices else []
+
+
+def _run_trials(
+    judge: Judge, answers: Answers, trials: Iterable[Trial]
+) -> tuple[list[Response], list[_Answered], list[Sighting]]:
+    """Every response; the first few trials of each kind, whose frames are kept for the report; the simulated ones."""
     responses = []
+    simulated = []
     shown = []
     counts: Counter[str] = Counter()
     with progress("Auditing", None) as advance:
         for trial, answer in answers.map(lambda trial: vars(_ask(judge, trial)), trials):
             responses.append(Response(**answer))
+            if trial.kind in SIMULATED_KINDS:  # from placements that no demonstration uses
+                simulated.append(Sighting(trial.instruction, False, judge.has_seen_task(trial.instruction)))
             counts[trial.kind] += 1
             if counts[trial.kind] <= _VIDEOS_PER_KIND:
                 shown.append(_Answered(trial, responses[-1]))
             advance(trial.name)
-    return responses, shown
+    return responses, shown, simulated
 
 
 def _ask(judge: Judge, trial: Trial) -> Response:

@@ -21,6 +21,7 @@ from vla_rl._support.files import DiskFull
 from vla_rl.assess._answers import Answers, check_same_data
 from vla_rl.assess._format import describe_estimate, json_number, table_cell
 from vla_rl.assess._metrics import auroc_of_pairs, bootstrap, mean_or_none, negative_rate, voc, voc_f1
+from vla_rl.assess._seen import Sighting, count_seen, describe_seen
 from vla_rl.progress import ClipReader, Judge, even_frames, resampled_frames
 from vla_rl.protocols import ProgressModel
 
@@ -62,6 +63,7 @@ class _Entry:
     negative_rate: float | None = None
     success: float | None = None  # the model's success score
     problem: str | None = None
+    seen: bool | None = None  # the model was fitted on it; None if the model does not say
 
 
 @checked(ProgressBenchSettings)
@@ -99,7 +101,8 @@ def bench(
         protocol = _Protocol(reader, episodes, frames, sampling, has_both_outcomes=outcomes >= {True, False})
         results, failed = _run_models(models, protocol, price, journal)
 
-        verdict = _verdict(results)
+        verdict = _judge_on_unseen(results)
+        verdict += "".join(describe_seen(result["seen"], name) for name, result in results.items())
         if failed:
             verdict += f" Could not be run: {', '.join(failed)}."
         for name, result in results.items():
@@ -166,7 +169,12 @@ def _run_model(
             episodes.append(entry)
             advance()
     cost = _cost(+answers.usage, answers.seconds, price)
-    return {**_summary([_Entry(**entry) for entry in episodes]), **cost, "episodes": episodes}
+    sightings = [
+        Sighting(instruction, entry["seen"], judge.has_seen_task(instruction))
+        for instruction, entry in zip(map(protocol.reader.instruction, protocol.reader.recordings), episodes, strict=False)
+        if entry["frames"]
+    ]
+    return {**cost, "seen": count_seen(sightings), "episodes": episodes}
 
 
 def _score_episode(judge: Judge, protocol: _Protocol, index: int) -> _Entry:
@@ -179,6 +187,7 @@ def _score_episode(judge: Judge, protocol: _Protocol, index: int) -> _Entry:
         frames = sample_frames(recording.length, protocol.frames, protocol.sampling, reader.seed + index)
         clip = reader.read_with_examples(index, frames, judge, _IMAGE_SIZE)
         entry.frames = frames.tolist()
+        entry.seen = judge.has_seen(recording)
         curve = judge.progress(clip, instruction)
     except Unusable as error:
         entry.problem = str(error)
@@ -199,6 +208,22 @@ def _score_episode(judge: Judge, protocol: _Protocol, index: int) -> _Entry:
                 curve = judge.progress(clip, instruction)
             entry.success = json_number(judge.success(clip, instruction, curve))
     return entry
+
+
+def _judge_on_unseen(results: dict[str, ModelResult]) -> str:
+    """Add each model's metrics, and return the verdict. An episode that one model was fitted on counts for none."""
+    by_episode = list(zip(*(result["episodes"] for result in results.values()), strict=True))
+    seen = {index for index, entries in enumerate(by_episode) if any(entry["seen"] for entry in entries)}
+    read = {index for index, entries in enumerate(by_episode) if any(entry["frames"] for entry in entries)}
+    left_out = seen if read - seen else set()
+    for result in results.values():
+        counted = [_Entry(**entry) for index, entry in enumerate(result["episodes"]) if index not in left_out]
+        result.update(_summary(counted))
+    if left_out:
+        return f"{_verdict(results)} Episodes that a model was fitted on are left out of every score."
+    if seen:
+        return "No verdict: these are a model's own training episodes, and they flatter it. Give other episodes."
+    return _verdict(results)
 
 
 def _summary(entries: list[_Entry]) -> ModelResult:

@@ -17,7 +17,8 @@ from vla_rl._settings.fields import PathLike, checked
 from vla_rl._support.console import say
 from vla_rl._support.files import write_json
 from vla_rl.assess._answers import check_same_model
-from vla_rl.assess._score import EpisodeScore, add_clips, add_episode_table, score_episodes
+from vla_rl.assess._score import EpisodeScore, add_clips, add_episode_table, score_episodes, seen_among
+from vla_rl.assess._seen import describe_seen
 from vla_rl.progress import ClipReader, Judge
 from vla_rl.protocols import ProgressModel
 
@@ -68,15 +69,19 @@ def curate(
         choices = _choose(scores, keep)
         _write_curation(journal.out, data, choices, sharpness)
         result, summary = _summarise(data, choices)
+        result["seen"] = seen_among(judge, scores)
+        summary += f".{describe_seen(result['seen'])}"
+        if any(episode.seen for episode in scores):
+            summary += " It was told how those end, so they are not counted against their labels."
         advice = f"Give sft curation={out}" if result["kept"] else "To keep the better half, add keep=0.5."
-        say(f"{summary}. {advice}")
+        say(f"{summary} {advice}")
 
         def write_report() -> None:
             verdicts = {choice.episode.name: "Kept. " if choice.keep else "Dropped. " for choice in choices}
             report = Report("Curation")
             add_clips(report, judge, reader, scores, videos, prefix=lambda episode: verdicts[episode.name])
             report.heading("Best first")
-            report.paragraph(f"{summary}.")
+            report.paragraph(summary)
             add_episode_table(report, result["episodes"], more_keys=("quality", "keep"))
             report.write(journal.out)
 
@@ -116,8 +121,9 @@ def _summarise(data: Data, choices: list[_Choice]) -> tuple[dict[str, Any], str]
     kept = sum(choice.keep for choice in choices)
     result: dict[str, Any] = {"data": data_in_words(data), "kept": kept}
     summary = f"Kept {kept} of {len(choices)} episodes"
+    unseen = [choice for choice in choices if not choice.episode.seen]
     for outcome, name in ((True, "successes"), (False, "failures")):
-        labelled = [choice.keep for choice in choices if choice.episode.outcome is outcome]
+        labelled = [choice.keep for choice in unseen if choice.episode.outcome is outcome]
         if labelled:
             result[f"labelled_{name}"] = {"kept": sum(labelled), "episodes": len(labelled)}
             summary += f"; {sum(labelled)} of the {len(labelled)} labelled as {name}"

@@ -23,8 +23,10 @@ from vla_rl._settings.fields import PathLike, checked
 from vla_rl._support.console import progress, say
 from vla_rl._support.errors import Unusable, UserError
 from vla_rl.assess._answers import check_same_data
+from vla_rl.assess._held_out import describe_held_out, hold_out, score_held_out
 from vla_rl.progress import (
     ClipReader,
+    FittedEpisodes,
     Judge,
     PairwiseCritic,
     PairwiseTrainer,
@@ -66,21 +68,23 @@ def fit(
     image_size: int | None = FitSettings.image_size,
     vlm: str | None = FitSettings.vlm,
     steps: int | None = FitSettings.steps,
+    held_out: float = FitSettings.held_out,
     seed: int = FitSettings.seed,
     device: str = FitSettings.device,
     resume: bool = FitSettings.resume,
 ) -> dict[str, Any]:
     """Write a `PairwiseCritic` to `out`/checkpoint, and return the result.
 
-    An episode without an outcome is taken to succeed. With `resume`, a run in `out` goes on.
+    An episode without an outcome is taken to succeed. The share `held_out` is scored, and not fitted on.
+    With `resume`, a run in `out` goes on.
     """
     read_as = {"instruction": instruction, "cameras": cameras, "orientation": orientation, "seed": seed}
     with long_run(Path(out), "progress fit", resume, **read_as) as journal:
-        journal.check_same(labels=labels, image_size=image_size, steps=steps)
+        journal.check_same(labels=labels, image_size=image_size, steps=steps, held_out=held_out)
         finished = journal.result()
         if finished:
             return finished
-        dataset = _Dataset(ClipReader(data, instruction, cameras, seed=seed, orientation=orientation), labels)
+        dataset = _Dataset(ClipReader(data, instruction, cameras, seed=seed, orientation=orientation), labels, held_out)
         check_same_data(journal, dataset.reader)
         settings = FitSettings(encoder=encoder, image_size=image_size, vlm=vlm, steps=steps, seed=seed, device=device)
         return _fit(dataset, settings, journal)
@@ -110,23 +114,28 @@ def _fit(dataset: _Dataset, settings: FitSettings, journal: Journal) -> dict[str
         placement = describe_placement(model.network)
         assert placement
         say(f"Fitting on {placement_in_words(placement)}.")
+        model.fitted_episodes = FittedEpisodes(*journal.remember("fitted", lambda: _remembered(dataset.recordings)))
         metrics = _Training(model, dataset, steps, rng, journal).run()
 
     used = dataset.usable()
+    frame_count = _SHOWN_VLM_FRAMES if vlm else _SHOWN_FRAMES
     failures = len(used) - len(dataset.successes())
     result: dict[str, Any] = {"episodes": len(used), "failures": failures, "steps": steps, "cameras": dataset.cameras}
     counts = dict(result)
+    result["held_out"] = score_held_out(Judge(model), dataset.reader, dataset.held_out, frame_count)
 
     def write_report() -> None:
         report = Report("Fitting a progress model")
         report.table(list(counts), [list(counts.values())])
+        report.paragraph(describe_held_out(result["held_out"]))
         report.curves(metrics, {"Loss": ["loss"]}, x="step")
-        _show_fitted_episodes(report, model, dataset, _SHOWN_VLM_FRAMES if vlm else _SHOWN_FRAMES)
+        _show_fitted_episodes(report, model, dataset, frame_count)
         report.write(out)
 
     for problem in list(dataset.problems.values())[:_MAX_WARNINGS]:
         say(f"Warning: {problem}")
     say(f"Fitted on {len(used)} of {len(dataset.reader.recordings)} episodes, into {out / 'checkpoint'}.")
+    say(describe_held_out(result["held_out"]))
     problems = [{"name": name, "problem": problem} for name, problem in dataset.problems.items()]
     result["loss"] = metrics[-1]["loss"]
     result["problems"] = problems
@@ -134,10 +143,15 @@ def _fit(dataset: _Dataset, settings: FitSettings, journal: Journal) -> dict[str
     return journal.finish(result, write_report)
 
 
+def _remembered(recordings: list[Recording]) -> FittedEpisodes:
+    with progress("Noting the episodes", len(recordings)) as advance:
+        return FittedEpisodes.of(recordings, advance)
+
+
 class _Dataset:
     """The episodes to fit on. Its cameras and frame size are those of the first that can be read."""
 
-    def __init__(self, reader: ClipReader, labels: str) -> None:
+    def __init__(self, reader: ClipReader, labels: str, held_out: float) -> None:
         self.reader = reader
         self.labels = labels
         self.recordings: list[Recording] = []  # some may yet prove unreadable
@@ -154,6 +168,9 @@ class _Dataset:
             else:
                 self.recordings.append(recording)
         self.check_has_success()
+        self.held_out = hold_out(reader, self.recordings, held_out)
+        names = {recording.name for recording in self.held_out}
+        self.recordings = [recording for recording in self.recordings if recording.name not in names]
         self.instructions = list(dict.fromkeys(reader.instruction(recording) for recording in self.recordings))
         self.clips_per_episode = math.ceil(_MIN_CLIPS / len(self.recordings))
 

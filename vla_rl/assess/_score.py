@@ -18,6 +18,7 @@ from vla_rl._support.errors import Unusable, UserError
 from vla_rl.assess._answers import Answers, check_same_data, check_same_model
 from vla_rl.assess._format import describe_estimate, json_number, table_cell
 from vla_rl.assess._metrics import bootstrap, voc
+from vla_rl.assess._seen import Sighting, count_seen, describe_seen
 from vla_rl.progress import ClipReader, Judge, even_frames
 from vla_rl.protocols import ProgressModel
 
@@ -29,6 +30,7 @@ _COLUMNS = {
     "outcome": "Labelled a success",
     "voc": "VOC",
     "success": "Success score",
+    "seen": "Fitted on",
 }
 
 
@@ -45,6 +47,7 @@ class EpisodeScore:
     voc: float | None = None
     success: float | None = None  # the model's success score
     problem: str | None = None
+    seen: bool | None = None  # the model was fitted on it; None if the model does not say
 
 
 @checked(ScoreSettings)
@@ -79,6 +82,8 @@ def score(
         mean_voc = bootstrap([episode.voc for episode in scores if episode.voc is not None])
         scored = [episode for episode in scores if episode.progress]
         summary = f"Scored {len(scored)} of {len(scores)} episodes. Mean VOC: {describe_estimate(mean_voc)}."
+        seen = seen_among(judge, scores)
+        summary += describe_seen(seen)
         say(summary)
         entries = [asdict(episode) for episode in scores]
 
@@ -90,7 +95,7 @@ def score(
             add_episode_table(report, entries)
             report.write(journal.out)
 
-        result = {"data": data_in_words(data), "voc": mean_voc, "usage": usage, "episodes": entries}
+        result = {"data": data_in_words(data), "voc": mean_voc, "seen": seen, "usage": usage, "episodes": entries}
         return journal.finish(result, write_report)
 
 
@@ -102,7 +107,7 @@ def score_episodes(
     answers = Answers(judge, journal)
 
     def score_one(index: int) -> dict[str, Any]:
-        return asdict(_score_episode(judge, reader, frames or judge.max_frames, index))
+        return asdict(score_episode(judge, reader, frames or judge.max_frames, index))
 
     scores = []
     warnings = 0
@@ -119,6 +124,12 @@ def score_episodes(
         journal.abandon()
         raise UserError(f"No episode can be scored. {scores[0].problem}")
     return scores, answers.usage
+
+
+def seen_among(judge: Judge, scores: list[EpisodeScore]) -> dict[str, Any] | None:
+    """Return the result's `seen`, of the episodes that have a curve."""
+    scored = [episode for episode in scores if episode.progress]
+    return count_seen(Sighting(each.instruction, each.seen, judge.has_seen_task(each.instruction)) for each in scored)
 
 
 def add_clips(
@@ -148,7 +159,8 @@ def add_episode_table(report: Report, entries: Sequence[dict[str, Any]], more_ke
         report.paragraph(f"result.json has the other {len(entries) - _MAX_TABLE_ROWS}.")
 
 
-def _score_episode(judge: Judge, reader: ClipReader, count: int, index: int) -> EpisodeScore:
+def score_episode(judge: Judge, reader: ClipReader, count: int, index: int) -> EpisodeScore:
+    """Return the score of recording `index`, on `count` evenly spaced frames."""
     recording = reader.recordings[index]
     episode = EpisodeScore(recording.name, recording.instruction, recording.success)
     try:
@@ -162,6 +174,7 @@ def _score_episode(judge: Judge, reader: ClipReader, count: int, index: int) -> 
         episode.problem = str(error)
         return episode
     episode.frames = frames.tolist()
+    episode.seen = judge.has_seen(recording)
     episode.progress = [json_number(value) for value in curve]
     episode.voc = voc(curve)
     episode.success = json_number(judge.success(clip, episode.instruction, curve))

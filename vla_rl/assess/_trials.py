@@ -16,7 +16,7 @@ from vla_rl._output.journal import Journal
 from vla_rl._settings.assess import AUDIT_LOOPS
 from vla_rl._settings.envs import CAMERAS
 from vla_rl._support.errors import Unusable
-from vla_rl.progress import ClipReader, Judge, even_frames, resampled_frames
+from vla_rl.progress import ClipReader, Judge, resampled_frames
 from vla_rl.rollout import collect
 from vla_rl.sim.env import LiberoEnv
 from vla_rl.sim.expert import MISTAKES, MistakenExpert, ScriptedExpert
@@ -74,15 +74,15 @@ def simulated_trials(
 
 
 def recorded_trials(
-    reader: ClipReader, judge: Judge, count: int, frames: int, problems: list[dict[str, str]]
+    reader: ClipReader, judge: Judge, indices: list[int], frames: int, problems: list[dict[str, str]]
 ) -> Iterator[Trial]:
-    """Yield up to `count` recordings, and doctored copies of those that are not labelled as failures.
+    """Yield these recordings, and doctored copies of those that are not labelled as failures.
 
     A recording that cannot be read is added to `problems`.
     """
     stated = (reader.instruction(recording) for recording in reader.recordings)
     instructions = [instruction for instruction in dict.fromkeys(stated) if instruction]
-    for index in even_frames(len(reader.recordings), count).tolist():
+    for index in indices:
         recording = reader.recordings[index]
         try:
             reader.check(recording)

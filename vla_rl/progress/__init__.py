@@ -3,6 +3,7 @@
 from vla_rl.progress._baselines import Constant, FrameCounter, Truth
 from vla_rl.progress._clips import ClipReader as ClipReader
 from vla_rl.progress._dopamine import Dopamine
+from vla_rl.progress._fitted import FittedEpisodes as FittedEpisodes
 from vla_rl.progress._gvl import GVL
 from vla_rl.progress._judge import Judge as Judge
 from vla_rl.progress._latent import LatentDistance

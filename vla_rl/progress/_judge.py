@@ -4,7 +4,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -12,8 +12,12 @@ from vla_rl._adapters.members import class_name, require_members
 from vla_rl._support.cancellation import await_results, cancel_on
 from vla_rl._support.errors import Unusable, UserError, check_count
 from vla_rl.progress._base import BaseProgressModel
+from vla_rl.progress._pairwise.model import PairwiseCritic
 from vla_rl.protocols import ProgressModel
 from vla_rl.types import Clip
+
+if TYPE_CHECKING:
+    from vla_rl.data import Recording
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -63,6 +67,18 @@ class Judge(BaseProgressModel):
     def usage(self) -> Counter[str]:
         """Return the model's running totals of queries and tokens."""
         return Counter(self._mapping("usage", "totals such as `queries`"))
+
+    def has_seen(self, recording: "Recording") -> bool | None:
+        """Return whether the model was fitted on this episode, or None if it has no record."""
+        if not isinstance(self.model, PairwiseCritic) or self.model.fitted_episodes is None:
+            return None
+        return self.model.fitted_episodes.includes(recording)
+
+    def has_seen_task(self, instruction: str) -> bool | None:
+        """Return whether the model was fitted on this instruction, or None if it has no record."""
+        if not isinstance(self.model, PairwiseCritic):
+            return None
+        return instruction.casefold() in map(str.casefold, self.model.instructions)
 
     def progress(self, clip: Clip, instruction: str) -> np.ndarray:
         """Return float64 [T], with NaN for a frame that has no value. Raise `Unusable` if none has one."""

@@ -17,13 +17,14 @@ from vla_rl._settings.models import PairwiseSettings
 from vla_rl._support.errors import UserError
 from vla_rl.progress._base import BaseProgressModel
 from vla_rl.progress._encoders import Encoder
+from vla_rl.progress._fitted import FittedEpisodes
 from vla_rl.progress._metrics import pair_score
 from vla_rl.progress._pairwise.labels import changed_share
 from vla_rl.progress._pairwise.network import GridReader, PairHead
 from vla_rl.progress._pairwise.vlm_reader import VLMReader
 from vla_rl.types import Clip
 
-FORMAT = 1
+FORMAT = 2  # 1 has no record of its episodes
 FILE = "progress.safetensors"
 _MADE_BY = "`vla-rl progress fit`"
 _CARD_INSTRUCTIONS = 20
@@ -54,6 +55,8 @@ class PairwiseCritic(BaseProgressModel):
         self.views = len(cameras)
         self.image_size = image_size
         self.trained_on: dict[str, Any] = {}  # the simulator's scene, if the data came from it
+        self.instructions = tuple(instructions)
+        self.fitted_episodes: FittedEpisodes | None = None
         self._config: dict[str, Any] = {
             "cameras": list(cameras),
             "instructions": list(instructions),
@@ -77,6 +80,7 @@ class PairwiseCritic(BaseProgressModel):
         path = storage.locate(str(source), FILE, _MADE_BY)
         header, tensors = storage.read(path, "progress", FORMAT, _MADE_BY)
         config = header["config"]
+        fitted = [tensors.pop(f"fitted.{name}").numpy() for name in FittedEpisodes._fields if header["format"] > 1]
         with torch.random.fork_rng([]):
             model = cls(**config, device=device, _text_vectors=tensors.get("reader.text_vectors"))
         if _shapes(model.learned_tensors()) != _shapes(tensors):
@@ -84,6 +88,7 @@ class PairwiseCritic(BaseProgressModel):
             raise UserError(f"{base} is not the model that {path} was fitted on. Restore it, or fit again.")
         model.network.load_state_dict(tensors, strict=False)
         model.trained_on = header["trained_on"]
+        model.fitted_episodes = FittedEpisodes(*fitted) if fitted else None
         return model
 
     def save(self, folder: Path, partial: str | None = None) -> None:
@@ -91,10 +96,14 @@ class PairwiseCritic(BaseProgressModel):
 
         `partial` says how far a stopped run had come, as in "20 of 600 steps".
         """
-        header = {"format": FORMAT, "progress": "pairwise", "config": self._config, "trained_on": self.trained_on}
+        header = {"format": 1, "progress": "pairwise", "config": self._config, "trained_on": self.trained_on}
+        tensors = self.learned_tensors()
+        if self.fitted_episodes:
+            header["format"] = FORMAT
+            tensors |= {f"fitted.{name}": torch.tensor(part) for name, part in self.fitted_episodes._asdict().items()}
         if partial:
             header["partial"] = partial
-        storage.write(folder / FILE, header, self.learned_tensors())
+        storage.write(folder / FILE, header, tensors)
         base = self._config["vlm"] or self._config["encoder"]
         facts = {
             "Partly trained": partial,

@@ -1,0 +1,60 @@
+"""The episodes that a model was fitted on, known by what they show: a copy may be renamed, resized or compressed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from vla_rl._support.errors import Unusable
+
+if TYPE_CHECKING:
+    from vla_rl.data import Recording
+
+_MOMENTS = (0.25, 0.5, 0.75, 1.0)  # of an episode's length. Episodes of one scene often begin alike
+_SIDE = 16
+_READ_SIZE = 64
+_TOLERANCE = 6  # grey levels, in any cell. Compression stays under it, and an arm that is a centimetre off does not
+
+
+class FittedEpisodes(NamedTuple):
+    """The lengths of N episodes, and a few tiny grey frames from the main camera of each."""
+
+    lengths: np.ndarray  # int64 [N]
+    thumbnails: np.ndarray  # uint8 [N, moments, side, side]
+
+    @classmethod
+    def of(cls, recordings: Iterable[Recording], advance: Callable[[], None] = lambda: None) -> FittedEpisodes:
+        """Return those of the recordings that can be read."""
+        lengths = []
+        thumbnails = []
+        for recording in recordings:
+            with suppress(Unusable):
+                thumbnails.append(_thumbnails(recording))
+                lengths.append(recording.length)
+            advance()
+        shape = (-1, len(_MOMENTS), _SIDE, _SIDE)
+        return cls(np.array(lengths, np.int64), np.array(thumbnails, np.uint8).reshape(shape))
+
+    def includes(self, recording: Recording) -> bool:
+        """Return whether one of the episodes is as long as this one, and looks the same."""
+        try:
+            as_long = self.thumbnails[self.lengths == recording.length]
+            if not len(as_long):
+                return False
+            differences = as_long.astype(float) - _thumbnails(recording)
+        except Unusable:
+            return False
+        differences -= differences.mean((1, 2, 3), keepdims=True)  # an encoder may shift the brightness
+        return bool(np.abs(differences).max((1, 2, 3)).min() <= _TOLERANCE)
+
+
+def _thumbnails(recording: Recording) -> np.ndarray:
+    if not recording.cameras:
+        raise Unusable(f"{recording.name} has no camera.")
+    moments = np.round(np.multiply(_MOMENTS, recording.length - 1)).astype(int)
+    frames = recording.frames(recording.cameras[0], moments, _READ_SIZE)
+    return np.array([Image.fromarray(frame).convert("L").reduce(_READ_SIZE // _SIDE) for frame in frames])

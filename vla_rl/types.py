@@ -166,6 +166,7 @@ class Episode:
     # [1, h, w, 3]: how the task began, if this episode went on from a snapshot and its reward reads images
     first_images: dict[str, np.ndarray] = field(default_factory=dict)
     helped: np.ndarray | None = None  # bool [T]: chosen by a person. If given, there is no trace, and images are kept
+    stage: str | None = None  # of the task, at the moment of most progress, if the environment names stages
 
     @property
     def terminal(self) -> bool:

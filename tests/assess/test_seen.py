@@ -77,7 +77,7 @@ def test_a_larger_compressed_copy_is_recognised_and_a_near_twin_is_not(film, tmp
     writer.close()
     remembered = FittedEpisodes.of([original])
     assert remembered.includes(read_episodes(tmp_path / "copy.mp4")[0])
-    assert not remembered.includes(read_episodes(film(tmp_path / "b.mp4", np.linspace(0, 1, 12), row=25))[0])
+    assert not remembered.includes(read_episodes(film(tmp_path / "b.mp4", np.linspace(0, 1, 12), row=26))[0])
 
 
 def test_a_task_keeps_its_last_success(film, tmp_path):

@@ -72,8 +72,9 @@ def test_every_recipe_builds(recipe):
     takes_a_model = recipe in ("arm", "vla_rl", "srpo", "vlac", "robo_dopamine")
     config = parse("train", [f"recipe={recipe}", *(["reward.model=truth"] if takes_a_model else [])])
     algorithm = builder(config["algorithm"], "algorithm")()
+    others = {"quickstart_off_policy": "OffPolicy"}
     on_ppo = ("arm", "quickstart_flow", "quickstart_ppo", "robo_dopamine", "safevla", "vla_rl", "vlac")
-    assert type(algorithm).__name__ == ("PPO" if recipe in on_ppo else "GRPO")
+    assert type(algorithm).__name__ == (others.get(recipe) or ("PPO" if recipe in on_ppo else "GRPO"))
     assert callable(builder(config["reward"], "reward")())
     assert ("curriculum" in config) == (recipe == "vla_rl")
 

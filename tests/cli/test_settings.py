@@ -13,7 +13,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vla_rl import UserError
-from vla_rl._settings.train import USUAL_ITERATIONS
 from vla_rl.cli import dump_config, main
 from vla_rl.cli._commands import COMMANDS
 from vla_rl.cli._config import parse, prepare
@@ -38,8 +37,6 @@ def assert_holds(config, released, where):
     for key, value in released.items():
         if isinstance(value, dict) and key not in ("shift", "views"):
             assert_holds(config[key], value, where)
-        elif key == "iterations" and config[key] is None:
-            assert value == USUAL_ITERATIONS, where
         elif value != SUPERSEDED:
             assert (config[key], type(config[key])) == (value, type(value)), (where, key)
 
@@ -70,7 +67,7 @@ def test_help_has_examples_that_parse_and_every_released_key_with_its_help(comma
         parse(command, shlex.split(line))
 
     listed = [(key, yaml.safe_load(value)) for key, value in re.findall(r"^ *(\w+): (.+?)  +# \S", text, re.MULTILINE)]
-    for key, value in flatten(RELEASED.get(command) or RELEASED[f"{command} model=counter"]).items():
+    for key, value in flatten(RELEASED.get(command) or RELEASED.get(f"{command} model=counter", {})).items():
         if not key.endswith("_target_") and key != "model":
             assert (key.rpartition(".")[2], value) in listed
 
@@ -83,7 +80,7 @@ def test_the_docs_name_only_commands_that_parse(tmp_path, monkeypatch):
     Path("runs/rl").mkdir(parents=True)
     Path("runs/rl/config.yaml").write_text(dump_config(RELEASED["train"]))
     code = "".join(pages.split("```")[1::2]).replace("\\\n", "")
-    lines = re.findall(r"^vla-rl ((?:progress )?[a-z]+)([^#\n]*)", code, re.MULTILINE)
+    lines = re.findall(r"^vla-rl (critic audit|(?:progress )?[a-z]+)([^#\n]*)", code, re.MULTILINE)
     assert len(lines) > 10
     for command, text in lines:
         words = shlex.split(text)
@@ -214,3 +211,9 @@ print(*sorted({"torch", "mujoco", "numba", "numpy", "gymnasium", "hydra", "omega
 )
 def test_a_mapping_is_read_as_hydra_reads_it(text):
     assert read_words("train", [f"env.shift={text}"], ()) == {"env.shift": parse_override("env.shift", text).value()}
+
+
+def test_a_length_in_episodes_lifts_the_default_iterations():
+    assert parse("train", ["max_episodes=999"])["iterations"] is None
+    assert parse("train", ["max_episodes=999", "iterations=50"])["iterations"] == 50
+    assert parse("train", ["max_episodes=999", "recipe=quickstart"])["iterations"] == 16

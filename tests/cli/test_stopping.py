@@ -118,6 +118,7 @@ def test_a_command_that_is_stopped_again_and_again_ends_as_an_unbroken_one(name,
         writes.before[len(writes) + earliest + int(rng.integers(len(unbroken) // 2 - 1))] = stop
         assert main(line) == 130
     assert not Path("broken/result.json").exists()
+    Path("broken").mkdir(exist_ok=True)  # a run that is stopped before its first save leaves nothing
     Path("broken/.0123abcd.result.json").touch()  # as a kill in a save leaves it
     assert main(line) == 0
     assert outputs("broken") == outputs("whole")

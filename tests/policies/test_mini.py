@@ -102,7 +102,7 @@ def test_a_damaged_checkpoint_is_refused(tmp_path, damage):
 
 def test_a_later_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("vla_rl.checkpoint._saving.FORMAT", 3)
+        patch.setattr("vla_rl.checkpoint._saving.FORMAT", 99)
         checkpoint.save_policy(new_policy(), tmp_path)
     with pytest.raises(UserError, match="Upgrade vla-rl"):
         checkpoint.load_policy(tmp_path)

@@ -24,7 +24,6 @@ spec.loader.exec_module(record)
 UNSTEADY = {"digest", "kl", "ratio_gap", "explained_variance"}
 NEW_DEFAULTS = {
     "vla_rl.progress:Dopamine": ["vlm"],  # its authors advise against the weights that it named
-    "vla_rl.train:train": ["iterations"],  # None, which means the same 50 unless there is a max_episodes
 }
 
 

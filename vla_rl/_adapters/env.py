@@ -136,6 +136,7 @@ class EnvAdapter:
             "diverged": np.zeros(rows, bool),
             "failed": np.zeros(rows, bool),
             "objects": [{}] * rows,
+            "stage": [None] * rows,
         }
         return defaults | info
 

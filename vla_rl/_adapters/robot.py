@@ -43,7 +43,7 @@ class RobotAdapter:
             frame = np.asarray(reading.frames[camera])
             if frame.dtype != np.uint8 or frame.shape[2:] != (3,):
                 raise UserError(f"{self.name}'s {camera} must be uint8 [h, w, 3], not {frame.dtype} {frame.shape}.")
-        if needs_pose and np.shape(reading.pose) != (7,):
+        if needs_pose and (reading.pose is None or np.shape(reading.pose) != (7,)):
             raise UserError(f"{self.name}.read must give a pose [7], for end-effector actions.")
         return reading
 

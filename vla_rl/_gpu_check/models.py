@@ -126,7 +126,6 @@ def draw_episodes(policy: BasePolicy, count: int) -> list[Episode]:
     """Return episodes of one decision each, all drawn in one batch."""
     obs = observe(policy, range(count))
     sample = policy.sample(obs, greedy=False)
-    assert sample.log_prob is not None
     return [
         Episode(
             spec=EpisodeSpec(task=0, seed=row),
@@ -138,7 +137,7 @@ def draw_episodes(policy: BasePolicy, count: int) -> list[Episode]:
             actions=sample.actions[[row]],
             steps=np.array([policy.horizon]),
             trace={name: values[[row]] for name, values in sample.trace.items()},
-            log_prob=sample.log_prob[[row]],
+            log_prob=None if sample.log_prob is None else sample.log_prob[[row]],
             state=obs.state[[row, row]],
             progress=np.zeros(2),
             privileged=np.zeros((2, 0)),

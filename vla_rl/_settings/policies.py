@@ -8,6 +8,7 @@ from vla_rl._settings.fields import Settings, setting
 
 HEADS = ("token", "gaussian", "residual", "flow_sde", "flow_noise")
 OPENVLA_VARIANTS = ("openvla", "oft", "simplevla_rl", "rlinf")
+CLONE_DEVIATION = 0.1  # a clone is near its goal, which the wider noise that suits a new policy would miss
 DEFAULT_TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -27,8 +28,11 @@ class MiniSettings(HeadSettings):
     """A new `mini`. Its cameras, state and actions follow from the data or the environment."""
 
     text_encoder: str = setting(DEFAULT_TEXT_ENCODER, "the folder or hub id of the instructions' frozen encoder")
-    deviation: float = setting(
-        0.1, "of the residual or gaussian head's noise, where the data's actions span -1 to 1", low=1e-4, high=10
+    deviation: float | None = setting(
+        None,
+        f"of the residual or gaussian head's noise, where actions span -1 to 1; null: 0.2, or {CLONE_DEVIATION} by sft",
+        low=1e-4,
+        high=10,
     )
 
 

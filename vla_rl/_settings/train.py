@@ -10,7 +10,6 @@ from vla_rl._settings.runs import ResumeSettings
 AUDIT_MODES = ("require", "warn", "skip")
 TRACKERS = ("tensorboard", "wandb")
 MAX_SCORED_EPISODES = 100_000  # for each task
-USUAL_ITERATIONS = 50
 _MAX_ITERATIONS = 10_000_000
 
 
@@ -21,8 +20,8 @@ class TrainSettings(ResumeSettings):
     demos: Data | None = setting(None, "demonstrations, for algorithm.imitation or a replay", check=check_data)
     audit: str = setting("require", "of a reward's model, before training", choices=AUDIT_MODES)
     iterations: int | None = setting(
-        None,
-        f"rounds of collecting and updating; null: {USUAL_ITERATIONS}, or until max_episodes",
+        50,
+        "rounds of collecting and updating; null: until max_episodes",
         low=1,
         high=_MAX_ITERATIONS,
     )

@@ -62,7 +62,7 @@ def audit(
         raise UserError("Say what to audit on: env.tasks=[libero_object/0], data=PATH, or both.")
     frames = frames or max(min(judge.max_frames, _DEFAULT_FRAMES), MIN_AUDIT_FRAMES)
     read_as = {"instruction": instruction, "cameras": cameras, "orientation": orientation, "seed": seed}
-    with long_run(Path(out), "progress audit", resume, episodes=episodes, frames=frames, **read_as) as journal:
+    with long_run(Path(out), "progress audit", resume, episodes=episodes, clip_frames=frames, **read_as) as journal:
         check_same_model(journal, judge)
         journal.check_same(recorded=bool(data), simulated=bool(make_env))
         finished = journal.result()

@@ -171,7 +171,9 @@ def _run_model(
     cost = _cost(+answers.usage, answers.seconds, price)
     sightings = [
         Sighting(instruction, entry["seen"], judge.has_seen_task(instruction))
-        for instruction, entry in zip(map(protocol.reader.instruction, protocol.reader.recordings), episodes, strict=False)
+        for instruction, entry in zip(
+            map(protocol.reader.instruction, protocol.reader.recordings), episodes, strict=False
+        )
         if entry["frames"]
     ]
     return {**cost, "seen": count_seen(sightings), "episodes": episodes}

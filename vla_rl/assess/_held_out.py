@@ -62,6 +62,6 @@ def describe_held_out(held_out: dict[str, Any]) -> str:
         return "No episode was held out, so there is no score. Judge the model on other episodes than these."
     voc = held_out["voc"]
     return (
-        f"Held-out episodes: {len(held_out['episodes'])}. VOC {describe_estimate(voc)}, from {voc['episodes']} of them. "
+        f"Held-out episodes: {len(held_out['episodes'])}. VOC {describe_estimate(voc)}, on {voc['episodes']}. "
         f"Success AUROC {describe_estimate(held_out['auroc'])}."
     )

@@ -8,7 +8,7 @@ from vla_rl._settings.commands import CheckpointSettings, DeviceSettings, OutSet
 from vla_rl._settings.critic import CriticSettings, QAuditSettings
 from vla_rl._settings.data_sets import ExportDataSettings, InspectDataSettings
 from vla_rl._settings.demos import DemosSettings
-from vla_rl._settings.evaluate import EvalSettings
+from vla_rl._settings.evaluate import CompareSettings, EvalSettings, ReplaySettings
 from vla_rl._settings.fields import Settings
 from vla_rl._settings.serve import ServeSettings
 from vla_rl._settings.sft import SftSettings
@@ -84,7 +84,7 @@ _COMMANDS = (
     Command(
         name="train",
         description="""
-            Improve a policy by GRPO or PPO.
+            Improve a policy by GRPO, PPO or off-policy RL.
 
               vla-rl train policy=runs/cloned 'env.shift={basket_1:[0.1,0]}' reward=stage out=runs/rl
               vla-rl train policy=runs/cloned reward=milestones reward.model=runs/critic
@@ -120,6 +120,29 @@ _COMMANDS = (
         checks=(_requirements.policy,),
         uses_ranks=True,
         run=acting.evaluate,
+    ),
+    Command(
+        name="compare",
+        description="""
+            Set the results of several evaluations side by side, without playing them again.
+
+              vla-rl compare results=runs/eval-cloned,runs/eval-rl
+            """,
+        settings=(CompareSettings, OutSettings),
+        lists=("results",),
+        checks=(_requirements.results,),
+        run=acting.compare,
+    ),
+    Command(
+        name="replay",
+        description="""
+            Film any episode of an evaluation again, from its stored actions.
+
+              vla-rl replay result=runs/eval-rl task=libero_object/0 episode=7
+            """,
+        settings=(ReplaySettings, OutSettings),
+        checks=(_requirements.result,),
+        run=acting.replay,
     ),
     Command(
         name="critic",

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from vla_rl.cli._checks import check_inputs, check_values
 from vla_rl.cli._classes import settle_classes
 from vla_rl.cli._commands import COMMANDS
-from vla_rl.cli._layers import user_layers
+from vla_rl.cli._layers import Layer, last_value, user_layers
 from vla_rl.cli._merge import merge
 from vla_rl.cli._parts import Config
 from vla_rl.cli._resume import resumed_config, resumes
@@ -15,7 +15,7 @@ from vla_rl.cli._resume import resumed_config, resumes
 def parse(name: str, words: Sequence[str]) -> Config:
     """Return the config that the words give, with its values checked. No class is imported, and no run is read."""
     command = COMMANDS[name]
-    config = merge(command, user_layers(name, words, command.name_lists))
+    config = merge(command, _with_length(name, user_layers(name, words, command.name_lists)))
     check_values(command, config)
     return config
 
@@ -31,9 +31,16 @@ def prepare(name: str, words: Sequence[str]) -> Config:
         config = resumed_config(command, layers)
         check_inputs(command, config)
         return config
-    config = merge(command, layers)
+    config = merge(command, _with_length(name, layers))
     if "resume" in config:
         config["resume"] = False
     check_values(command, config)
     check_inputs(command, config)
     return settle_classes(config)
+
+
+def _with_length(name: str, layers: list[Layer]) -> list[Layer]:
+    """The default number of iterations would cut short a run that is given its length in episodes."""
+    if name == "train" and last_value(layers, "max_episodes", None):
+        return [Layer({"iterations": None}), *layers]
+    return layers

@@ -11,7 +11,7 @@ _MODEL_SECTIONS = ("model", "reward.model")
 
 PATH_KEYS = {
     *("policy", "compare", "data", "curation", "examples", "demos", "steering", "robot", "encoder", "vlm"),
-    *("env.tasks", "reward.examples"),
+    *("result", "results", "env.tasks", "reward.examples"),
     *(f"{section}.{key}" for section in DATA_SECTIONS for key in ("path", "robot")),
     *("policy.base", "policy.text_encoder", "policy.tokenizer", "policy.backbone"),
     *(f"{section}.{key}" for section in _MODEL_SECTIONS for key in _MODEL_PATHS),

@@ -36,6 +36,18 @@ def data(config: Config) -> None:
         raise UserError("Give data=PATH: the folder that `vla-rl demos` wrote, another data set, or videos.")
 
 
+def results(config: Config) -> None:
+    """Refuse a config with no results."""
+    if not config["results"]:
+        raise UserError("Give results=A,B: folders that `vla-rl eval` wrote.")
+
+
+def result(config: Config) -> None:
+    """Refuse a config with no result."""
+    if not config["result"]:
+        raise UserError("Give result=PATH, the folder that `vla-rl eval` wrote.")
+
+
 def robot(config: Config) -> None:
     """Refuse a config with no arm."""
     if not config["robot"]:

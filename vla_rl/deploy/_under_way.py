@@ -27,7 +27,7 @@ class UnderWay:
             return
         cameras = steps[0].observation.frames
         frames = {_CAMERA + camera: [step.observation.frames[camera] for step in steps] for camera in cameras}
-        columns = {
+        columns: dict[str, list] = {
             "state": [step.observation.state for step in steps],
             "action": [step.action for step in steps],
             "human": [step.human for step in steps],

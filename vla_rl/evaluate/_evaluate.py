@@ -17,11 +17,15 @@ from vla_rl._settings.evaluate import EvalSettings
 from vla_rl._settings.fields import checked
 from vla_rl._support.console import say
 from vla_rl._support.errors import UserError
+from vla_rl._support.files import write_text
+from vla_rl._support.ranks import leads
 from vla_rl._support.stats import describe, describe_difference, paired, tally
-from vla_rl.evaluate._films import add_video
+from vla_rl.evaluate._films import add_failures, add_video
 from vla_rl.evaluate._playing import play, summarise
 from vla_rl.evaluate._protocol import evaluation_specs, protocol_record
 from vla_rl.evaluate._published import describe_published, published_score
+from vla_rl.evaluate._stored import write_actions
+from vla_rl.evaluate._suites import as_markdown, suite_scores, suite_table
 from vla_rl.protocols import Actor
 from vla_rl.rollout import SavedEpisodes, check_fit
 from vla_rl.types import Episode
@@ -44,7 +48,7 @@ def evaluate(
     labels: dict[str, Any] | None = None,
     resume: bool = EvalSettings.resume,
 ) -> dict[str, Any]:
-    """Score `policy`, write result.json and report.html into `out`, and return the result.
+    """Score `policy`, write result.json, table.md, actions.npz and report.html into `out`, and return the result.
 
     `make_env` returns an `Env`, and takes overrides of its arguments, as `functools.partial(LiberoEnv, ...)` does.
     `compare` is a second actor to play on the same starts. `labels` are stored in the result as they are.
@@ -73,6 +77,10 @@ def evaluate(
 
         protocol = protocol_record(env, specs, played, starts, greedy)
         result = {**(labels or {}), **summarise(played), "protocol": protocol}
+        result["suites"] = suite_scores(result)
+        trained_on = actor_traits(policy).trained_on.get("tasks")
+        if trained_on:
+            result["unseen_tasks"] = [task for task in env.scene["tasks"] if task not in trained_on]
         if decoding:
             protocol["decoding"] = decoding
         if compared:
@@ -85,23 +93,31 @@ def evaluate(
             result["robustness"] = _robustness(policy, make_env, env.scene["perturb"], played, greedy, journal)
 
         _write_metrics(out, played)
+        write_actions(out, played)
+        if leads():
+            write_text(out / "table.md", as_markdown(*suite_table(_by_policy(result)), [protocol["summary"]]))
         return journal.finish(result, lambda: _write_report(out, result, films))
 
 
 def _films(env: EnvAdapter, played: list[Episode]) -> Report:
-    """Film the first success and the first failure."""
+    """Film the first success, and each task's failures."""
     films = Report("")
-    for success in (True, False):
-        episode = next((episode for episode in played if episode.success == success), None)
-        if episode:
-            add_video(films, env, episode.spec, episode.executed, f"The first episode that {_outcome(episode)}")
+    success = next((episode for episode in played if episode.success), None)
+    if success:
+        add_video(films, env, success.spec, success.executed, "The first episode that succeeds")
+    add_failures(films, env, played)
     return films
 
 
-def _outcome(episode: Episode) -> str:
-    if episode.success:
-        return "succeeds"
-    return "diverges" if episode.diverged else "fails"
+def _by_policy(result: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    scores = {str(result.get("policy") or "The policy"): result}
+    if "compared" in result:
+        scores[f"{result.get('compare') or 'The other policy'} (compared)"] = result["compared"]
+    return scores
+
+
+def _failures(score: dict[str, Any]) -> str:
+    return ", ".join(f"{stage} {count}" for stage, count in score["failed_at"].items())
 
 
 def _robustness(
@@ -122,6 +138,14 @@ def _robustness(
 
 def _verdicts(result: dict[str, Any]) -> list[str]:
     lines = [f"Success: {describe(result)}. {result['protocol']['summary']}"]
+    if len(result["suites"]) > 1:
+        lines += [f"{suite}: {describe(score)}." for suite, score in result["suites"].items()]
+    if result["failed_at"]:
+        lines.append(f"Failures, by the stage at which they had come farthest: {_failures(result)}.")
+    if result.get("unseen_tasks"):
+        lines.append(
+            f"The policy was not trained on {len(result['unseen_tasks'])} of the {len(result['tasks'])} tasks."
+        )
     if "compared" in result:
         other = result["compared"]
         lines.append(
@@ -136,8 +160,10 @@ def _write_report(out: Path, result: dict[str, Any], films: Report) -> None:
     report = Report("Evaluation")
     for line in _verdicts(result):
         report.paragraph(line)
-    header = ["Task", "Instruction", "Success"]
-    rows = {name: [name, score["instruction"], describe(score)] for name, score in result["tasks"].items()}
+    report.table(*suite_table(_by_policy(result)))
+    header = ["Task", "Instruction", "Success", "Failures by stage"]
+    tasks = result["tasks"].items()
+    rows = {name: [name, score["instruction"], describe(score), _failures(score)] for name, score in tasks}
     if "compared" in result:
         header.append("The other policy")
         for name, row in rows.items():

@@ -1,5 +1,6 @@
 """Episodes divided among the ranks of a job. Every rank learns how all of them went; frames and traces stay put."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -91,6 +92,7 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
 def _score(episodes: Sequence[Episode]) -> dict[str, Any]:
     return tally([episode.success for episode in episodes]) | {
         "diverged": sum(episode.diverged for episode in episodes),
+        "failed_at": dict(Counter(each.stage for each in episodes if each.stage and not each.success).most_common()),
         "mean_progress": float(np.mean([episode.progress.max() for episode in episodes])),
         "mean_cost": float(np.mean([episode.costs.sum() for episode in episodes])),
     }

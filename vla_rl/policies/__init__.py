@@ -9,6 +9,7 @@ from vla_rl.policies._families import FAMILIES as FAMILIES
 from vla_rl.policies._families import open_pretrained as open_pretrained
 from vla_rl.policies._families import recognise as recognise
 from vla_rl.policies._headed import Headed as Headed
+from vla_rl.policies._heads import GaussianHead as GaussianHead
 from vla_rl.policies._mini import SETTINGS as SETTINGS
 from vla_rl.policies._mini import Mini
 from vla_rl.policies._pretrained import Pretrained as Pretrained

@@ -54,7 +54,7 @@ def open_pretrained(
         check_large_model(device, parameters, source.name)
     with torch.random.fork_rng([]), weights_must_fit(source.name):
         torch.manual_seed(seed)  # new heads and adapters start alike on every rank
-        policy = family(source, target, _DTYPES[tuning.dtype], **own)  # type: ignore[call-arg]
+        policy = family(source, target, _DTYPES[tuning.dtype], **own)  # type: ignore[call-arg, arg-type]
         policy.set_trainable(tuning)
     all_settings = policy.resolved_settings | asdict(tuning)
     if policy.robot:

@@ -43,7 +43,7 @@ class Mini(Headed):
         horizon: int = MiniSettings.horizon,
         width: int = MiniSettings.width,
         text_encoder: str = MiniSettings.text_encoder,
-        deviation: float = MiniSettings.deviation,
+        deviation: float | None = None,
         state_size: int = 8,
         action_spec: ActionSpec = LIBERO_ACTIONS,
         _text_vectors: Tensor | None = None,
@@ -82,10 +82,10 @@ class Mini(Headed):
             nn.LayerNorm(width),
         )
         self.head = make_head(head, width, horizon, action_spec.size)
-        if isinstance(self.head, GaussianHead):  # it is stored with the weights, so a checkpoint keeps its own
+        if deviation is not None:  # it is stored with the weights, so a checkpoint keeps its own
+            if not isinstance(self.head, GaussianHead):
+                raise UserError(f"policy.deviation does not apply to head={head}. Use algorithm.temperature.")
             self.head.set_deviation(deviation)
-        elif deviation != MiniSettings.deviation:
-            raise UserError(f"policy.deviation does not apply to head={head}. Use algorithm.temperature.")
 
     def prepare_inputs(self, obs: Observation) -> Inputs:
         """Return each camera's frames, the state, and the instruction's vector."""

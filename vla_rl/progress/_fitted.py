@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 _MOMENTS = (0.25, 0.5, 0.75, 1.0)  # of an episode's length. Episodes of one scene often begin alike
 _SIDE = 16
 _READ_SIZE = 64
-_TOLERANCE = 6  # grey levels, in any cell. Compression stays under it, and an arm that is a centimetre off does not
+# Grey levels, in any cell. Compressed copies differ by up to 9, and the expert's demonstrations of a task by 15 or more.
+_TOLERANCE = 12
 
 
 class FittedEpisodes(NamedTuple):
@@ -57,4 +58,5 @@ def _thumbnails(recording: Recording) -> np.ndarray:
         raise Unusable(f"{recording.name} has no camera.")
     moments = np.round(np.multiply(_MOMENTS, recording.length - 1)).astype(int)
     frames = recording.frames(recording.cameras[0], moments, _READ_SIZE)
-    return np.array([Image.fromarray(frame).convert("L").reduce(_READ_SIZE // _SIDE) for frame in frames])
+    grey = [Image.fromarray(frame).convert("L") for frame in frames]
+    return np.array([image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR) for image in grey])

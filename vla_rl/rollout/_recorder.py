@@ -28,6 +28,7 @@ class Recorder:
         """Note what the row sees, before the first decision and after each."""
         self._columns["state"].append(obs["state"][row].copy())
         self._columns["progress"].append(info["progress"][row])
+        self._columns["stage"].append(info["stage"][row])
         self._columns["privileged"].append(np.array(info["privileged"][row]))
         for name, pose in info["objects"][row].items():
             self._objects[name].append(np.array(pose))
@@ -57,7 +58,7 @@ class Recorder:
             diverged=bool(info["diverged"][row]),
             failed=bool(info["failed"][row]),
             costs=np.array(columns["costs"]),
-            actions=np.array(columns["actions"]) if columns["actions"] else np.empty((0, 1, action_size)),
+            actions=np.array(columns["actions"]) if columns["actions"] else np.empty((0, 1, action_size), np.float32),
             steps=np.array(columns["steps"], np.int64),
             trace=_stacked(self._trace),
             log_prob=np.array(columns["log_prob"]) if columns["log_prob"] else None,
@@ -68,6 +69,7 @@ class Recorder:
             images=_stacked(self._images),
             objects=_stacked(self._objects),
             snapshots=tuple(self.snapshots),
+            stage=columns["stage"][np.argmax(columns["progress"])],
         )
 
 

@@ -15,14 +15,14 @@ from vla_rl._adapters.imitation import imitator
 from vla_rl._distributed import collective
 from vla_rl._nn.devices import resolve_device
 from vla_rl._settings.fields import rules
-from vla_rl._settings.policies import MiniSettings
+from vla_rl._settings.policies import CLONE_DEVIATION, MiniSettings
 from vla_rl._settings.sft import SftSettings
 from vla_rl._support import ranks
 from vla_rl._support.console import say
 from vla_rl._support.errors import Unusable, UserError, check_choice
 from vla_rl._support.framing import overridden
 from vla_rl.data import Layout, Recording, find_layout, read_instructions, read_steps
-from vla_rl.policies import Embodiment, Mini, Pretrained, Source, VlmPolicy, open_pretrained
+from vla_rl.policies import Embodiment, GaussianHead, Mini, Pretrained, Source, VlmPolicy, open_pretrained
 from vla_rl.types import LIBERO_ACTIONS
 
 _ANY_SIZE = 16  # of frames, where only the other facts are wanted
@@ -88,6 +88,8 @@ def _new_mini(episodes: Sequence[Recording], settings: SftSettings, policy_setti
             action_spec=layout.action_spec,
             **policy_settings,
         )
+    if isinstance(policy.head, GaussianHead) and policy_settings.get("deviation") is None:
+        policy.head.set_deviation(CLONE_DEVIATION)
     return Student(policy.to(resolve_device(settings.device)), layout, is_new=True)
 
 

@@ -17,9 +17,10 @@ from vla_rl._output.runs import CONFIG, check_unused
 from vla_rl._output.tracking import check_trackers
 from vla_rl._settings.data import Data
 from vla_rl._settings.fields import checked
-from vla_rl._settings.train import USUAL_ITERATIONS, TrainSettings
+from vla_rl._settings.train import TrainSettings
 from vla_rl._support import ranks
 from vla_rl._support.console import say
+from vla_rl._support.errors import UserError
 from vla_rl._support.files import plain_if_full, remove_scratch
 from vla_rl._support.signals import sigterm_as_ctrl_c
 from vla_rl._support.stats import describe, outcomes, paired
@@ -67,7 +68,7 @@ def train(
     out = Path(out)
     check_trackers(trackers)
     if iterations is None and max_episodes is None:
-        iterations = USUAL_ITERATIONS
+        raise UserError("With iterations=null, the run would never end. Give max_episodes as well.")
     learner = Learner(policy, algorithm, reward, out, seed=seed, resume=resume)
     if not learner.resumes:
         check_unused(out, CONFIG, *(_BEFORE_THE_FIRST_SAVE if resume else ()))

@@ -1,10 +1,10 @@
-"""`eval`, `critic audit` and `serve`."""
+"""`eval`, `compare`, `replay`, `critic audit` and `serve`."""
 
 import sys
 from contextlib import redirect_stderr
 
 from vla_rl._settings.critic import QAuditSettings
-from vla_rl._settings.evaluate import EvalSettings
+from vla_rl._settings.evaluate import CompareSettings, EvalSettings, ReplaySettings
 from vla_rl._settings.serve import ServeSettings
 from vla_rl.cli._run.actors import open_actor, open_compared, open_critic, open_steered
 from vla_rl.cli._run.envs import env_maker, policys_own
@@ -28,6 +28,20 @@ def evaluate(job: Job) -> None:
     from vla_rl.evaluate import evaluate
 
     evaluate(actor, make_env, job.out, compare=compared, labels=labels, **job.arguments(EvalSettings))
+
+
+def compare(job: Job) -> None:
+    """Set stored results side by side."""
+    from vla_rl.evaluate import compare_results
+
+    compare_results(out=job.out, **job.arguments(CompareSettings))
+
+
+def replay(job: Job) -> None:
+    """Film a stored episode again."""
+    from vla_rl.evaluate import replay
+
+    replay(out=job.out, **job.arguments(ReplaySettings))
 
 
 def audit_critic(job: Job) -> None:

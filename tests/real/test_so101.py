@@ -140,7 +140,8 @@ def test_a_dead_port_holds_the_arm(lab, which):
 
 def test_connecting_leaves_the_arm_where_it_was(lab):
     lab.run(None, "dry", dry_run=True)
-    assert [servo.position for servo in lab.arm.servos.values()] == pytest.approx([2048] * 6, abs=STEPS_A_DEGREE)
+    # It sinks a little while lerobot has the motors off. The goals that an earlier program left are 300 steps away.
+    assert [servo.position for servo in lab.arm.servos.values()] == pytest.approx([2048] * 6, abs=150)
 
 
 @pytest.mark.parametrize(

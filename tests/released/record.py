@@ -90,7 +90,7 @@ def run_numbers(folder):
     if (Path(folder) / "metrics.jsonl").exists():
         numbers["metrics"] = metrics(folder)
     for path in sorted(Path(folder).glob("*/*.safetensors")):
-        tensors = sorted(load_file(path).items())
+        tensors = sorted(item for item in load_file(path).items() if not item[0].startswith("fitted."))  # not learned
         digest = hashlib.sha256(b"".join(tensor.tobytes() for _, tensor in tensors)).hexdigest()
         numbers[path.parent.name] = {"digest": digest, "norm": float(sum(np.linalg.norm(each) for _, each in tensors))}
     return numbers

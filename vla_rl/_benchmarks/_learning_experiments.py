@@ -162,7 +162,6 @@ def vlm(out: Path, seed: int) -> Result:
 def arm(out: Path, seed: int) -> Result:
     """Score one policy in the simulator and over ROS, then learn over ROS with and without guidance, in real time."""
     cloned = shared_clone(out)
-    progress_model = usual_progress_model(out, seed)
     shift = "env.shift={basket_1:[0.07,0]}"
     direct = stage(out / "direct", "eval", f"policy={cloned}", shift, "env.max_steps=128")
 
@@ -171,8 +170,8 @@ def arm(out: Path, seed: int) -> Result:
         return stage(out / name, "rehearse", *words)
 
     def improve(name: str, guidance: float) -> Result:
-        words = [f"policy={cloned}", shift, "max_steps=128", "recipe=arm", f"reward.model={progress_model}"]
-        stage(out / f"{name}-training", "rehearse", *words, "episodes=200", f"seed={seed}", f"guidance={guidance}")
+        words = [f"policy={cloned}", shift, "max_steps=128", "algorithm=off_policy"]
+        stage(out / f"{name}-training", "rehearse", *words, "episodes=100", f"seed={seed}", f"guidance={guidance}")
         return score(name, out / f"{name}-training")
 
     with ThreadPoolExecutor(3) as pool:  # each has a network of its own, and mostly waits

@@ -13,4 +13,4 @@ class SteeringSettings(Settings):
 
     candidates: int = setting(16, "chunks to pick from", low=2, high=MAX_CANDIDATES)
     beta: float = setting(0.0, "the pick's softmax temperature; 0 takes the best")
-    caution: float = setting(1.0, "a chunk must beat the greedy one by so many deviations of the critic's members")
+    caution: float = setting(0.5, "a chunk must beat the greedy one by so many deviations of the critic's members")

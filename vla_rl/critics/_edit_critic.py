@@ -30,6 +30,8 @@ FORMAT = 2
 FILE = "critic.safetensors"
 MAKERS = "`vla-rl critic`"
 MEMBERS = 5
+_EDIT_PENALTY = 0.3  # the share of a moment's value that an edit of length 1 must gain
+_MIN_VALUE = 0.02
 SUPPORT = (-0.05, 1.05)  # of a histogram, which needs room at its edges
 
 
@@ -129,6 +131,15 @@ class EditCritic:
         """Return each member's values [E, B, N], at the moments that `look` was shown."""
         edits = self._space.between(proposal.chunks[:, None], actions)
         return on_host(self._networks(torch.tensor(proposal.situations), torch.tensor(edits)))
+
+    def edit_costs(self, chunks: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Return what each of chunks [B, N, H, A] must gain over the first, given their values [E, B, N].
+
+        Among many candidates, some large edit is overrated by chance, and it would lead the arm away from the data.
+        """
+        sizes = np.square(self._space.between(chunks[:, :1], chunks)).sum(-1)
+        level = (values + 1).mean((0, 2)).clip(min=0) + _MIN_VALUE
+        return _EDIT_PENALTY * level[:, None] * sizes
 
     def knows(self, obs: Observation) -> np.ndarray:
         """Return, for each row, whether its frames look like those that the critic learned from."""

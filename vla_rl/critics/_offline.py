@@ -148,12 +148,13 @@ class CalQL(Learner):
         uniform = 2 * torch.rand_like(sampled) - 1
         values = self.networks.members(seen, torch.cat([batch.edits[:, None], uniform, sampled], 1))[..., 0]
 
-        # The paper's weight of the penalty is for a reward of -1 a decision, so our scaling of returns is undone.
+        # The gap is taken for a reward of -1 a decision, as in the paper, but weighed on our scale of returns. At the
+        # paper's weight, a policy that seldom succeeds is never left.
         unit = 1 / (1 - self.settings.discount)
         taken, of_uniform, of_sampled = (unit * values).split([1, _PENALTY_SAMPLES, _PENALTY_SAMPLES], -1)
         gap = conservative_gap(taken[..., 0], of_uniform, of_sampled, unit * batch.returns)
         bellman_error = (taken[..., 0] - unit * targets).square()
-        return (bellman_error + self.settings.conservatism * gap) / unit**2, values[..., 0].detach()
+        return (bellman_error + self.settings.conservatism * gap / unit) / unit**2, values[..., 0].detach()
 
     def _explored(self, rows: int, count: int) -> Tensor:
         return torch.tensor(self.temperature * self.space.scatter(self.rng, rows, count)).clamp(-1, 1)

@@ -29,6 +29,7 @@ from vla_rl.progress import auroc
 from vla_rl.protocols import Actor
 
 _LOG_EVERY = 100
+_SUCCESS_SHARE = 0.25  # of a batch is set aside for successes, which may be rare and are all that shows the way
 _HELD_OUT = 10  # one episode in so many
 _MAX_STEPS_OF_DATA = 2_000_000  # about 3 GB for a mini with two cameras
 
@@ -89,7 +90,7 @@ def fit_critic(
     networks = Networks(trial.sizes, space.size, LEARNERS[settings.method].bins)
     networks.scaler.fit(data.situations)
     learner = LEARNERS[settings.method](networks, space, settings, rng, actor_traits(policy).temperature)
-    draws = Draws(np.concatenate([[recording.weight] * len(decisions["steps"]) for recording, decisions in fitted]))
+    draws = Draws(_weights(fitted))
     resources.begin(networks, lambda: None)
     with resources.timing("updating"):
         metrics = _train(learner, data, draws, transitions(held_out) if held_out else None, journal)
@@ -155,6 +156,16 @@ def _read(
     if problems:
         say(f"Warning: {len(problems)} episodes were unusable. result.json lists them.")
     return episodes, problems
+
+
+def _weights(episodes: Sequence[_Episode]) -> np.ndarray:
+    """Return how often each decision is drawn."""
+    lengths = [len(decisions["steps"]) for _, decisions in episodes]
+    weights = np.repeat([float(recording.weight) for recording, _ in episodes], lengths)
+    of_successes = weights * np.repeat([bool(recording.success) for recording, _ in episodes], lengths)
+    if not of_successes.any():
+        return weights
+    return (1 - _SUCCESS_SHARE) * weights / weights.sum() + _SUCCESS_SHARE * of_successes / of_successes.sum()
 
 
 def _thumbnails(episodes: Sequence[_Episode]) -> torch.Tensor:

@@ -70,7 +70,7 @@ class Steered:
         if self._critic is None:
             picks = _drawn(np.zeros(chunks.shape[:2]), obs.keys)
         else:
-            gains = self._sure_gains(obs, values)
+            gains = self._sure_gains(obs, chunks, values)
             picks = _drawn(gains / self._beta, obs.keys) if self._beta else gains.argmax(1)
         return Sample(chunks[np.arange(len(chunks)), picks])
 
@@ -78,13 +78,15 @@ class Steered:
         """Refuse the tasks that the steered actor refuses."""
         self._traits.check_tasks(tasks)
 
-    def _sure_gains(self, obs: Observation, values: np.ndarray) -> np.ndarray:
+    def _sure_gains(self, obs: Observation, chunks: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Return [B, N]: the least that each candidate gains over the greedy one, or -inf if that is nothing."""
         gains = values.astype(np.float64) - values[..., :1]
         sure = gains.mean(0) - self._caution * gains.std(0)
-        allowed = sure > 0
+        allowed = np.ones(sure.shape, bool)
         if isinstance(self._critic, EditCritic):
+            sure -= self._critic.edit_costs(chunks, values)
             allowed &= self._critic.knows(obs)[:, None]
+        allowed &= sure > 0
         allowed[:, 0] = True
         return np.where(allowed, sure, -np.inf)
 

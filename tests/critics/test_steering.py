@@ -107,7 +107,8 @@ def critics(trials, new_policy, tmp_path_factory):
     @functools.cache
     def trained(method):
         out = tmp_path_factory.mktemp(method)
-        assert train_critic(new_policy("residual"), trials, out, method=method, steps=120)["episodes"] == 60
+        steps = 400 if method == "deas" else 120  # a histogram starts flat
+        assert train_critic(new_policy("residual"), trials, out, method=method, steps=steps)["episodes"] == 60
         return out
 
     return trained
@@ -191,8 +192,16 @@ def test_the_greedy_chunk_is_left_only_if_the_members_agree(critics, new_policy,
     policy, obs = new_policy("residual"), observe(1, np.random.default_rng(0))
     critic = QCritic.load(critics("iql"))
     critic.members = lambda proposal, chunks: np.array([[[0.5, 0.5]], [[0.25, 0.45]]])  # gains of 0.1 +- 0.1
+    critic.edit_costs = lambda chunks, values: 0
     steered = Steered(policy, critic, 2, caution=caution).sample(obs, True).actions
     assert np.array_equal(steered, policy.sample(obs, True).actions) != leaves
+
+
+def test_an_edit_costs_a_share_of_the_moments_value(critics):
+    chunks = np.zeros((1, 3, 2, 7), np.float32)
+    chunks[0, :, :, 0] = [[0], [0.25], [0.5]]  # edits of 0, 0.5 and 1
+    costs = QCritic.load(critics("iql")).edit_costs(chunks, np.full((5, 1, 3), -0.52))
+    assert costs[0] == pytest.approx([0, 0.0375, 0.15])
 
 
 def test_a_deterministic_actor_is_steered_by_edits(observe):

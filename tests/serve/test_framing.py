@@ -224,3 +224,21 @@ def test_any_frame_becomes_a_square_of_its_own_colour(height, width, across, dow
 def test_a_bad_framing_is_refused(word, named, tmp_path, refusal):
     write_data(tmp_path / "data", picture(SIZE, SIZE)[None])
     assert named in refusal("sft", f"data={tmp_path / 'data'}", f"out={tmp_path / 'run'}", word)
+
+
+def test_a_clone_of_a_reported_data_set_answers_its_own_frames(data_dir, tmp_path, served):
+    """Four episodes from a 4:3 camera, which only their pictures tell apart."""
+    data = data_dir / "faults/serve-pads-what-sft-stretched/data"
+    small = ["image_size=32", "steps=200", "batch_size=16", "policy.width=32", "policy.horizon=1"]
+    assert (
+        main(["sft", f"data={data}", "data.actions=libero", "data.orientation=upright", f"out={tmp_path}", *small]) == 0
+    )
+    connection = served(load_policy(tmp_path)).connect()
+    answers = []
+    for episode in read_episodes(data):
+        frame = episode.frames("image", [0])[0]
+        connection.send(
+            pack({"observation/images/image": frame, "observation/state": STATE, "prompt": episode.instruction})
+        )
+        answers.append(unpack(connection.recv(20))["actions"][0, 0])
+    assert answers == pytest.approx([-1, -1 / 3, 1 / 3, 1], abs=0.1)

@@ -75,7 +75,7 @@ class Env(Protocol):
 
     An observation maps `state` to float32 [B, S], and each camera to uint8 [B, h, w, 3], upright. An info has, for each
     row, `success`, `steps` (how many of the chunk's actions ran), `task` and `instruction`. It may add `progress`,
-    `cost`, `privileged`, `diverged`, `failed` and `objects`, which fill the like fields of an `Episode`.
+    `cost`, `privileged`, `diverged`, `failed`, `objects` and `stage`, which fill the like fields of an `Episode`.
 
     | Optional member | Default | Meaning |
     |---|---|---|

@@ -27,6 +27,7 @@ from vla_rl.data._rlds import records
 from vla_rl.types import LIBERO_ACTIONS
 
 SIZES = (50, 500)  # episodes
+REPEATS = 3  # the quickest counts, since other work only ever adds time
 STEPS = 100
 SIDE = 64
 COARSE = np.random.default_rng(0).integers(256, size=(4, 4, 3), dtype=np.uint8)
@@ -121,7 +122,7 @@ if __name__ == "__main__":
                 folder = Path(sys.argv[1], f"{write.__name__}-{count}")
                 folder.mkdir(parents=True)
                 pool.apply(write, (folder, count))
-                measured.append(pool.apply(read, (folder,)))
+                measured.append(min(pool.apply(read, (folder,)) for _ in range(REPEATS)))
                 shutil.rmtree(folder)
             (seconds, memory), (more_seconds, more_memory) = measured
             print(

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _MOMENTS = (0.25, 0.5, 0.75, 1.0)  # of an episode's length. Episodes of one scene often begin alike
 _SIDE = 16
 _READ_SIZE = 64
-# Grey levels, in any cell. Compressed copies differ by up to 9, and the expert's demonstrations of a task by 15 or more.
+# Grey levels, in any cell. Compressed copies differ by up to 9, and two scripted episodes of a task by 15 or more.
 _TOLERANCE = 12
 
 

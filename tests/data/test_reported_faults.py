@@ -62,6 +62,11 @@ def test_other_formats(inspect, name, count):
     assert "aloha" not in name or (result["frames"], list(result["cameras"])) == (24, ["top"])
 
 
+def test_bridge_cameras_that_are_flagged_as_absent_but_show_something(faults):
+    (episode,) = read_episodes(faults / "rlds")
+    assert episode.cameras == ("image_0", "image_1", "image_2")  # the fourth is black
+
+
 def test_columns_with_other_names(faults, tmp_path, refusal):
     words = ["sft", f"data={faults / 'lerobot-split-state/data'}", "actions=libero", "orientation=upright", "steps=1"]
     words += ["image_size=16", "policy.width=8", f"out={tmp_path / 'cloned'}"]

@@ -136,10 +136,10 @@ class _Episode(Recording):
         return read_example(self._record)
 
     def _has_camera(self, camera: str) -> bool:
-        """BridgeData fills in black images for a camera that an episode lacks."""
+        """BridgeData fills in black images for a camera that an episode lacks. Its flags deny real ones too."""
         with suppress(Unusable), reading(self.name):
             flag = self._numbers(f"episode_metadata/has_{camera}")
-            return flag is None or bool(flag.any())
+            return flag is None or bool(flag.any() or self._schema.cameras[camera].picture(self._example(), 0).any())
         return True
 
     def _texts(self) -> list[str]:

@@ -6,6 +6,7 @@ tests/stop_at_random.py does the same with real processes and signals.
 import errno
 import json
 import os
+import runpy
 import shutil
 import signal
 import subprocess
@@ -30,6 +31,7 @@ from vla_rl.sft import sft
 
 TESTS = Path(__file__).parents[1]
 STORED = TESTS / "released" / "stored"
+outputs = runpy.run_path(str(TESTS / "stop_at_random.py"))["outputs"]
 SHORT = "env.max_steps=16 env.num_envs=2"
 COMMANDS = {
     "demos": f"demos policy=cloned rollouts=true episodes=5 {SHORT}",
@@ -90,19 +92,6 @@ def terminate():
 
 def break_off():
     raise KeyboardInterrupt
-
-
-def outputs(out):
-    """Each file's bytes, but for timings."""
-
-    def untimed(entries):
-        return {key: value for key, value in entries.items() if key != "seconds"}
-
-    found = {str(path.relative_to(out)): path.read_bytes() for path in Path(out).rglob("*") if path.is_file()}
-    found["result.json"] = json.loads(found["result.json"], object_hook=untimed)
-    found["metrics.jsonl"] = [untimed(json.loads(row)) for row in found.get("metrics.jsonl", b"").splitlines()]
-    timed = ("config.yaml", "report.html", "resources.json", "latest/policy.safetensors")
-    return {name: content for name, content in found.items() if name not in timed and not name.endswith(".lock")}
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -40,3 +40,8 @@ def connect() -> Any:
         torch.distributed.init_process_group(backend, timeout=_TIMEOUT)
         atexit.register(torch.distributed.destroy_process_group)
     return torch.distributed
+
+
+def gather_by_index(own: dict[int, Any]) -> dict[int, Any]:
+    """Return the union of every rank's mapping."""
+    return {index: value for part in gather(list(own.items())) for index, value in part}

@@ -7,11 +7,12 @@ import numpy as np
 
 from vla_rl._adapters.policy import features_of
 from vla_rl._distributed import sharding
+from vla_rl._distributed.collective import gather_by_index
 from vla_rl._learning._learner import Learner
 from vla_rl._support.console import say
 from vla_rl._support.errors import UserError
 from vla_rl._support.stats import tally
-from vla_rl.evaluate import gather_by_index, gather_episodes
+from vla_rl.evaluate import gather_episodes
 from vla_rl.types import Episode, Observation, ScoredEpisode
 
 _FEATURE_BATCH = 64

@@ -4,7 +4,6 @@ from vla_rl.evaluate._compare import compare_results
 from vla_rl.evaluate._evaluate import MakeEnv as MakeEnv
 from vla_rl.evaluate._evaluate import evaluate
 from vla_rl.evaluate._films import add_video as add_video
-from vla_rl.evaluate._playing import gather_by_index as gather_by_index
 from vla_rl.evaluate._playing import gather_episodes as gather_episodes
 from vla_rl.evaluate._playing import play as play
 from vla_rl.evaluate._playing import play_share as play_share

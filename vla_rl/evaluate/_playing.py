@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +15,6 @@ from vla_rl._support.stats import tally
 from vla_rl.protocols import Actor, Env
 from vla_rl.rollout import SavedEpisodes, collect, episode_from_data, episode_to_data
 from vla_rl.types import Episode, EpisodeSpec
-
-Value = TypeVar("Value")
 
 
 def play(
@@ -69,14 +67,9 @@ def gather_episodes(own: dict[int, Episode]) -> dict[int, Episode]:
             index: episode_to_data(replace(episode, trace={}, images={}, first_images={}))
             for index, episode in own.items()
         }
-        for index, fields in gather_by_index(as_data).items():
+        for index, fields in collective.gather_by_index(as_data).items():
             joined.setdefault(index, episode_from_data(fields))
     return dict(sorted(joined.items()))
-
-
-def gather_by_index(own: dict[int, Value]) -> dict[int, Value]:
-    """Return the union of every rank's mapping."""
-    return {index: value for part in collective.gather(list(own.items())) for index, value in part}
 
 
 def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:

@@ -42,11 +42,11 @@ def rows_of(scored: ScoredEpisode, actor: Edited) -> Rows:
 
 def gather_rows(episodes: Sequence[ScoredEpisode], actor: Edited) -> list[Rows]:
     """Return the rows of every rank's episodes, in order. Only the rank that played one has its trace."""
-    own = []
+    own = {}
     for index, scored in enumerate(episodes):
         if scored.episode.trace or scored.episode.images:
-            own.append((index, {name: column.numpy() for name, column in vars(rows_of(scored, actor)).items()}))
-    everyones = {index: columns for part in collective.gather(own) for index, columns in part}
+            own[index] = {name: column.numpy() for name, column in vars(rows_of(scored, actor)).items()}
+    everyones = collective.gather_by_index(own)
     return [
         Rows(**{name: torch.tensor(column) for name, column in everyones[index].items()}) for index in sorted(everyones)
     ]

@@ -55,7 +55,7 @@ def evaluate(
     With `resume`, a run in `out` goes on. `vla-rl eval --help` describes the other arguments.
     """
     out = Path(out)
-    decoding = actor_traits(policy).decoding
+    traits = actor_traits(policy)
     settings = {"episodes": episodes, "starts": starts, "greedy": greedy, "seed": seed, "robustness": robustness}
     with long_run(out, "eval", resume, **settings) as journal:
         journal.check_same(policy=fingerprint(policy), compare=fingerprint(compare) if compare else None)
@@ -78,11 +78,11 @@ def evaluate(
         protocol = protocol_record(env, specs, played, starts, greedy)
         result = {**(labels or {}), **summarise(played), "protocol": protocol}
         result["suites"] = suite_scores(result)
-        trained_on = actor_traits(policy).trained_on.get("tasks")
+        trained_on = traits.trained_on.get("tasks")
         if trained_on:
             result["unseen_tasks"] = [task for task in env.scene["tasks"] if task not in trained_on]
-        if decoding:
-            protocol["decoding"] = decoding
+        if traits.decoding:
+            protocol["decoding"] = traits.decoding
         if compared:
             result["compared"] = summarise(compared) | {"paired": paired(_successes(played), _successes(compared))}
         published = published_score(policy, result)

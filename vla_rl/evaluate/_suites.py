@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from vla_rl._support.stats import tally
+from vla_rl._support.stats import outcomes, tally
 from vla_rl.sim.tasks import resolve_tasks
 
 Result = Mapping[str, Any]
@@ -21,9 +21,9 @@ def suite_scores(result: Result) -> dict[str, dict[str, Any]]:
     """Return the score of each LIBERO suite that has a task in `result`, with its number of `tasks`."""
     scores = {}
     for suite in _TITLES:
-        own = [score for name, score in result["tasks"].items() if name.partition("/")[0] == suite]
+        own = {name: score for name, score in result["tasks"].items() if name.partition("/")[0] == suite}
         if own:
-            scores[suite] = tally([outcome for score in own for outcome in score["outcomes"]]) | {"tasks": len(own)}
+            scores[suite] = tally(outcomes({"tasks": own})) | {"tasks": len(own)}
     return scores
 
 

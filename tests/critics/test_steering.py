@@ -24,6 +24,7 @@ from vla_rl.critics._edit_critic import SUPPORT, Networks
 from vla_rl.critics._offline import DEAS, conservative_gap, expectile_weights
 from vla_rl.critics._transitions import chunk_cost, transitions_of
 from vla_rl.data import LeRobotWriter, read_episodes
+from vla_rl.data._recording import Broken
 from vla_rl.evaluate import audit_critic
 from vla_rl.evaluate._q_audit import measures
 from vla_rl.rewards import SuccessReward
@@ -302,3 +303,10 @@ def test_from_rollouts_to_a_steered_score(demos, cloned, tmp_path, refusal):
     assert json.loads((tmp_path / "eval/result.json").read_text())["protocol"]["decoding"] == "best of 4"
     with pytest.raises(UserError, match="holds no critic"):
         QCritic.load(cloned / "checkpoint" / checkpoint.FILE)
+
+
+def test_a_damaged_episode_is_named_and_the_rest_are_learned_from(trials, new_policy, tmp_path, monkeypatch):
+    episodes = [Broken("torn", "torn is cut short."), *read_episodes(trials)[:12]]
+    monkeypatch.setattr("vla_rl.critic.read_episodes", lambda data: episodes)
+    result = train_critic(new_policy("residual"), trials, tmp_path, steps=1)
+    assert result["episodes"] == 12 and result["problems"] == [{"name": "torn", "problem": "torn is cut short."}]

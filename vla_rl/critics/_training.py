@@ -52,7 +52,7 @@ def fit_critic(
     policy: Actor, recordings: Sequence[Recording], settings: CriticSettings, journal: Journal, resources: Resources
 ) -> Fitted:
     """Fit a critic of edits of `policy`. It draws on torch's generator, which the caller seeds."""
-    if sum(recording.length for recording in recordings) > _MAX_STEPS_OF_DATA:
+    if sum(map(_length, recordings)) > _MAX_STEPS_OF_DATA:
         raise UserError(f"A critic takes up to {_MAX_STEPS_OF_DATA:,} steps of data. Give less.")
     if not any(recording.success for recording in recordings):
         raise UserError(
@@ -117,8 +117,16 @@ def _layouts(recordings: Sequence[Recording], policy: Actor) -> dict[int, Layout
     return layouts
 
 
+def _length(recording: Recording) -> int:
+    """A damaged episode counts for nothing here, and is named when it is read."""
+    try:
+        return recording.length
+    except Unusable:
+        return 0
+
+
 def _describe(recordings: Sequence[Recording]) -> str:
-    listed = [(recording.length, recording.success, recording.weight) for recording in recordings]
+    listed = [(_length(recording), recording.success, recording.weight) for recording in recordings]
     return f"{len(recordings)} episodes (checksum {zlib.crc32(repr(listed).encode()):08x})"
 
 

@@ -50,9 +50,9 @@ class Transitions:
 
 def read_decisions(recording: Recording, policy: Actor, layout: Layout, horizon: int) -> Decisions:
     """Cut an episode into chunks, and express each as an edit of what `policy` would have done."""
+    steps = read_steps(recording)  # first, so that a damaged episode gives its own cause
     if recording.success is None:
         raise Unusable(f"{recording.name} has no outcome. Record it with `vla-rl demos`, or add next.success.")
-    steps = read_steps(recording)
     executed = recording.column("executed_action")
     actions = steps.actions if executed is None else executed.astype(np.float32)
     starts = np.arange(0, recording.length, horizon)

@@ -1,6 +1,6 @@
 """Behaviour cloning of action chunks, on one rank or several."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,9 +11,10 @@ import torch
 from vla_rl._adapters.actor import check_sample
 from vla_rl._adapters.imitation import Imitator
 from vla_rl._distributed import collective, sharding
-from vla_rl._imitation._augment import Augmenter
+from vla_rl._imitation._augment import Augmenter, Jitter
 from vla_rl._imitation._loss import ImitationLoss
 from vla_rl._nn.microbatch import Microbatch, microbatches
+from vla_rl._nn.noise import seeded
 from vla_rl._nn.resources import Resources
 from vla_rl._nn.snapshots import TrainingState
 from vla_rl._output.journal import Journal
@@ -22,7 +23,7 @@ from vla_rl._support import ranks
 from vla_rl._support.console import progress
 from vla_rl._support.errors import UserError
 from vla_rl.checkpoint import stored_tensors
-from vla_rl.data import Frames
+from vla_rl.data import Frames, Lesson
 from vla_rl.policies import Inputs, Mini, Pretrained
 
 _WEIGHT_DECAY = 0.01
@@ -30,6 +31,7 @@ _MAX_GRADIENT_NORM = 1.0
 _WARM_UP = 0.05  # the share of the steps over which the learning rate rises; then it falls to zero
 _ENCODING_BATCH = 16
 _CHECKED_FRAMES = 4
+_HELD_OUT_FRAMES = 512
 # The host cannot be tried for how much it holds, as a GPU can: a process that takes too much is killed.
 _MAX_PASS_FRAMES = 1024
 _MAX_PASS_PIXEL_BYTES = 512 << 20
@@ -57,8 +59,10 @@ class Cloner:
         self._imitator = imitator
         self._policy = imitator.policy
         self._data = data
+        self.holds_out = bool(data.held_out)
         self._batch_size = settings.batch_size
         self._resources = resources
+        self._journal = journal
         self._rng = np.random.default_rng(settings.seed)
         self._loss = ImitationLoss(imitator, data, during_rl=False)
 
@@ -74,7 +78,7 @@ class Cloner:
         largest_pass = min(self._batch_size, self._frames_that_fit_the_host())
         pass_size = settings.microbatch_size or largest_pass
         self.microbatch = Microbatch(min(pass_size, self._batch_size), "microbatch_size")
-        self._encoded = self._encode_all(journal) if imitator.encodes_once else None
+        self._encoded = self._encode(first_row=0) if imitator.encodes_once else None
         self._augmenter = None
         if isinstance(self._policy, Mini):  # a pretrained encoder has seen enough kinds of image
             self._augmenter = Augmenter(self._policy.image_size, largest_pass, pass_size, self._rng)
@@ -87,7 +91,8 @@ class Cloner:
     def step(self) -> float:
         """Take one step, and return the batch's loss before it."""
         rows = self._data.draws.rows(self._rng, self._batch_size)
-        read = self._reader(rows)
+        jitters = self._augmenter.draw(self._policy.cameras, len(rows)) if self._augmenter else {}
+        read = self._reader(rows, jitters)
         own_rows = len(rows[ranks.rank() :: ranks.size()])
         loss = self.microbatch.run(lambda: self._accumulate_gradients(rows, read), own_rows)
         if ranks.size() > 1:
@@ -106,6 +111,24 @@ class Cloner:
         self._schedule.step()
         return loss
 
+    def learn_from(self, lessons: Sequence[Lesson]) -> None:
+        """Add these episodes to the data."""
+        known = len(self._data.state)
+        self._data = self._data.extended(lessons)
+        self._loss = ImitationLoss(self._imitator, self._data, during_rl=False)
+        if self._encoded is not None:
+            added = self._encode(first_row=known)
+            self._encoded = {name: np.concatenate([column, added[name]]) for name, column in self._encoded.items()}
+
+    @torch.no_grad()
+    def held_out_loss(self) -> float:
+        """Return the loss on the same frames of the held-out episodes each time, with the same noise."""
+        rows = np.flatnonzero(np.isin(self._data.episode, self._data.held_out))
+        rows = rows[:: -(-len(rows) // _HELD_OUT_FRAMES)]
+        with seeded(0):
+            loss = sum(part.item() for part in self._loss.parts(rows, self.microbatch.size, self._reader(rows, {})))
+        return sum(collective.gather(loss))
+
     @torch.no_grad()
     def check_acts(self) -> None:
         """Refuse weights that act NaN. One step can bring them there after a loss that was still finite."""
@@ -113,7 +136,7 @@ class Cloner:
         if not all(parameter.isfinite().all() for parameter in self._parameters):
             raise UserError(f"The weights are not finite, {_DIVERGED}")
         if self._encoded is not None:  # the frozen backbone is as it was, so only the head is tried
-            if not all(part.isfinite() for part in self._loss.parts(rows, None, self._reader(rows))):
+            if not all(part.isfinite() for part in self._loss.parts(rows, None, self._reader(rows, {}))):
                 raise UserError(f"The loss is not finite, {_DIVERGED}")
             return
         sample = self._policy.sample(self._loss.observe(rows), True)
@@ -138,15 +161,13 @@ class Cloner:
         sharding.sum_gradients(self._policy, [self._parameters[index] for index in np.flatnonzero(reached)])
         return sum(share["loss"] for share in shares)
 
-    def _reader(self, rows: np.ndarray) -> Reader:
-        jitters = self._augmenter.draw(self._policy.cameras, len(rows)) if self._augmenter else {}
-
+    def _reader(self, rows: np.ndarray, jitters: dict[str, Jitter]) -> Reader:
         def read(positions: np.ndarray) -> Any:
             with self._resources.timing("preparing frames"):
                 if self._encoded is not None:
                     return {name: column[rows[positions]] for name, column in self._encoded.items()}
                 obs = self._loss.observe(rows[positions])
-                if self._augmenter:
+                if self._augmenter and jitters:
                     apply = self._augmenter.apply
                     images = {name: apply(frames, jitters[name], positions) for name, frames in obs.images.items()}
                     obs = replace(obs, images=images)
@@ -154,9 +175,9 @@ class Cloner:
 
         return read
 
-    def _encode_all(self, journal: Journal) -> Inputs:
+    def _encode(self, first_row: int) -> Inputs:
         """A frozen backbone reads each frame once, however many steps and restarts there are."""
-        batches = list(microbatches(np.arange(len(self._data.state)), _ENCODING_BATCH))
+        batches = list(microbatches(np.arange(first_row, len(self._data.state)), _ENCODING_BATCH))
         microbatch = Microbatch(_ENCODING_BATCH, "microbatch_size")
 
         def encode(rows: np.ndarray) -> list[Inputs]:
@@ -166,7 +187,7 @@ class Cloner:
         with self._resources.timing("encoding frames"), progress("Encoding frames", len(batches)) as advance:
             for rows in batches:
                 encode_batch = partial(microbatch.run, partial(encode, rows), len(rows))
-                parts += journal.remember(f"encoded-{rows[0]}", encode_batch)
+                parts += self._journal.remember(f"encoded-{rows[0]}", encode_batch)
                 advance()
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 

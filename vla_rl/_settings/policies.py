@@ -27,6 +27,9 @@ class HeadSettings(Settings):
 class MiniSettings(HeadSettings):
     """A new `mini`. Its cameras, state and actions follow from the data or the environment."""
 
+    network: str = setting(
+        "plain", "or deep, which learns many tasks sooner", choices=("plain", "deep"), kind="network"
+    )
     text_encoder: str = setting(DEFAULT_TEXT_ENCODER, "the folder or hub id of the instructions' frozen encoder")
     deviation: float | None = setting(
         None,

@@ -8,6 +8,7 @@ from vla_rl._settings.data import ORIENTATIONS, Data, check_data
 from vla_rl._settings.fields import MAX_SEED, PathLike, Settings, setting
 from vla_rl._settings.runs import ResumeSettings
 from vla_rl._settings.train import TRACKERS
+from vla_rl._support.errors import UserError
 from vla_rl._support.framing import check_framing
 
 
@@ -53,6 +54,16 @@ class SftSettings(LayoutSettings, ResumeSettings):
         None, "the most frames in one pass; null: as many of a batch as fit", low=1, high=100_000_000
     )
     learning_rate: float | None = setting(None, "null: 1e-3 for new weights, 2e-4 with LoRA, 2e-5 for pretrained ones")
+    held_out: int | None = setting(None, "episodes kept out of training, to show their loss; null: one in a hundred")
+    teacher: Any = setting(
+        None, "scripted, or a checkpoint: it labels the states that the policy reaches in the data's scene (DAgger)"
+    )
+    teacher_episodes: int = setting(128, "that the policy plays for its teacher, in all", low=1, high=1_000_000)
     seed: int = setting(0, "of the new weights and the batches", high=MAX_SEED)
     device: str = setting("auto", "cpu, cuda, cuda:N or mps; auto takes a GPU if there is one")
     trackers: Sequence[str] = setting((), "tensorboard, wandb", choices=TRACKERS, kind="tracker")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.teacher is None and self.teacher_episodes != SftSettings.teacher_episodes:
+            raise UserError("teacher_episodes needs a teacher. Add teacher=scripted.")

@@ -5,6 +5,7 @@ from vla_rl.data._curation import read_curation as read_curation
 from vla_rl.data._described import by_data_set as by_data_set
 from vla_rl.data._described import check_orientation as check_orientation
 from vla_rl.data._frames import Frames as Frames
+from vla_rl.data._frames import Lesson as Lesson
 from vla_rl.data._frames import decoded as decoded
 from vla_rl.data._frames import read_framed as read_framed
 from vla_rl.data._layout import FLIPS as FLIPS

@@ -4,7 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -48,6 +48,15 @@ class ImageFile:
         return frames
 
 
+class Lesson(NamedTuple):
+    """An episode of T frames that is on no disk, with a teacher's action for each."""
+
+    images: Mapping[str, np.ndarray]  # uint8 [T, h, w, 3]
+    state: np.ndarray  # [T, S]
+    actions: np.ndarray  # [T, A]
+    instruction: str
+
+
 @dataclass(frozen=True)
 class Frames:
     """A row for each of the N frames of the episodes in `used`."""
@@ -61,6 +70,7 @@ class Frames:
     used: list[Recording]
     unusable: dict[str, str]  # names and causes
     instruction: np.ndarray | None = None  # [N]; None: each frame has that of its episode
+    held_out: Sequence[int] = ()  # indices into `used`
 
     def instructions(self, rows: np.ndarray) -> list[str]:
         """Return the instruction of each of these frames."""
@@ -68,10 +78,31 @@ class Frames:
             return [self.used[index].instruction for index in self.episode[rows]]
         return self.instruction[rows].tolist()
 
+    def extended(self, lessons: Sequence[Lesson]) -> "Frames":
+        """Return these frames and then the lessons'. Both share the scratch files."""
+        assert self.instruction is not None
+        lengths = [len(lesson.state) for lesson in lessons]
+        for camera, file in self.images.items():
+            assert isinstance(file, ImageFile)
+            file.write(len(self.state), np.concatenate([lesson.images[camera] for lesson in lessons]))
+        instructions = np.array([lesson.instruction for lesson in lessons], object)
+        return replace(
+            self,
+            state=np.concatenate([self.state, *(lesson.state for lesson in lessons)]),
+            actions=np.concatenate([self.actions, *(lesson.actions for lesson in lessons)]),
+            disturbed=np.append(self.disturbed, np.zeros(sum(lengths), bool)),
+            weight=np.append(self.weight, np.ones(sum(lengths), np.float32)),
+            episode=np.append(self.episode, len(self.used) + np.repeat(np.arange(len(lessons)), lengths)),
+            used=self.used + [Recording()] * len(lessons),
+            instruction=np.append(self.instruction, np.repeat(instructions, lengths)),
+        )
+
     @cached_property
     def draws(self) -> Draws:
-        """Draws rows, each as often as the weight of its data set says."""
-        return Draws(np.array([episode.weight for episode in self.used])[self.episode])
+        """Draws rows that are not held out, each as often as the weight of its data set says."""
+        weights = np.array([episode.weight for episode in self.used])
+        weights[list(self.held_out)] = 0
+        return Draws(weights[self.episode])
 
     @cached_property
     def stretch(self) -> np.ndarray:

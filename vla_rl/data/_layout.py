@@ -74,7 +74,7 @@ def find_layout(
                 flips=FLIPS[orientation or "upright"],
                 state_size=steps.state.shape[1],
                 action_spec=action_spec,
-                scene=episode.conventions.scene if episode.conventions else {},
+                scene=_scene(episode, episodes),
                 declared=actions is not None and orientation is not None,
             )
         except Unusable as error:
@@ -99,6 +99,18 @@ def as_numbers(episode: Recording, name: str, values: np.ndarray) -> np.ndarray:
     if values.dtype.kind not in "biuf" or not (np.abs(values) <= np.finfo(np.float32).max).all():
         raise Unusable(f"{episode.name} has {name}s that are not finite numbers.")
     return values.reshape(episode.length, -1).astype(np.float32)
+
+
+def _scene(first: Recording, episodes: Sequence[Recording]) -> dict[str, Any]:
+    """Return the scene of `first`, with the tasks of every data set that was recorded under the same changes."""
+    if not (first.conventions and first.conventions.scene):
+        return {}
+    scene = first.conventions.scene
+    scenes = [episode.conventions.scene for episode in episodes if episode.conventions]
+    alike = [other for other in scenes if other | {"tasks": None} == scene | {"tasks": None}]
+    if all(other == scene for other in alike):
+        return scene
+    return scene | {"tasks": list(dict.fromkeys(task for other in alike for task in other["tasks"]))}
 
 
 def _read_numbers(episode: Recording, name: str) -> np.ndarray:

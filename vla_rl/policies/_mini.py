@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from vla_rl._nn.text import embed
 from vla_rl._settings.fields import checked, rules
@@ -14,12 +14,13 @@ from vla_rl._support.errors import UserError
 from vla_rl.policies._base import Inputs
 from vla_rl.policies._headed import Headed
 from vla_rl.policies._heads import GaussianHead, make_head
+from vla_rl.policies._mini_layers import VIEW_WIDTH, FourierFeatures, ResidualTrunk, ViewEncoder, separating_projection
 from vla_rl.types import LIBERO_ACTIONS, ActionSpec, Observation
 
 SETTINGS = tuple(rules(MiniSettings))  # the keys that a user chooses; the rest follows from the scene
 _TEXT_WIDTH = 32
-_VIEW_WIDTH = 128  # of each camera's features, and of the arm's
-_CHANNELS = 48
+_DEEP_TEXT_WIDTH = 48
+_TEXT_NOISE = 0.01  # on each number of an instruction's vector, while `network=deep` is cloned: for other wordings
 
 
 class Mini(Headed):
@@ -42,6 +43,7 @@ class Mini(Headed):
         head: str = MiniSettings.head,
         horizon: int = MiniSettings.horizon,
         width: int = MiniSettings.width,
+        network: str = MiniSettings.network,
         text_encoder: str = MiniSettings.text_encoder,
         deviation: float | None = None,
         state_size: int = 8,
@@ -65,22 +67,19 @@ class Mini(Headed):
             "state_size": state_size,
             "action_spec": asdict(action_spec),
         }
+        self._is_deep = network == "deep"
+        if self._is_deep:
+            self.config["network"] = network
         self._text_rows = {text: row for row, text in enumerate(instructions)}
 
         if _text_vectors is None:
             _text_vectors = torch.stack([embed(text_encoder, text) for text in instructions])
         self.register_buffer("text_vectors", _text_vectors)
         self._add_scaling(state_size)
-        self.text = nn.Sequential(nn.Linear(_text_vectors.shape[1], _TEXT_WIDTH), nn.LayerNorm(_TEXT_WIDTH))
-        self.views = nn.ModuleList(_ViewEncoder(image_size) for _ in cameras)
-        self.arm = nn.Sequential(nn.Linear(state_size, _VIEW_WIDTH), nn.GELU())
-        self.trunk = nn.Sequential(
-            nn.Linear((len(cameras) + 1) * _VIEW_WIDTH + _TEXT_WIDTH, width),
-            nn.GELU(),
-            nn.Linear(width, width),
-            nn.GELU(),
-            nn.LayerNorm(width),
-        )
+        if self._is_deep:
+            self._add_deep_layers(state_size, width)
+        else:
+            self._add_plain_layers(state_size, width)
         self.head = make_head(head, width, horizon, action_spec.size)
         if deviation is not None:  # it is stored with the weights, so a checkpoint keeps its own
             if not isinstance(self.head, GaussianHead):
@@ -105,25 +104,33 @@ class Mini(Headed):
             for camera, encoder in zip(self.cameras, self.views, strict=True)
         ]
         arm = self.arm(self._scaled_state(inputs))
+        if self._is_deep:
+            return self.trunk(views, arm, text)
         return self.trunk(torch.cat([*views, arm, text], -1))
 
+    def _imitation_loss(self, inputs: Inputs, actions: np.ndarray, during_rl: bool = False) -> Tensor:
+        if self._is_deep and not during_rl:
+            text = self.on_device(inputs["text"])
+            inputs = inputs | {"text": text + _TEXT_NOISE * torch.randn_like(text)}
+        return super()._imitation_loss(inputs, actions, during_rl)
 
-class _ViewEncoder(nn.Module):
-    """Three convolutions. The instruction scales and shifts the middle one's channels (FiLM)."""
+    def _add_plain_layers(self, state_size: int, width: int) -> None:
+        self.text = nn.Sequential(nn.Linear(self.text_vectors.shape[1], _TEXT_WIDTH), nn.LayerNorm(_TEXT_WIDTH))
+        self.views = nn.ModuleList(ViewEncoder(self.image_size, _TEXT_WIDTH, 32, 48) for _ in self.cameras)
+        self.arm: nn.Module = nn.Sequential(nn.Linear(state_size, VIEW_WIDTH), nn.GELU())
+        self.trunk: nn.Module = nn.Sequential(
+            nn.Linear((len(self.cameras) + 1) * VIEW_WIDTH + _TEXT_WIDTH, width),
+            nn.GELU(),
+            nn.Linear(width, width),
+            nn.GELU(),
+            nn.LayerNorm(width),
+        )
 
-    def __init__(self, image_size: int) -> None:
-        super().__init__()
-        self.patches = nn.Conv2d(3, 32, 4, stride=4)
-        self.middle = nn.Conv2d(32, _CHANNELS, 3, stride=2, padding=1)
-        self.film = nn.Linear(_TEXT_WIDTH, 2 * _CHANNELS)
-        self.last = nn.Conv2d(_CHANNELS, _CHANNELS, 3, stride=2, padding=1)
-        side = (image_size // 4 + 3) // 4  # of the last feature map
-        self.out = nn.Sequential(nn.Flatten(), nn.Linear(_CHANNELS * side**2, _VIEW_WIDTH), nn.LayerNorm(_VIEW_WIDTH))
-
-    def forward(self, images: Tensor, text: Tensor) -> Tensor:
-        """Return a vector for each of `images` [B, h, w, 3], whose values go from 0 to 255."""
-        pixels = images.permute(0, 3, 1, 2) / 64 - 2  # from -2 to 2
-        x = self.middle(F.relu(self.patches(pixels)))
-        scale, shift = 0.1 * self.film(text).unflatten(1, (2, -1, 1, 1)).transpose(0, 1)
-        x = F.relu(x * (1 + scale) + shift)
-        return self.out(F.relu(self.last(x)))
+    def _add_deep_layers(self, state_size: int, width: int) -> None:
+        if not self.cameras:
+            raise UserError("policy.network=deep needs a camera. Leave it out.")
+        projection = separating_projection(self.text_vectors, _DEEP_TEXT_WIDTH)
+        self.text = nn.Sequential(projection, nn.LayerNorm(_DEEP_TEXT_WIDTH))
+        self.views = nn.ModuleList(ViewEncoder(self.image_size, _DEEP_TEXT_WIDTH, 24, 64) for _ in self.cameras)
+        self.arm = FourierFeatures(state_size, width)
+        self.trunk = ResidualTrunk(len(self.cameras), _DEEP_TEXT_WIDTH, width)

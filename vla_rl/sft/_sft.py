@@ -5,6 +5,7 @@ import zlib
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +27,17 @@ from vla_rl._settings.data import Data
 from vla_rl._settings.sft import SftSettings
 from vla_rl._support import ranks
 from vla_rl._support.console import progress, say
+from vla_rl._support.errors import UserError
 from vla_rl.data import Frames, decoded, read_curation, read_episodes
 from vla_rl.protocols import Actor
+from vla_rl.sft._lessons import Lessons, open_lessons
 from vla_rl.sft._student import make_student, usual_learning_rate
 
 _LOG_EVERY = 50
+_HELD_OUT_POINTS = 20  # on the curve
+_EPISODES_PER_HELD_OUT = 100
 # On resuming. What the paths lead to is compared in their place.
-_MAY_CHANGE = ("resume", "data", "curation", "policy", "microbatch_size", "device", "trackers")
+_MAY_CHANGE = ("resume", "data", "curation", "policy", "microbatch_size", "device", "trackers", "teacher")
 
 
 def sft(
@@ -51,6 +56,9 @@ def sft(
     batch_size: int = SftSettings.batch_size,
     microbatch_size: int | None = SftSettings.microbatch_size,
     learning_rate: float | None = SftSettings.learning_rate,
+    held_out: int | None = SftSettings.held_out,
+    teacher: str | os.PathLike | Actor | None = SftSettings.teacher,
+    teacher_episodes: int = SftSettings.teacher_episodes,
     seed: int = SftSettings.seed,
     device: str = SftSettings.device,
     trackers: Sequence[str] = SftSettings.trackers,
@@ -64,6 +72,8 @@ def sft(
     `curation` filters the episodes and weights their steps. `cameras` and `image_size` default to the data's.
     `actions` and `orientation` declare the conventions of data that do not record them: see docs/data.md.
     `framing` says how a camera's frame becomes the policy's input. The checkpoint keeps it for every other command.
+    `teacher` is "scripted", a checkpoint or an `Actor`. The policy then plays `teacher_episodes` as it learns, in the
+    LIBERO scene that the data were recorded in, and also clones what the teacher would have done there.
     With `resume`, a run in `out` goes on.
     """
     out = Path(out)
@@ -79,6 +89,9 @@ def sft(
         batch_size=batch_size,
         microbatch_size=microbatch_size,
         learning_rate=learning_rate,
+        held_out=held_out,
+        teacher=teacher,
+        teacher_episodes=teacher_episodes,
         seed=seed,
         device=str(device),
         trackers=trackers,
@@ -106,8 +119,12 @@ def _clone(data: Data, settings: SftSettings, policy_settings: dict[str, Any], j
     learning_rate = usual_learning_rate(model) if settings.learning_rate is None else settings.learning_rate
 
     with ExitStack() as stack:
+        lessons = None
+        if settings.teacher is not None:
+            lessons = stack.enter_context(open_lessons(model, layout, settings, journal))
         with resources.timing("decoding"):
             frames = stack.enter_context(decoded(kept, layout, weights, out))
+        frames = replace(frames, held_out=_held_out(len(frames.used), settings))
         journal.check_same(data=_describe(frames))
         failures = sum(episode.success is False for episode in frames.used)
         if failures:
@@ -122,7 +139,7 @@ def _clone(data: Data, settings: SftSettings, policy_settings: dict[str, Any], j
         # The ranks work on different frames, so each needs noise of its own.
         with seeded(settings.seed) if ranks.leads() else seeded(settings.seed, ranks.rank()):
             cloner = Cloner(learner, frames, settings, learning_rate, resources, journal)
-            rows = _train(cloner, model, settings, resources, journal)
+            rows = _train(cloner, lessons, model, settings, resources, journal)
 
     summary = {
         "loss": rows[-1]["loss"],
@@ -134,14 +151,27 @@ def _clone(data: Data, settings: SftSettings, policy_settings: dict[str, Any], j
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
         "learning_rate": learning_rate,
     }
+    if frames.held_out:
+        summary |= {"held_out": len(frames.held_out), "held_out_loss": rows[-1]["held_out_loss"]}
+    if lessons:
+        summary["teacher_episodes"] = settings.teacher_episodes
     resources.write()
     if frames.unusable:
         say(f"Warning: {len(frames.unusable)} of {len(kept)} episodes were unusable. result.json lists them.")
     say(resources.summary())
     say(f"Cloned {len(frames.state)} frames into {out / 'checkpoint'}; final loss {summary['loss']:.3f}")
+    if frames.held_out:
+        say(f"On the {len(frames.held_out)} episodes that were held out, the loss is {summary['held_out_loss']:.3f}")
     unusable = [{"name": name, "cause": cause} for name, cause in frames.unusable.items()]
     result = {**summary, "unusable": unusable}
     return journal.finish(result, lambda: _write_report(out, summary, rows, frames.unusable, resources))
+
+
+def _held_out(episodes: int, settings: SftSettings) -> list[int]:
+    count = episodes // _EPISODES_PER_HELD_OUT if settings.held_out is None else settings.held_out
+    if count >= episodes:
+        raise UserError(f"held_out={count} would leave none of the {episodes} episodes to clone. Lower it.")
+    return np.random.default_rng(settings.seed).choice(episodes, count, replace=False).tolist()
 
 
 def _describe(frames: Frames) -> str:
@@ -150,7 +180,12 @@ def _describe(frames: Frames) -> str:
 
 
 def _train(
-    cloner: Cloner, policy: Actor, settings: SftSettings, resources: Resources, journal: Journal
+    cloner: Cloner,
+    lessons: Lessons | None,
+    policy: Actor,
+    settings: SftSettings,
+    resources: Resources,
+    journal: Journal,
 ) -> list[dict[str, Any]]:
     """Take the steps that are left, save the policy unless it has diverged, and return the metrics."""
     steps = settings.steps
@@ -166,6 +201,15 @@ def _train(
             partial = f"{step} of {steps} steps" if step < steps else None
             checkpoint.write(policy, journal.out / "checkpoint", {}, None, partial)
 
+    def metrics() -> dict[str, float]:
+        row = {"loss": float(np.mean(losses))}
+        logs_between_points = max(steps // (_LOG_EVERY * _HELD_OUT_POINTS), 1)
+        if cloner.holds_out and (step % (_LOG_EVERY * logs_between_points) == 0 or step == steps):
+            row["held_out_loss"] = cloner.held_out_loss()
+        if lessons and lessons.solved_alone is not None:
+            row["solved_alone"] = lessons.solved_alone
+        return row
+
     def announce() -> None:
         resources.begin(policy, lambda: cloner.microbatch.size, "frames")
 
@@ -176,6 +220,9 @@ def _train(
             snapshots.saving(lambda: {"step": step, "losses": list(losses), "rows": tracker.rows}) as after_step,
         ):
             while step < steps:
+                while lessons and lessons.is_due(step):
+                    with resources.timing("playing for the teacher"):
+                        cloner.learn_from(lessons.next_round())
                 with resources.timing("updating"):
                     losses.append(cloner.step())
                 step += 1
@@ -183,7 +230,7 @@ def _train(
                     announce()
                 advance(f"loss {losses[-1]:.3f}")
                 if step % _LOG_EVERY == 0 or step == steps:
-                    tracker.log({"loss": float(np.mean(losses))}, step)
+                    tracker.log(metrics(), step)
                 with resources.timing("saving"):
                     after_step()
     except (KeyboardInterrupt, SystemExit, OSError):
@@ -204,7 +251,8 @@ def _write_report(
     report.table(list(summary), [cells])
     report.paragraph(resources.summary())
     report.heading("Curves")
-    report.curves(rows, {"Imitation loss": ["loss"]}, x="step")
+    curves = {"Imitation loss": ["loss", "held_out_loss"], "Solved with no help from the teacher": ["solved_alone"]}
+    report.curves(rows, curves, x="step")
     if unusable:
         report.heading("Unusable episodes")
         report.table(["Episode", "Cause"], list(unusable.items()))

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import mujoco
 import numpy as np
 
+from vla_rl._support.errors import UserError, check_choice
 from vla_rl.sim._jit import kernel
+from vla_rl.sim._logic import Judge, Logic
 
 _compiled = kernel("_goals.py", _nrt=True)
 
@@ -45,7 +47,8 @@ TO_TARGET = 7  # [3]: from the object
 REPORT_SIZE = 10
 PRIVILEGED = slice(PROGRESS, REPORT_SIZE)  # what PPO's value network may read
 
-# An episode's "memory" has a row of three for each term, and then each entity's first position. NaN is not yet known.
+# An episode's "memory" has a row of three for each term, and then each entity's first position, and then the
+# counters of any sequences. NaN is not yet known.
 FIRST_GAP = 0  # the term's distance from its goal at the start
 GRIP_DISTANCE = 1  # from the hand to the term's object, when both fingers last touched it
 MET_AT_START = 2
@@ -84,7 +87,9 @@ class Poses(NamedTuple):
 class GoalChecker:
     """A task's goal, bound to one model and its data."""
 
-    def __init__(self, meta: dict[str, Any], model: mujoco.MjModel, data: mujoco.MjData) -> None:
+    def __init__(
+        self, meta: dict[str, Any], model: mujoco.MjModel, data: mujoco.MjData, judge: Judge | None = None
+    ) -> None:
         self.entities = {name: FIRST_OBJECT + index for index, name in enumerate(meta["objects"])}
         self.owners = _geom_owners(meta, model, self.entities)
         self.terms = _term_table(meta, model, self.entities)
@@ -95,10 +100,12 @@ class GoalChecker:
         self._data = data
         hand = data.site_xpos[meta["grip_site"]]
         self._poses = Poses(data.qpos, data.xpos, data.xipos, data.site_xpos, data.site_xmat, hand)
+        self._logic = Logic(meta["logic"], _Scene(self, meta["objects"], data), judge) if "logic" in meta else None
 
     def new_memory(self) -> np.ndarray:
         """Return the memory of an episode that has not been checked yet."""
-        return np.full((len(self.terms) + len(self.bystanders), 3), np.nan)
+        sequences = self._logic.sequences if self._logic else 0
+        return np.full((len(self.terms) + len(self.bystanders) + sequences, 3), np.nan)
 
     def check(self, memory: np.ndarray, report: np.ndarray) -> bool:
         """Return whether the goal holds, by the contacts and poses of MuJoCo's last pass.
@@ -106,7 +113,7 @@ class GoalChecker:
         It updates `memory`, adds this step's cost to `report`, and overwrites the rest of `report`.
         """
         contact = self._data.contact
-        return _check(
+        holds = _check(
             self.terms,
             self.owners,
             self.bystanders,
@@ -119,6 +126,40 @@ class GoalChecker:
             memory,
             report,
         )
+        if self._logic:
+            holds, report[PROGRESS] = self._logic.verdict(self.values, memory[len(self.terms) + len(self.bystanders) :])
+            if holds:
+                report[STAGE] = DONE
+            elif report[STAGE] == DONE:
+                report[STAGE] = PLACE
+        return holds
+
+
+class _Scene:
+    """What other predicates read: see `predicates.Scene`."""
+
+    def __init__(self, checker: GoalChecker, objects: dict[str, Any], data: mujoco.MjData) -> None:
+        self._checker = checker
+        self._objects = objects
+        self._data = data
+
+    def position(self, name: str) -> np.ndarray:
+        return self._part(name).xpos.copy()
+
+    def rotation(self, name: str) -> np.ndarray:
+        return self._part(name).xmat.reshape(3, 3).copy()
+
+    def touching(self, first: str, second: str) -> bool:
+        entities = self._checker.entities
+        for name in (first, second):
+            check_choice("object or fixture", name, entities)
+        return bool(self._checker.touching[entities[first], entities[second]])
+
+    def _part(self, name: str) -> Any:
+        try:
+            return self._data.body(self._objects[name]["body"]) if name in self._objects else self._data.site(name)
+        except KeyError:
+            raise UserError(f"A predicate asks where {name} is, and that is no object, fixture or region.") from None
 
 
 def _geom_owners(meta: dict[str, Any], model: mujoco.MjModel, entities: dict[str, int]) -> np.ndarray:
@@ -147,7 +188,7 @@ def _term_table(meta: dict[str, Any], model: mujoco.MjModel, entities: dict[str,
     goal = meta["goal"]
     lids = [term["lid"] for term in goal if term["kind"] == "in_site" and term["lid"]]
     table = np.zeros(len(goal) + len(lids), _TERM)
-    table["required"][: len(goal)] = 1
+    table["required"][: len(goal)] = ["unwanted" not in term for term in goal]
     for row, term in zip(table, goal + lids, strict=True):
         row["kind"] = _KINDS[term["kind"]]
         row["target"] = entities.get(term["target"], -1)
@@ -196,7 +237,7 @@ def _check(
         report[COST] += 1
     report[COST] += _newly_disturbed(bystanders, poses.body_pos, memory[len(terms) :])
 
-    term_reports = np.zeros((len(terms), REPORT_SIZE))
+    term_reports = np.zeros((max(len(terms), 1), REPORT_SIZE))
     for index in range(len(terms)):
         term = terms[index]
         if term.joints:

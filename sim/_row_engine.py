@@ -7,6 +7,7 @@ import numpy as np
 
 from vla_rl.sim._cpu.row import CpuRow, Snapshot
 from vla_rl.sim._engine import Batch, Reading, Renderer, Row
+from vla_rl.sim._render.view import View
 from vla_rl.sim._scenes.starts import Start, add_noise
 
 
@@ -39,6 +40,10 @@ class RowEngine:
         """Return a fast row's physics, and the steps that its episode has taken."""
         return self._fast(row).snapshot, self._elapsed[row]
 
+    def view(self, row: int) -> View:
+        """Return what a fast row's cameras see."""
+        return self._fast(row).view()
+
     def restore(self, row: int, start: Start, physics: Snapshot, elapsed: int) -> Reading:
         """Put a fast row back to what `snapshot` returned, in an episode that began at `start`."""
         self._starts[row] = start
@@ -70,10 +75,22 @@ class RowEngine:
         assert isinstance(fast, CpuRow)
         return fast
 
+    def _corrupted(self, frames: np.ndarray, row: int, noise: int) -> np.ndarray:
+        from vla_rl.sim._render.corruptions import corrupt  # SciPy is slow to import
+
+        rng = np.random.default_rng([self._starts[row].noise_seed, self._elapsed[row]])
+        index = self._batch.cameras.index("agentview")
+        frames = frames.copy()
+        frames[index] = corrupt(frames[index], noise, rng)
+        return frames
+
     def _run(self, work: Callable[[int], Reading], rows: list[int]) -> dict[int, Reading]:
         def run(row: int) -> None:
             reading = work(row)
             self._elapsed[row] += reading.steps
+            variant = self._starts[row].task.variant
+            if variant and variant.noise and "agentview" in self._batch.cameras:
+                reading = replace(reading, frames=self._corrupted(reading.frames, row, variant.noise))
             if self._batch.noisy:
                 noisy = add_noise(reading.frames, self._starts[row].noise_seed, self._elapsed[row])
                 reading = replace(reading, frames=noisy)

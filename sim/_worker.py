@@ -9,11 +9,14 @@ import tempfile
 import traceback
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from vla_rl._support.errors import UserError
 from vla_rl._support.files import explain
 from vla_rl.sim._tier import exact_python
+
+STAND_IN = Path(__file__).parent / "libero" / "_stand_in"  # on a script's path, it answers `import libero`
 
 
 class WorkerDied(UserError):
@@ -28,6 +31,7 @@ class Worker:
 
     def __init__(self, target: str, *args: Any, exact: bool = True) -> None:
         python = exact_python() if exact else sys.executable
+        paths = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if Path(entry) != STAND_IN]
         self._pipe, child_end = Pipe()  # an unnamed socket pair: only parent and child can write to it
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the child
         self._process = subprocess.Popen(
@@ -36,7 +40,8 @@ class Worker:
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,
-            env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+            env=os.environ
+            | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(paths)},
         )
         child_end.close()
         try:

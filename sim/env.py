@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -20,18 +20,21 @@ from vla_rl.sim._arrays import STATE_SIZE, as_names, checked_chunks
 from vla_rl.sim._cpu.row import unsettled
 from vla_rl.sim._engine import Batch, Engine, Reading
 from vla_rl.sim._memory import check_memory
+from vla_rl.sim._render.camera import Camera
+from vla_rl.sim._render.view import View
 from vla_rl.sim._row_engine import RowEngine
-from vla_rl.sim._scenes.bundle import Bundle, load_bundles, usable_cores
+from vla_rl.sim._scenes.bundle import Bundle, bundle_path, load_bundles, usable_cores
 from vla_rl.sim._scenes.objects import object_poses
 from vla_rl.sim._scenes.placement import MAX_DRAW as MAX_DRAW
 from vla_rl.sim._scenes.starts import Start, Starts
 from vla_rl.sim._tier import check_engine, tier
-from vla_rl.sim.tasks import OFFICIAL_STARTS, get_protocol, resolve_tasks
-from vla_rl.types import LIBERO_ACTIONS, RESERVED_PLACEMENTS
+from vla_rl.sim.tasks import get_protocol, resolve_tasks
+from vla_rl.types import LIBERO_ACTIONS, RESERVED_PLACEMENTS, on_host
 
 __all__ = ["LiberoEnv"]
 
 _RESET_OPTIONS = ("task", "reset_mask", "placement", "start", "draw", "sim_state", "snapshot")
+_RENDER_SIZE = 256
 _KINDS_OF_START = ("placement", "start", "sim_state", "snapshot")
 
 
@@ -39,9 +42,11 @@ class LiberoEnv(VectorEnv):
     """A batch of LIBERO scenes, called rows, of any mix of tasks. A finished row holds still until it is reset.
 
     It is a `vla_rl.protocols.Env`. The arguments are the command line's `env.` keys, which `vla-rl eval --help` lists.
+    Two more are for gymnasium's own wrappers. With `autoreset`, the step after a row's last starts it from a new
+    placement, and every entry of an info is an array. With `render_mode="rgb_array"`, `render` draws each row.
     """
 
-    metadata: ClassVar = {"autoreset_mode": AutoresetMode.DISABLED, "render_fps": 20}  # type: ignore[misc]
+    metadata = {"autoreset_mode": AutoresetMode.DISABLED, "render_modes": ["rgb_array"], "render_fps": 20}  # noqa: RUF012
     action_spec = LIBERO_ACTIONS
     resets_rows_alone = True
     repeats_starts = True
@@ -63,11 +68,19 @@ class LiberoEnv(VectorEnv):
         perturb: Sequence[str] | None = (),
         overlap: bool = LiberoSettings.overlap,
         max_contacts: int | None = LiberoSettings.max_contacts,
+        autoreset: bool = False,
+        render_mode: str | None = None,
     ) -> None:
         if num_envs is None or image_size is None:  # only a command can take them from a policy
             raise UserError("num_envs and image_size must be whole numbers, not None. Leave them out for the defaults.")
         LiberoSettings(num_envs=num_envs, overlap=overlap)  # the decorator does not see a default num_envs
         check_engine(engine, renderer)
+        if render_mode is not None:
+            check_choice("render_mode", render_mode, self.metadata["render_modes"])
+        self.render_mode = render_mode
+        self._autoreset = autoreset
+        if autoreset:
+            self.metadata = self.metadata | {"autoreset_mode": AutoresetMode.NEXT_STEP}
         perturb = as_names(perturb)
         self.num_envs = num_envs
         self.cameras = as_names(cameras)
@@ -75,7 +88,8 @@ class LiberoEnv(VectorEnv):
         self.restores_states = engine == "cpu"
         self.tasks = resolve_tasks(tasks)
         self.step_limits = [max_steps or get_protocol(protocol).step_limit(task) for task in self.tasks]
-        check_memory(num_envs, len(self.tasks), len(self.cameras), image_size, engine, renderer, max_contacts)
+        scenes = {(bundle_path(task), task.variant and task.variant.arm) for task in self.tasks}
+        check_memory(num_envs, len(scenes), len(self.cameras), image_size, engine, renderer, max_contacts)
         self._set_spaces(image_size)
 
         # What results and checkpoints record of this environment.
@@ -106,6 +120,11 @@ class LiberoEnv(VectorEnv):
         )
         self._engine: Engine
         if engine == "warp":
+            for bundle in self._bundles:
+                if "logic" in bundle.meta or bundle.task.variant:
+                    raise UserError(
+                        f"engine=warp has only LIBERO's kind of task. Use engine=cpu for {bundle.task.name}."
+                    )
             from vla_rl.sim._warp.engine import WarpEngine
 
             self._engine = WarpEngine(batch, self._bundles, max_contacts or DEFAULT_MAX_CONTACTS)
@@ -168,8 +187,28 @@ class LiberoEnv(VectorEnv):
         info = self._info(moved_rows=list(allowed))
         self._elapsed += info["steps"]
         reward = (info["success"] & (info["steps"] > 0)).astype(np.float32)
+        if self._autoreset and ended.any():
+            steps = info["steps"]
+            info = self.reset(options={"reset_mask": ended})[1] | {"steps": steps, "cost": info["cost"]}
         terminated, truncated = self._endings()
         return self._engine.observe(), reward, terminated, truncated, info
+
+    def render(self) -> Any:
+        """Return each row's frame from the main camera, uint8 [h, w, 3]."""
+        if self.render_mode is None:
+            return None
+        if self.simulator["engine"] == "cpu":
+            camera = Camera("agentview", _RENDER_SIZE, _RENDER_SIZE)
+            return tuple(camera.colours(*scene) for scene in self.views())
+        if "agentview" not in self.cameras:
+            raise UserError(f"On engine={self.simulator['engine']}, render() needs agentview among the cameras.")
+        return tuple(on_host(self._engine.observe()["agentview"]))
+
+    def views(self) -> list[tuple[Bundle, View]]:
+        """Return each row's scene and what the cameras see of it. It serves `Cameras`, and is no stable API."""
+        if not self._readings:
+            raise UserError("Call reset() first.")
+        return [(self._starts[row].bundle, self._fast_engine().view(row)) for row in range(self.num_envs)]
 
     def snapshot(self) -> list[dict[str, Any]]:
         """Return each row's whole state as plain data, for `reset(options={"snapshot": [...]})`.
@@ -281,7 +320,7 @@ class LiberoEnv(VectorEnv):
             if not len(bundle.starts):
                 raise UserError(f"{bundle.task.name} has no official starts. Reset it with placement instead.")
             start = options["start"][row]
-            check_count("start", start, 0, OFFICIAL_STARTS - 1)
+            check_count("start", start, 0, len(bundle.starts) - 1)
             return self._start_maker.official(bundle, int(start), seed, int(draw))
         if "placement" in options:
             placement = options["placement"][row]
@@ -307,7 +346,7 @@ class LiberoEnv(VectorEnv):
         reports = np.array([reading.report for reading in readings])
         moved = np.zeros(self.num_envs, bool)  # the other rows' readings are from an earlier call
         moved[moved_rows] = True
-        return {
+        info = {
             "success": np.array([reading.success for reading in readings]),
             "diverged": np.array([reading.diverged for reading in readings]),
             "steps": np.where(moved, [reading.steps for reading in readings], 0),
@@ -324,6 +363,9 @@ class LiberoEnv(VectorEnv):
             "cost": np.where(moved, reports[:, _goals.COST], 0.0),
             "privileged": reports[:, _goals.PRIVILEGED].astype(np.float32),
         }
+        if self._autoreset:  # gymnasium's wrappers take only arrays
+            info |= {key: np.fromiter(values, object) for key, values in info.items() if isinstance(values, list)}
+        return info
 
 
 def _renderer_of(engine: str, renderer: str) -> str:

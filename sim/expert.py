@@ -50,7 +50,10 @@ class ScriptedExpert:
 
     def _simulator(self, task: str) -> AbstractContextManager[Simulator]:
         if task not in self._bundles:
-            self._bundles[task] = load_bundles(resolve_tasks(task))[0]
+            (bundle,) = load_bundles(resolve_tasks(task))
+            if "logic" in bundle.meta:
+                raise UserError(f"The scripted expert knows only goals like LIBERO's, and {task} has another kind.")
+            self._bundles[task] = bundle
         return simulator(self._bundles[task])
 
 

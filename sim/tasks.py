@@ -4,17 +4,20 @@ import functools
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
 
 from vla_rl._settings.envs import OTHER_SIMULATORS as OTHER_SIMULATORS
 from vla_rl._support.errors import UserError, check_choice, unknown
-from vla_rl.sim._scenes import bddl
+from vla_rl.sim._scenes import bddl, plus, pro
+from vla_rl.sim._scenes.start_files import find_starts, read_starts
 
 __all__ = ["PROTOCOLS", "Protocol", "Task", "resolve_tasks"]
 
 OFFICIAL_STARTS = 50  # for each of LIBERO's tasks
+_MAX_FOLDER_TASKS = 5000
+_ALIASES = {"libero_long": "libero_10"}
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,21 @@ class Task:
     suite: str | None = None  # None for a user's file
     stem: str | None = None  # LIBERO's own name for the task's files
     bddl: str | None = None  # a user's task, checked and normalised
+    starts_file: str | None = None  # where a task that is not LIBERO's own has its starts
+    fork: str | None = None  # the folder of the LIBERO fork whose code builds and judges it
+    variant: plus.Variant | None = None  # for one of LIBERO-Plus's
+
+    @property
+    def libero_suite(self) -> str | None:
+        """The suite of LIBERO's that it is in, or that its own suite was made from."""
+        return self.suite and "_".join(self.suite.split("_")[:2])
+
+    @property
+    def start_count(self) -> int:
+        """How many starts it comes with."""
+        if self.starts_file:
+            return len(read_starts(Path(self.starts_file)))
+        return OFFICIAL_STARTS if self.suite else 0
 
 
 @dataclass(frozen=True)
@@ -40,7 +58,7 @@ class Protocol:
 
     def step_limit(self, task: Task) -> int:
         """Return how many actions an episode may take. A user's task gets the longest suite's limit."""
-        return self.step_limits[task.suite] if task.suite else max(self.step_limits.values())
+        return self.step_limits[task.libero_suite] if task.libero_suite else max(self.step_limits.values())
 
 
 _OPENVLA_LIMITS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
@@ -60,7 +78,8 @@ def get_protocol(name: str) -> Protocol:
 def resolve_tasks(names: str | os.PathLike | Sequence[str | os.PathLike]) -> list[Task]:
     """Return the tasks that `names` stand for, in order and without repeats.
 
-    A name is a suite ("libero_goal"), one task ("libero_goal/3", or the suite and LIBERO's file name) or a .bddl path.
+    A name is a suite ("libero_goal"), one task ("libero_goal/3", or the suite and the task's file name), a .bddl path
+    or a folder of those. LIBERO-PRO's and LIBERO-Plus's suites are downloaded when they are first named.
     """
     if isinstance(names, str | os.PathLike):
         names = [names]
@@ -72,20 +91,74 @@ def resolve_tasks(names: str | os.PathLike | Sequence[str | os.PathLike]) -> lis
     return list(dict.fromkeys(tasks))
 
 
+def suite_names() -> list[str]:
+    """Return the names of LIBERO's suites, LIBERO-PRO's and LIBERO-Plus's."""
+    return [*_table()["suites"], *pro.SUITES, *plus.SUITES]
+
+
 def _resolve(name: str) -> list[Task]:
     if name.lower().endswith(".bddl"):
-        path = Path(name).expanduser().resolve()
-        problem = bddl.read(path, _table()["objects"])
-        return [Task(str(path), problem.instruction, bddl=problem.text)]
-    known = _known()
-    if name.lower() in known:
-        return known[name.lower()]
-    suite, _, index = name.lower().partition("/")
+        return [_read_task(Path(name).expanduser().resolve())]
+    suite, _, which = name.lower().partition("/")
+    suite = _ALIASES.get(suite, suite)
+    if suite in suite_names() and not which:
+        return _suite(suite)
+    if suite in suite_names():
+        return [_task_of(suite, which)]
     if suite in OTHER_SIMULATORS:
         raise UserError(f"{name} is not one of LIBERO's tasks. For train, eval or demos, add env={suite}.")
-    if suite in known and index.lstrip("-").isdigit():
-        raise UserError(f"There is no task {name}: {suite} has tasks 0 to {len(known[suite]) - 1}.")
-    raise unknown("task", name, known)
+    if name and os.path.isdir(os.path.expanduser(name)):
+        return _folder(Path(name).expanduser().resolve())
+    tasks = [task.name for suite in _table()["suites"] for task in _suite(suite)]
+    raise unknown("task", name, [*suite_names(), *tasks])
+
+
+def _task_of(suite: str, which: str) -> Task:
+    tasks = _suite(suite)
+    if which.lstrip("-").isdigit():
+        if which not in map(str, range(len(tasks))):
+            raise UserError(f"There is no task {suite}/{which}: {suite} has tasks 0 to {len(tasks) - 1}.")
+        return tasks[int(which)]
+    stems = [task.stem for task in tasks]
+    if suite in plus.SUITES:
+        stems = [entry.name for entry in _plus_entries(suite)]
+    by_name = {f"{suite}/{stem}".lower(): task for stem, task in zip(stems, tasks, strict=True)}
+    check_choice("task", f"{suite}/{which}", by_name)
+    return by_name[f"{suite}/{which}"]
+
+
+def _read_task(path: Path) -> Task:
+    fork = _fork_of(path)
+    problem = bddl.read(path, None if fork else _table()["objects"])
+    starts = find_starts(path)
+    instruction = problem.instruction
+    # Most of LIBERO's own files have another wording than their names, and policies were trained on the names.
+    official = _table()["file_languages"].get(path.stem)
+    if official == instruction:
+        instruction = next(row[1] for rows in _table()["suites"].values() for row in rows if row[0] == path.stem)
+    return Task(str(path), instruction, bddl=problem.text, starts_file=starts and str(starts), fork=fork)
+
+
+def _fork_of(path: Path) -> str | None:
+    """Only the user's own environment may name code to run, and never a file or a run's record."""
+    named = os.environ.get("VLA_RL_FORK")
+    if not named:
+        return None
+    fork = Path(named).expanduser().resolve()
+    if not (fork / "libero" / "libero" / "envs").is_dir():
+        raise UserError(f"VLA_RL_FORK={named} has no libero/libero/envs. Set it to the top folder of a LIBERO fork.")
+    return str(fork) if path.is_relative_to(fork) else None
+
+
+def _folder(folder: Path) -> list[Task]:
+    paths = sorted(path for path in folder.iterdir() if path.suffix.lower() == ".bddl" and path.name[0] != ".")
+    if len(paths) > _MAX_FOLDER_TASKS:
+        raise UserError(f"{folder} has {len(paths)} task files, and the limit is {_MAX_FOLDER_TASKS}. Name some.")
+    if not paths:
+        deeper = next(folder.glob("*/*.bddl"), None)
+        remedy = f"Name a folder that has some, such as {deeper.parent}." if deeper else "Name a folder that has some."
+        raise UserError(f"{folder} has no .bddl file. {remedy}")
+    return [_read_task(path) for path in paths]
 
 
 @functools.cache
@@ -94,15 +167,30 @@ def _table() -> dict:
 
 
 @functools.cache
-def _known() -> dict[str, list[Task]]:
-    """Return the tasks that each lower-case name stands for. The suites come first, so that a message lists them."""
-    suites = {
-        suite: [Task(f"{suite}/{index}", instruction, suite, stem) for index, (stem, instruction) in enumerate(rows)]
-        for suite, rows in _table()["suites"].items()
-    }
-    known = dict(suites)
-    for suite, tasks in suites.items():
-        for task in tasks:
-            known[task.name] = [task]
-            known[f"{suite}/{task.stem}".lower()] = [task]
-    return known
+def _suite(suite: str) -> list[Task]:
+    if suite in pro.SUITES:
+        return [_pro_task(suite, index, task) for index, task in enumerate(_suite(suite.rpartition("_")[0]))]
+    if suite in plus.SUITES:
+        return [_plus_task(suite, index, entry) for index, entry in enumerate(_plus_entries(suite))]
+    rows = _table()["suites"][suite]
+    return [Task(f"{suite}/{index}", instruction, suite, stem) for index, (stem, instruction) in enumerate(rows)]
+
+
+def _pro_task(suite: str, index: int, original: Task) -> Task:
+    path = pro.task_file(suite, str(original.stem))
+    problem = bddl.read(path, [*_table()["objects"], *pro.KINDS])
+    return Task(f"{suite}/{index}", problem.instruction, suite, original.stem, problem.text, str(find_starts(path)))
+
+
+def _plus_entries(suite: str) -> list[plus.Entry]:
+    base, _, change = suite.partition("_plus_")
+    return [entry for entry in plus.entries(base) if entry.change == change]
+
+
+def _plus_task(suite: str, index: int, entry: plus.Entry) -> Task:
+    original = _task_of(suite.partition("_plus_")[0], entry.stem.lower())
+    instruction = original.instruction
+    if entry.language_file:
+        instruction = bddl.instruction_in(entry.language_file)
+    variant = plus.Variant(original.name, entry.view, entry.arm, entry.noise)
+    return replace(original, name=f"{suite}/{index}", instruction=instruction, suite=suite, variant=variant)

@@ -14,7 +14,9 @@ __all__ = ["Unusable", "UserError", "__version__"]
 
 
 def _register(gymnasium: ModuleType) -> None:
-    gymnasium.register("vla_rl/Libero-v0", vector_entry_point="vla_rl.sim.env:LiberoEnv")
+    gymnasium.register(
+        "vla_rl/Libero-v0", "vla_rl.sim._single:SingleLiberoEnv", vector_entry_point="vla_rl.sim.env:LiberoEnv"
+    )
 
 
 # scripts/gpu-check runs from a checkout that is not installed, in a Python that may lack our dependencies.

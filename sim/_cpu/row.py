@@ -10,9 +10,10 @@ from vla_rl.sim import _goals
 from vla_rl.sim._arrays import arm_state
 from vla_rl.sim._cpu import controller, stepping
 from vla_rl.sim._engine import IDLE, SETTLE_STEPS, Reading, Renderer
+from vla_rl.sim._official import fork
 from vla_rl.sim._render.view import View, lit_lamps
 from vla_rl.sim._scenes.bundle import Bundle
-from vla_rl.sim._scenes.physics import Simulator, simulator
+from vla_rl.sim._scenes.physics import Simulator, fixture_bodies, fixture_poses, simulator
 from vla_rl.sim._scenes.starts import Start
 from vla_rl.sim._tier import tier
 from vla_rl.sim._worker import Worker
@@ -60,7 +61,7 @@ class CpuRow:
     def step(self, actions: np.ndarray) -> Reading:
         """Run actions [H, 7]. Success or divergence stops it."""
         with simulator(self._start.bundle) as sim:
-            self.snapshot = _advance(sim, self.snapshot, actions, check_goal=True)
+            self.snapshot = advance(sim, self.snapshot, actions, check_goal=True)
         return self.read()
 
     def read(self) -> Reading:
@@ -75,10 +76,15 @@ class CpuRow:
             state = arm_state(position, quat, fingers=now.sensed[-2:])
         frames = _NO_FRAMES
         if self._renderer:
-            lamps = lit_lamps(bundle.meta, now.previous_qpos)
-            frames = self._renderer.draw(bundle, View(sensed_qpos, now.fixtures, lamps, self._start.appearance))
+            frames = self._renderer.draw(bundle, self.view())
         sim_state = np.concatenate([[now.time], now.qpos, now.qvel])
         return Reading(state, frames, sim_state, now.fixtures, now.report, now.steps, now.success, now.diverged)
+
+    def view(self) -> View:
+        """Return what the cameras see of the present snapshot."""
+        now = self.snapshot
+        lamps = lit_lamps(self._start.bundle.meta, now.previous_qpos)
+        return View(now.sensed[:-2], now.fixtures, lamps, self._start.appearance)
 
     def close(self) -> None:
         """Do nothing: a row only borrows simulators."""
@@ -97,9 +103,9 @@ def _settle(bundle: Bundle, qpos_bytes: bytes, fixture_bytes: bytes) -> Snapshot
     qpos = np.frombuffer(qpos_bytes)
     fixtures = np.frombuffer(fixture_bytes).reshape(-1, 7)
     with simulator(bundle) as sim:
-        rested = _advance(sim, _placed(sim, qpos, fixtures), np.tile(IDLE, (SETTLE_STEPS, 1)), check_goal=False)
+        rested = advance(sim, placed(sim, qpos, fixtures), np.tile(IDLE, (SETTLE_STEPS, 1)), check_goal=False)
         if not rested.diverged:
-            _checker_of(sim).check(rested.goal_memory, rested.report)
+            checker_of(sim).check(rested.goal_memory, rested.report)
             rested.report[_goals.COST] = 0
     return replace(rested, steps=0)
 
@@ -107,19 +113,19 @@ def _settle(bundle: Bundle, qpos_bytes: bytes, fixture_bytes: bytes) -> Snapshot
 def unsettled(start: Start) -> Snapshot:
     """Return the scene before any step: in the start's `sim_state`, or else at rest."""
     with simulator(start.bundle) as sim:
-        placed = _placed(sim, start.layout.qpos, start.layout.fixtures)
+        snapshot = placed(sim, start.layout.qpos, start.layout.fixtures)
         if start.sim_state is None:
-            return placed
-        placed = replace(placed, time=float(start.sim_state[0]), qvel=start.sim_state[1 + sim.model.nq :].copy())
-        sim.load(placed.qpos, placed.fixtures)
-        sim.data.qvel[:] = placed.qvel
+            return snapshot
+        snapshot = replace(snapshot, time=float(start.sim_state[0]), qvel=start.sim_state[1 + sim.model.nq :].copy())
+        sim.load(snapshot.qpos, snapshot.fixtures)
+        sim.data.qvel[:] = snapshot.qvel
         mujoco.mj_forward(sim.model, sim.data)  # the goal check reads contacts
-        _checker_of(sim).check(placed.goal_memory, placed.report)
-    placed.report[_goals.COST] = 0
-    return placed
+        checker_of(sim).check(snapshot.goal_memory, snapshot.report)
+    snapshot.report[_goals.COST] = 0
+    return snapshot
 
 
-def _placed(sim: Simulator, qpos: np.ndarray, fixtures: np.ndarray) -> Snapshot:
+def placed(sim: Simulator, qpos: np.ndarray, fixtures: np.ndarray) -> Snapshot:
     """Return the scene at rest, with the controller as a reset leaves it."""
     home = np.array(sim.meta["home"])
     site = sim.meta["grip_site"]
@@ -131,7 +137,7 @@ def _placed(sim: Simulator, qpos: np.ndarray, fixtures: np.ndarray) -> Snapshot:
         warm_start=np.zeros(sim.model.nv),
         fixtures=fixtures,
         controller=controller.initial_memory(home, sim.data.site_xpos[site], sim.data.site_xmat[site]),
-        goal_memory=_checker_of(sim).new_memory(),
+        goal_memory=checker_of(sim).new_memory(),
         sensed=np.r_[qpos, qpos[7:9]],
         previous_qpos=qpos,
         report=np.zeros(_goals.REPORT_SIZE),
@@ -170,14 +176,31 @@ def _physics_of(sim: Simulator) -> stepping.Physics:
 
 
 @functools.cache
-def _checker_of(sim: Simulator) -> _goals.GoalChecker:
-    return _goals.GoalChecker(sim.meta, sim.model, sim.data)
+def checker_of(sim: Simulator) -> _goals.GoalChecker:
+    """Return the goal, bound to this instance."""
+
+    def ask_the_fork(predicates: list[list[str]]) -> list[bool]:
+        bodies = fixture_bodies(sim.meta)
+        return fork.judge(sim.task, sim.data.qpos, bodies, fixture_poses(sim.model, bodies), predicates)
+
+    return _goals.GoalChecker(sim.meta, sim.model, sim.data, ask_the_fork if sim.task.fork else None)
 
 
-def _advance(sim: Simulator, before: Snapshot, actions: np.ndarray, check_goal: bool) -> Snapshot:
-    """Return the snapshot after `actions`. If they diverge, it keeps the state from before the first of them."""
+def advance(
+    sim: Simulator,
+    before: Snapshot,
+    actions: np.ndarray,
+    check_goal: bool,
+    observed: int = stepping.OBSERVED_SUBSTEP,
+    joints: np.ndarray | None = None,
+) -> Snapshot:
+    """Return the snapshot after `actions`. If they diverge, it keeps the state from before the first of them.
+
+    `observed` and `joints` are as in `stepping.control_step`.
+    """
+    joints = np.empty((2, 9)) if joints is None else joints
     physics = _physics_of(sim)
-    checker = _checker_of(sim)
+    checker = checker_of(sim)
     data = sim.data
     controller_memory = before.controller.copy()
     data.ctrl[:] = 0  # for an idle first step, in which the controller sees no error
@@ -197,7 +220,7 @@ def _advance(sim: Simulator, before: Snapshot, actions: np.ndarray, check_goal: 
         for action in actions:
             previous_qpos = data.qpos.copy()
             steps += 1
-            if not stepping.control_step(physics, controller_memory, action, sensed):
+            if not stepping.control_step(physics, controller_memory, action, observed, sensed, joints):
                 mujoco.mj_resetData(sim.model, data)
                 report[_goals.STAGE :] = before.report[_goals.STAGE :]
                 return replace(before, report=report, steps=steps, success=False, diverged=True)

@@ -121,11 +121,13 @@ def _prepare_resting(model: mujoco.MjModel) -> list[tuple[int, int, int]]:
 
 
 @compiled
-def control_step(physics: Physics, memory: np.ndarray, action: np.ndarray, sensed: np.ndarray) -> bool:
+def control_step(
+    physics: Physics, memory: np.ndarray, action: np.ndarray, observed: int, sensed: np.ndarray, joints: np.ndarray
+) -> bool:
     """Advance by one action, and return False if the simulation diverged. `memory` is the controller's.
 
-    `sensed` [nq + 2] receives what robosuite's sensors would: qpos as the observed substep began, then the two finger
-    positions as it ended.
+    `sensed` [nq + 2] receives what robosuite's sensors would: qpos as the `observed` substep began, then the two finger
+    positions as it ended. `joints` [2, 9] receives the positions and velocities of arm and fingers as it ended.
     """
     jacobian = np.empty((6, len(physics.qvel)))
     scratch = np.empty((5, 7, 7))
@@ -160,14 +162,16 @@ def control_step(physics: Physics, memory: np.ndarray, action: np.ndarray, sense
             _mj_position(physics.model, physics.data)
             _mj_velocity(physics.model, physics.data)
 
-        if substep == OBSERVED_SUBSTEP:
+        if substep == observed:
             sensed[:-2] = physics.qpos
         stable = _below(physics.qacc, DIVERGED_ABOVE)
         if stable:
             _mj_integrate(physics.model, physics.data)
             stable = _below(physics.qpos, DIVERGED_ABOVE) and _below(physics.qvel, DIVERGED_ABOVE)
-        if substep == OBSERVED_SUBSTEP:
+        if substep == observed:
             sensed[-2:] = physics.qpos[7:9]
+            joints[0] = physics.qpos[:9]
+            joints[1] = physics.qvel[:9]
     return stable
 
 

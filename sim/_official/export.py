@@ -9,6 +9,7 @@ A bundle's `meta` holds:
 | `fingers` | The geoms' names for the left finger, and for the right |
 | `objects` | By name: `body`, `qpos` (its joint's address; None for a fixture), `geoms`, `radius`, `bottom`, `top` |
 | `goal` | Its terms: see `_goal_term` and `_joint_term` |
+| `logic` | Only for a goal that is more than all of its terms: see `_logic.py` |
 | `joint_draws`, `placements` | What a reset draws, in order |
 | `visuals` | See `_render/export.py` |
 """
@@ -25,8 +26,10 @@ from vla_rl._support.errors import UserError
 from vla_rl._support.files import exclusive
 from vla_rl.sim._official import libero
 from vla_rl.sim._render.export import export_visuals
+from vla_rl.sim._scenes import bddl
 from vla_rl.sim._scenes.assets import package_dir
 from vla_rl.sim._scenes.bundle import bundle_path, write_arrays
+from vla_rl.sim._scenes.goal_words import CONNECTIVES, LIBERO_PREDICATES
 from vla_rl.sim.tasks import Task
 
 _MUST_MATCH = ("body_mass", "body_inertia", "body_ipos", "body_iquat", "body_invweight0", "dof_invweight0", "site_pos")
@@ -35,8 +38,11 @@ _MUST_MATCH = ("body_mass", "body_inertia", "body_ipos", "body_iquat", "body_inv
 class Exporter:
     """Builds bundles, one task after another."""
 
-    def __init__(self, assets: Path) -> None:
-        libero.import_libero(assets, opengl=False)
+    def __init__(self, assets: Path, fork: str | None) -> None:
+        if fork:
+            libero.import_fork(Path(fork), opengl=False)
+        else:
+            libero.import_libero(assets, opengl=False)
         self._roots = {"@assets@": str(assets), "@robosuite@": str(package_dir("robosuite"))}
 
     def export(self, task: Task) -> None:
@@ -63,7 +69,7 @@ class Exporter:
             "hand_body": full.body(robot.robot_model.eef_name).id,
             "fingers": [robot.gripper.important_geoms[side] for side in ("left_finger", "right_finger")],
             "objects": {name: _object(env, name, body) for name, body in bodies.items()},
-            "goal": [_goal_term(env, *term) for term in env.parsed_problem["goal_state"]],
+            **_goal(env, task),
             "joint_draws": [_joint_draw(env, sampler) for sampler in env.object_property_initializers],
             "placements": _placements(env),
             "visuals": export_visuals(env),
@@ -72,7 +78,7 @@ class Exporter:
         mujoco.mj_saveModel(model, None, binary)
         for marker, root in self._roots.items():
             xml = xml.replace(root, marker)
-        starts = libero.official_starts(task) if task.suite else np.empty((0, 1 + model.nq + model.nv))
+        starts = libero.official_starts(task) if task.bddl is None else np.empty((0, 1 + model.nq + model.nv))
         return {
             **_portable(stripped, model),
             "model": binary,
@@ -147,6 +153,31 @@ def _joints(env: Any, name: str) -> tuple[Any, list[int]]:
     if not part or not part.joints:
         return owner, []
     return owner, [env.sim.model._model.joint(joint).id for joint in part.joints]
+
+
+def _goal(env: Any, task: Task) -> dict[str, Any]:
+    """Return the `goal`, and its `logic` if it needs any."""
+    tree = bddl.goal_of(task.bddl) if task.bddl else ["and", *env.parsed_problem["goal_state"]]
+    terms: list[dict[str, Any]] = []
+
+    def convert(form: list, is_wanted: bool) -> Any:
+        if form[0] in CONNECTIVES:
+            return [form[0], *(convert(part, is_wanted != (form[0] == "not")) for part in form[1:])]
+        if LIBERO_PREDICATES.get(form[0]) != len(form) - 1:
+            return {"words": form, "term": None}
+        try:
+            term = _goal_term(env, *form)
+        except UserError:
+            if not task.fork:
+                raise
+            return {"words": form, "term": None}
+        terms.append(term if is_wanted else term | {"unwanted": True})
+        return {"words": form, "term": len(terms) - 1}
+
+    logic = convert(tree, is_wanted=True)
+    leaves = logic[1:] if tree[0] == "and" else [logic]
+    is_plain = not task.fork and all(isinstance(leaf, dict) and leaf["term"] is not None for leaf in leaves)
+    return {"goal": terms} if is_plain else {"goal": terms, "logic": logic}
 
 
 def _goal_term(env: Any, kind: str, subject: str, target: str | None = None) -> dict[str, Any]:

@@ -1,13 +1,12 @@
 """Import and start the official LIBERO. Call this module only inside a `Worker`."""
 
-import io
+import importlib
+import json
 import os
-import pickle
 import runpy
 import sys
 import tempfile
 import types
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +14,13 @@ import numpy as np
 
 from vla_rl._support.errors import UserError
 from vla_rl._support.files import cache_dir
+from vla_rl.sim._scenes import pro
 from vla_rl.sim._scenes.assets import package_dir
+from vla_rl.sim._scenes.start_files import read_starts
 from vla_rl.sim.tasks import Task
 
-_START_FILE_GLOBALS = {
-    ("numpy.core.multiarray", "_reconstruct"): np.empty(0).__reduce__()[0],
-    ("numpy", "ndarray"): np.ndarray,
-    ("numpy", "dtype"): np.dtype,
-    ("_codecs", "encode"): str.encode,
-}
+_FREE_JOINT = ({"type": "free", "damping": "0.0005"},)  # of every movable object
+_USUAL_HOMES: dict[type, Any] = {}
 
 
 def prepare_robosuite(opengl: bool) -> None:
@@ -53,6 +50,26 @@ def import_libero(assets: Path, opengl: bool) -> None:
     libero.libero._assets_path_cache = str(assets)
 
 
+def import_fork(fork: Path, opengl: bool) -> None:
+    """Import a fork in LIBERO's place. Its settings are kept out of the user's home."""
+    prepare_robosuite(opengl)
+    root = fork / "libero" / "libero"
+    folders = {"benchmark_root": "", "bddl_files": "bddl_files", "init_states": "init_files", "assets": "assets"}
+    with tempfile.TemporaryDirectory() as settings:
+        paths = {key: str(root / folder) for key, folder in folders.items()}
+        Path(settings, "config.yaml").write_text(json.dumps(paths))
+        os.environ["LIBERO_CONFIG_PATH"] = settings
+        for name in ("libero", "libero.libero.envs.venv"):  # its vector environments need the retired `gym`
+            sys.modules[name] = types.ModuleType(name)
+        vars(sys.modules["libero"]).update(__path__=[str(fork / "libero")])
+        vars(sys.modules["libero.libero.envs.venv"]).update(SubprocVectorEnv=None, DummyVectorEnv=None)
+        try:
+            importlib.import_module("libero.libero.envs")
+        except Exception as error:  # it is the fork's own code that runs
+            cause = f"{type(error).__name__}: {error}"
+            raise UserError(f"The fork {fork} cannot be imported ({cause}). Install what it lacks.") from None
+
+
 def make_env(task: Task, cameras: tuple[str, ...] = (), image_size: int = 256) -> Any:
     """Return LIBERO's own environment, with the arguments that the published harnesses give it."""
     from libero.libero.envs.env_wrapper import ControlEnv
@@ -68,7 +85,9 @@ def make_env(task: Task, cameras: tuple[str, ...] = (), image_size: int = 256) -
         )
 
     if task.bddl is None:
-        return make(package_dir("libero") / "libero" / "bddl_files" / str(task.suite) / f"{task.stem}.bddl")
+        return make(package_dir("libero") / "libero" / "bddl_files" / str(task.libero_suite) / f"{task.stem}.bddl")
+    if task.suite in pro.SUITES:
+        _add_pro_kinds(task.bddl)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "task.bddl"
         path.write_text(task.bddl, encoding="utf-8")
@@ -76,29 +95,47 @@ def make_env(task: Task, cameras: tuple[str, ...] = (), image_size: int = 256) -
             return make(path)
         except Exception as error:  # LIBERO reports what it cannot place by whichever exception it meets
             cause = f"{type(error).__name__}: {error}"
-            raise UserError(f"LIBERO cannot build {task.name} ({cause}). Check its regions and :init.") from None
+            raise UserError(f"LIBERO cannot build {task.name} ({cause}). Check its files, regions and :init.") from None
 
 
-class _ArrayUnpickler(pickle.Unpickler):
-    """LIBERO's start files are pickles. This one may build an array, and nothing else."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        """Return one of the few names that an array needs."""
-        if (module, name) not in _START_FILE_GLOBALS:
-            raise pickle.UnpicklingError(f"it asks for {module}.{name}")
-        return _START_FILE_GLOBALS[module, name]
-
-
-def read_starts(path: Path) -> np.ndarray:
-    """Return the states [50, 1 + nq + nv] in a start file."""
+def judge(env: Any, predicates: list[list[str]]) -> list[bool]:
+    """Return the verdict of LIBERO's own code on each predicate."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            pickled = io.BytesIO(archive.read("archive/data.pkl"))
-        return np.array(_ArrayUnpickler(pickled).load(), dtype=np.float64)
-    except (OSError, KeyError, EOFError, zipfile.BadZipFile, pickle.UnpicklingError) as error:
-        raise UserError(f"The start file {path} is damaged ({error}). Reinstall hf-libero.") from None
+        return [bool(env._eval_predicate(words)) for words in predicates]
+    except Exception as error:  # it reports an unknown predicate by a bare assertion
+        raise UserError(
+            f"The fork cannot judge this goal ({type(error).__name__}: {error}). Check its names."
+        ) from None
+
+
+def move_home(offset: np.ndarray | None) -> None:
+    """Make the arms that are built from now on start from their usual pose, plus `offset` [7]."""
+    from libero.libero.envs.robots import MountedPanda, OnTheGroundPanda
+
+    for robot in (MountedPanda, OnTheGroundPanda):
+        usual = _USUAL_HOMES.setdefault(robot, robot.init_qpos)
+        robot.init_qpos = usual if offset is None else usual.fget(None) + offset
+
+
+def _add_pro_kinds(text: str) -> None:
+    """Teach LIBERO the objects of LIBERO-PRO's that this task has: each is one of its own, from another file."""
+    from libero.libero.envs.base_object import OBJECTS_DICT
+    from robosuite.models.objects import MujocoXMLObject
+
+    def from_file(kind: str, like: type) -> type:
+        def initialise(self: Any, name: str, joints: Any = _FREE_JOINT) -> None:
+            like.__init__(self, name=name)  # type: ignore[misc]
+            file = str(pro.object_file(kind))
+            MujocoXMLObject.__init__(self, file, name, joints and [*joints], "all", duplicate_collision_geoms=False)
+
+        return type(like.__name__, (like,), {"__init__": initialise})
+
+    for kind, like in pro.KINDS.items():
+        if kind in text and kind not in OBJECTS_DICT:
+            OBJECTS_DICT[kind] = from_file(kind, OBJECTS_DICT[like])
 
 
 def official_starts(task: Task) -> np.ndarray:
     """Return the states [50, 1 + nq + nv] on which one of LIBERO's tasks is scored."""
-    return read_starts(package_dir("libero") / "libero" / "init_files" / str(task.suite) / f"{task.stem}.pruned_init")
+    folder = package_dir("libero") / "libero" / "init_files" / str(task.libero_suite)
+    return read_starts(folder / f"{task.stem}.pruned_init")

@@ -14,6 +14,7 @@ from vla_rl.sim._engine import IDLE, SETTLE_STEPS, Reading
 from vla_rl.sim._official import libero
 from vla_rl.sim._render.opengl import Backdrop
 from vla_rl.sim._render.view import MUJOCO_CAMERAS, Appearance, aim_camera_and_lights
+from vla_rl.sim._scenes import plus
 from vla_rl.sim._scenes.assets import ensure_assets
 from vla_rl.sim._scenes.physics import fixture_bodies, fixture_poses, place_fixtures
 from vla_rl.sim._scenes.starts import OfficialDraw, Start
@@ -27,11 +28,15 @@ class OfficialRow:
     def __init__(self, cameras: tuple[str, ...], size: int) -> None:
         self._arguments = (ensure_assets(), cameras, size)
         self._worker: Worker | None = None
+        self._fork: str | None = None  # whose code that process has imported
         self._calls: list[tuple[str, Any]] = []  # of this episode
 
     def reset(self, start: Start) -> Reading:
         """Go to `start`, and let the scene settle."""
         self._calls = []
+        if start.task.fork != self._fork:
+            self.close()
+            self._fork = start.task.fork
         return self._call("reset", start)
 
     def step(self, actions: np.ndarray) -> Reading:
@@ -52,7 +57,7 @@ class OfficialRow:
             except WorkerDied:
                 say("A LIBERO process died. Replaying its episode in a new one.")
                 self.close()
-        self._worker = Worker(f"{__name__}:OfficialSimulator", *self._arguments)
+        self._worker = Worker(f"{__name__}:OfficialSimulator", *self._arguments, self._fork)
         for call in self._calls:
             reading = self._worker.call(*call)
         return reading
@@ -61,8 +66,11 @@ class OfficialRow:
 class OfficialSimulator:
     """Runs in the row's process. It changes nothing of LIBERO, except that it skips the frames that nobody sees."""
 
-    def __init__(self, assets: Path, cameras: tuple[str, ...], size: int) -> None:
-        libero.import_libero(assets, opengl=bool(cameras))
+    def __init__(self, assets: Path, cameras: tuple[str, ...], size: int, fork: str | None) -> None:
+        if fork:
+            libero.import_fork(Path(fork), opengl=bool(cameras))
+        else:
+            libero.import_libero(assets, opengl=bool(cameras))
         self._cameras = tuple(MUJOCO_CAMERAS[name] for name in cameras)
         self._size = size
         self._drawing = False  # whether the next step draws frames
@@ -88,6 +96,9 @@ class OfficialSimulator:
             aim_camera_and_lights(model, bundle.model, start.appearance)
             Backdrop(bundle, model, env.sim._render_context_offscreen.con).show(start.appearance.patterns)
 
+        self._has_logic = "logic" in bundle.meta
+        if self._has_logic:  # LIBERO itself judges only a conjunction of its own predicates
+            env.env._check_success = lambda: False
         self._skip_unseen_frames()
         if start.sim_state is None:
             env.set_init_state(np.r_[0.0, start.layout.qpos, np.zeros(model.nv)])
@@ -98,7 +109,8 @@ class OfficialSimulator:
             self._drawing = True
             observation = env.set_init_state(start.sim_state)
 
-        self._checker = _goals.GoalChecker(bundle.meta, model, self._data)
+        judge = functools.partial(libero.judge, env.env) if start.task.fork else None
+        self._checker = _goals.GoalChecker(bundle.meta, model, self._data, judge)
         self._goal_memory = self._checker.new_memory()
         report = np.zeros(_goals.REPORT_SIZE)
         self._checker.check(self._goal_memory, report)
@@ -116,7 +128,10 @@ class OfficialSimulator:
             observation, _, success, _ = self._env.step(action)
             if self._diverged():
                 return replace(self._last, steps=steps, diverged=True)
-            if self._checker.check(self._goal_memory, report) != success:
+            holds = self._checker.check(self._goal_memory, report)
+            if self._has_logic:
+                success = holds
+            if holds != success:
                 disputed += 1
             if success:
                 break
@@ -136,6 +151,7 @@ class OfficialSimulator:
         if not reusable:
             if self._env:
                 self._env.close()
+            libero.move_home(plus.home_offset(task.variant.arm) if task.variant and task.variant.arm else None)
             self._env = libero.make_env(task, self._cameras, self._size)
             self._env.seed(seed)
             self._resets = 0

@@ -15,7 +15,7 @@ class TimedOfficial(OfficialSimulator):
 
     def __init__(self, assets: Path, cameras: tuple[str, ...], size: int) -> None:
         os.environ["LP_NUM_THREADS"] = "0"  # software OpenGL draws on the calling thread
-        super().__init__(assets, cameras, size)
+        super().__init__(assets, cameras, size, fork=None)
 
     def time_reset(self, start: Start) -> float:
         """Return the seconds that going to `start` takes."""

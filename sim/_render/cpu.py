@@ -3,6 +3,8 @@
 import functools
 import math
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import mujoco
@@ -10,11 +12,12 @@ import numpy as np
 
 from vla_rl.sim._render import layers, textures
 from vla_rl.sim._render.export import store_path
-from vla_rl.sim._render.raster import PADDING, SHAPE
+from vla_rl.sim._render.raster import PADDING, SAMPLES, SHAPE
 from vla_rl.sim._render.view import MUJOCO_CAMERAS, Appearance, View, aim_camera_and_lights, drawn_alpha, light_table
 from vla_rl.sim._scenes.bundle import Bundle, read_arrays
-from vla_rl.sim._scenes.physics import fixture_bodies, fixture_poses, simulator
+from vla_rl.sim._scenes.physics import Simulator, fixture_bodies, fixture_poses, simulator
 
+_DEPTH_SAMPLE = 3  # the one that OpenGL keeps of a depth buffer
 _BACKGROUND_CACHE_BYTES = 256 << 20
 _BACKGROUND_BYTES_A_PIXEL = 20  # four depths and a colour
 
@@ -35,9 +38,13 @@ class _Samples(threading.local):
 
 
 class CpuRenderer:
-    """A `Renderer` that is safe to call from many threads at once."""
+    """A `Renderer` that is safe to call from many threads at once.
 
-    def __init__(self, cameras: tuple[str, ...], size: int) -> None:
+    A camera's field of view spans `height` pixels, in the middle of the square. By default that is all of it.
+    """
+
+    def __init__(self, cameras: tuple[str, ...], size: int, height: int | None = None) -> None:
+        self._height = height or size
         self._cameras = cameras
         self._size = size
         self._samples = _Samples(size)
@@ -57,6 +64,32 @@ class CpuRenderer:
             layers.unpack(image, frame)
         return frames
 
+    def nearest(self, bundle: Bundle, view: View, at_centres: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Return 1/z and the index of the nearest shape in each pixel of the first camera; 0 and -1 for the sky.
+
+        OpenGL takes a pixel's depth at one of its four samples, and its segmentation at its centre.
+        """
+        shapes = _shapes(bundle, None)
+        is_lit = np.append(view.lamps, True)[shapes["lamp"]]
+        with posed(bundle, view) as sim:
+            camera, focal = self._camera(sim, self._cameras[0])
+            ends = layers.nearest(
+                shapes=shapes,
+                shown=is_lit & (shapes["sky"] == 0),
+                body_pos=sim.data.xpos,
+                body_mat=sim.data.xmat,
+                camera_pos=sim.data.cam_xpos[camera],
+                camera_mat=sim.data.cam_xmat[camera],
+                focal=focal,
+                near=bundle.meta["visuals"]["near"],
+                offset=(SAMPLES[_DEPTH_SAMPLE] - 0.5) * at_centres,
+                depth=self._samples.depth,
+                owner=self._samples.owner,
+            )
+        owners = self._samples.owner[:, : self._size, _DEPTH_SAMPLE]
+        nearest = np.where(owners > 0, np.searchsorted(ends, owners, "right"), -1)
+        return self._samples.depth[:, : self._size, _DEPTH_SAMPLE].copy(), nearest
+
     def close(self) -> None:
         """Forget the backgrounds."""
         self._background.cache_clear()
@@ -74,13 +107,10 @@ class CpuRenderer:
     ) -> np.ndarray:
         """Return the packed colours of the `wanted` shapes, drawn over `background`."""
         image = background.image.copy()
-        with simulator(bundle) as sim:
+        with posed(bundle, view) as sim:
             model = sim.model
             data = sim.data
-            aim_camera_and_lights(model, bundle.model, view.appearance)
-            sim.pose(view.qpos, view.fixtures)
-            mujoco.mj_camlight(model, data)
-            camera = model.camera(MUJOCO_CAMERAS[camera_name]).id
+            camera, focal = self._camera(sim, camera_name)
             layers.draw(
                 shapes=_shapes(bundle, view.appearance.patterns),
                 wanted=wanted,
@@ -90,7 +120,7 @@ class CpuRenderer:
                 lights=light_table(model),
                 camera_pos=data.cam_xpos[camera],
                 camera_mat=data.cam_xmat[camera],
-                focal=self._size / 2 / math.tan(math.radians(model.cam_fovy[camera]) / 2),
+                focal=focal,
                 near=bundle.meta["visuals"]["near"],
                 background_depth=background.depth,
                 depth=self._samples.depth,
@@ -98,6 +128,21 @@ class CpuRenderer:
                 image=image,
             )
         return image
+
+    def _camera(self, sim: Simulator, name: str) -> tuple[int, float]:
+        """Return a camera's id, and its focal length in pixels."""
+        camera = sim.model.camera(MUJOCO_CAMERAS.get(name, name))
+        return camera.id, self._height / 2 / math.tan(math.radians(camera.fovy[0]) / 2)
+
+
+@contextmanager
+def posed(bundle: Bundle, view: View) -> Iterator[Simulator]:
+    """Borrow a simulator whose bodies, cameras and lights are where `view` has them."""
+    with simulator(bundle) as sim:
+        aim_camera_and_lights(sim.model, bundle.model, view.appearance)
+        sim.pose(view.qpos, view.fixtures)
+        mujoco.mj_camlight(sim.model, sim.data)
+        yield sim
 
 
 @functools.cache  # also keeps alive the arrays whose addresses the shapes hold

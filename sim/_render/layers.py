@@ -53,22 +53,15 @@ def draw(
 ) -> None:
     """Draw the `wanted` shapes into `image`, wherever they are nearer than `background_depth`."""
     size = len(image)
-    view = np.zeros((3, 4))
-    for axis, sign in enumerate((1, -1, -1)):  # MuJoCo's cameras look along -z, with y up
-        view[axis, :3] = sign * camera_mat[axis::3]
-        view[axis, 3] = -np.sum(view[axis, :3] * camera_pos)
+    view = _world_to_view(camera_pos, camera_mat)
     lights = lights.copy()
     lights[0, shading.DIRECTION : shading.DIRECTION + 3] = view[2, :3]  # the headlight
 
-    body_pose = np.empty((3, 4))
-    poses = np.empty((len(shapes), 3, 4))
+    poses = _world_poses(shapes, body_pos, body_mat)
     opaque = np.zeros(len(shapes), np.bool_)
     translucent = np.zeros(len(shapes), np.bool_)
     mirror = -1
     for index, shape in enumerate(shapes):
-        body_pose[:, :3] = body_mat[shape.body].reshape(3, 3)
-        body_pose[:, 3] = body_pos[shape.body]
-        _compose(body_pose, shape.pose, poses[index])
         if shape.lamp < 0 or lamps[shape.lamp]:
             opaque[index] = shape.alpha == 1
             translucent[index] = shape.alpha < 1
@@ -86,6 +79,75 @@ def draw(
     whole = np.array([0, 0, size, size])
     _draw_layer(stage, Layer(opaque & wanted, view, 1.0, 1.0, whole), reflection, image)
     _draw_layer(stage, Layer(translucent & wanted, view, 1.0, 1.0, whole), reflection, image)
+
+
+@compiled
+def nearest(
+    shapes: np.ndarray,
+    shown: np.ndarray,
+    body_pos: np.ndarray,
+    body_mat: np.ndarray,
+    camera_pos: np.ndarray,
+    camera_mat: np.ndarray,
+    focal: float,
+    near: float,
+    offset: np.ndarray,
+    depth: np.ndarray,
+    owner: np.ndarray,
+) -> np.ndarray:
+    """Fill `depth` and `owner` from the shapes' exact meshes. Return where each shape's range of owners ends.
+
+    The picture is moved by `offset` [2], in pixels.
+    """
+    size = len(depth)
+    view = _world_to_view(camera_pos, camera_mat)
+    for axis in range(2):
+        view[axis] += offset[axis] / focal * view[2]
+    poses = _world_poses(shapes, body_pos, body_mat)
+    depth.ravel().fill(0)
+    owner.ravel().fill(0)
+    window = np.array([0, 0, size, size])
+    most_points = 0
+    total_faces = 0
+    for shape in shapes:
+        most_points = max(most_points, shape.levels[0, POINT_COUNT])
+        total_faces += shape.levels[0, FACE_COUNT]
+    screen = np.empty((most_points + 4, 3), np.float32)
+    outcodes = np.empty(most_points, np.uint8)
+    drawn = np.empty(total_faces + 2, np.int32)
+
+    pose = np.empty((3, 4))
+    ends = np.empty(len(shapes), np.int64)
+    count: Any = np.int64(1)
+    exact: Any = np.int64(0)
+    for index, shape in enumerate(shapes):
+        _compose(view, poses[index], pose)
+        if shown[index] and level_in_view(shape, pose, focal, near, size, window) >= 0:
+            count = draw_shape(
+                shape, exact, pose, focal, near, 1.0, window, depth, owner, screen, outcodes, drawn, count
+            )
+        ends[index] = count
+    return ends
+
+
+@compiled
+def _world_to_view(camera_pos: np.ndarray, camera_mat: np.ndarray) -> np.ndarray:
+    view = np.zeros((3, 4))
+    for axis, sign in enumerate((1, -1, -1)):  # MuJoCo's cameras look along -z, with y up
+        view[axis, :3] = sign * camera_mat[axis::3]
+        view[axis, 3] = -np.sum(view[axis, :3] * camera_pos)
+    return view
+
+
+@compiled
+def _world_poses(shapes: np.ndarray, body_pos: np.ndarray, body_mat: np.ndarray) -> np.ndarray:
+    body_pose = np.empty((3, 4))
+    poses = np.empty((len(shapes), 3, 4))
+    for index, shape in enumerate(shapes):
+        body_pose[:, :3] = body_mat[shape.body].reshape(3, 3)
+        body_pose[:, 3] = body_pos[shape.body]
+        _compose(body_pose, shape.pose, poses[index])
+    return poses
 
 
 @compiled

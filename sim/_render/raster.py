@@ -20,9 +20,10 @@ compiled = kernel(*_SOURCES, fastmath=_FAST_MATH, _nrt=True)
 no_alloc = kernel(*_SOURCES, fastmath=_FAST_MATH, _nrt=False)
 inlined = kernel(*_SOURCES, fastmath=_FAST_MATH, _nrt=False, forceinline=True)
 
-# OpenGL's four sample points, in each of four pixels side by side.
-_SAMPLE_X = (np.arange(4)[:, None] + [0.625, 0.125, 0.875, 0.375]).astype(f32).ravel()
-_SAMPLE_Y = np.tile([0.125, 0.375, 0.625, 0.875], 4).astype(f32)
+# OpenGL's four sample points in a pixel, and then those in each of four pixels side by side.
+SAMPLES = np.array([[0.625, 0.125], [0.125, 0.375], [0.875, 0.625], [0.375, 0.875]])
+_SAMPLE_X = (np.arange(4)[:, None] + SAMPLES[:, 0]).astype(f32).ravel()
+_SAMPLE_Y = np.tile(SAMPLES[:, 1], 4).astype(f32)
 _INSET = f32(0.124)  # no sample is nearer than this to its pixel's border
 _WIDE_PIXELS = 12  # wider triangles are worth finding each row's ends for
 _OVERLAP = 1e-6  # triangles are grown by this share, so that rounding leaves no gap between them

@@ -6,14 +6,16 @@ text that this module writes back.
 
 import ast
 import contextlib
+import inspect
 import math
 import operator
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from vla_rl._support.errors import UserError, check_choice, unknown
+from vla_rl.sim._scenes import goal_words
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
@@ -27,9 +29,10 @@ WORKSPACES = {
     "libero_living_room_tabletop_manipulation": "living_room_table",
     "libero_study_tabletop_manipulation": "study_table",
 }
-_ARITY = {"in": 2, "on": 2, "open": 1, "close": 1, "turnon": 1, "turnoff": 1}
 _REQUIRED = ("problem", ":language", ":regions", ":fixtures", ":objects", ":init", ":goal")
 _OPTIONAL = (":domain", ":obj_of_interest", ":requirements")
+_VLA_ARENA_PROBLEMS = ("tabletop_manipulation", "floor_manipulation")
+_FORK_REMEDY = "If it is from a fork of LIBERO whose code you trust, set VLA_RL_FORK to that fork's folder."
 _OPERATORS: dict[type, Callable[..., float]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -47,8 +50,28 @@ class Problem(NamedTuple):
     instruction: str
 
 
-def read(path: Path, categories: Collection[str]) -> Problem:
-    """Return the problem in a file. `categories` are the kinds of object that LIBERO has."""
+class Header(NamedTuple):
+    """What LIBERO's environments tell of their file."""
+
+    problem: str
+    language: str
+    objects_of_interest: list[str]
+
+
+class _Word(str):
+    line: int
+
+
+class _Form(list):
+    line: int
+
+
+def read(path: Path, categories: Collection[str] | None) -> Problem:
+    """Return the problem in a file.
+
+    `categories` are the kinds of object that exist. With None a fork will build it, and any kind, scene or predicate
+    may exist.
+    """
     try:
         if path.stat().st_size > MAX_BYTES:
             raise UserError("It is larger than 1 MiB, the limit for a task file.")
@@ -59,45 +82,102 @@ def read(path: Path, categories: Collection[str]) -> Problem:
         raise UserError(f"{path}: {error}") from None
 
 
-def normalise(text: str, categories: Collection[str]) -> Problem:
+def normalise(text: str, categories: Collection[str] | None) -> Problem:
     """Return the problem in `text`, or raise `UserError` with what is wrong with it."""
     sections = _sections(_parse(text))
-    problem = _words(sections["problem"], "(problem NAME)")[-1]
-    check_choice("problem", problem, WORKSPACES)
-    if sections.get(":domain", ["robosuite"]) != ["robosuite"]:
-        raise UserError("The domain must be (:domain robosuite).")
+    with _at(sections["problem"]):
+        problem = _words(sections["problem"], "(problem NAME)")[-1]
+        _check_exists("problem", problem, None if categories is None else WORKSPACES)
+    with _at(sections.get(":domain")):
+        if sections.get(":domain", ["robosuite"]) != ["robosuite"]:
+            raise UserError("The domain must be (:domain robosuite).")
 
-    fixtures = _instances(sections[":fixtures"], [*categories, WORKSPACES[problem]])
+    fixtures = _instances(sections[":fixtures"], categories and [*categories, WORKSPACES[problem]])
     objects = _instances(sections[":objects"], categories)
     declared = fixtures + objects
-    if len(set(declared)) != len(declared) or len(declared) > MAX_OBJECTS:
-        raise UserError(f"Declare at most {MAX_OBJECTS} objects and fixtures, each under a name of its own.")
+    with _at(sections[":objects"]):
+        if len(set(declared)) != len(declared) or len(declared) > MAX_OBJECTS:
+            raise UserError(f"Declare at most {MAX_OBJECTS} objects and fixtures, each under a name of its own.")
     # Official files keep regions of objects that they no longer declare, so those are refused only where they are used.
     regions = [f"{target}_{name}" for target, name in map(_region, sections[":regions"]) if target in declared]
     names = declared + regions
-    for name in sections.get(":obj_of_interest", []):
-        check_choice("object", name, names)
+    if categories is not None:  # only a segmentation reads these, and forks' files are careless with them
+        for name in sections.get(":obj_of_interest", []):
+            with _at(name):
+                check_choice("object", name, names)
 
-    for predicate in sections[":init"] + _goal_predicates(sections[":goal"]):
-        _check_predicate(predicate, names)
+    for predicate in sections[":init"]:
+        _check_predicate(predicate, names, categories and goal_words.LIBERO_PREDICATES)
+    with _at(sections[":goal"]):
+        if len(sections[":goal"]) != 1 or not isinstance(sections[":goal"][0], list):
+            raise UserError("Write the goal as (:goal (And (On a b) ...)).")
+    sections[":goal"][0] = _goal(sections[":goal"][0], names, is_of_a_fork=categories is None)
     placed = [predicate[1] for predicate in sections[":init"] if predicate[0] in ("on", "in")]
     for name in objects:
-        if placed.count(name) != 1:
-            raise UserError(f"{name} must be placed exactly once: give :init one (On {name} REGION).")
+        with _at(name):
+            if placed.count(name) != 1:
+                raise UserError(f"{name} must be placed exactly once: give :init one (On {name} REGION).")
 
-    instruction = " ".join(_words(sections[":language"], "(:language words ...)"))
+    with _at(sections[":language"]):
+        instruction = " ".join(_words(sections[":language"], "(:language words ...)"))
     forms = [[key, *body] for key, body in sections.items()]
     return Problem(_write(["define", *forms]), instruction)
 
 
-def _goal_predicates(section: list) -> list:
-    if len(section) != 1 or not isinstance(section[0], list):
-        raise UserError("Write the goal as (:goal (And (On a b) ...)).")
-    goal = section[0]
-    predicates = goal[1:] if goal[:1] == ["and"] else [goal]
-    if not predicates:
-        raise UserError("The goal is empty. Write it as (:goal (And (On a b) ...)).")
-    return predicates
+def instruction_in(path: Path) -> str:
+    """Return a file's :language line. Unlike `read`, it lets that hold brackets and semicolons."""
+    line = next(line for line in _decode(path.read_bytes()).splitlines() if "(:language" in line)
+    return " ".join(line.strip().removeprefix("(:language").removesuffix(")").lower().split())
+
+
+def header_of(path: Path) -> Header:
+    """Return the header of a file that is known to be sound."""
+    sections = _sections(_parse(_decode(path.read_bytes())))
+    objects = [str(name) for name in sections.get(":obj_of_interest", [])]
+    return Header(str(sections["problem"][-1]), " ".join(sections[":language"]), objects)
+
+
+def goal_of(text: str) -> list:
+    """Return the goal of a problem that has been normalised, as nested lists of words."""
+    return _sections(_parse(text))[":goal"][0]
+
+
+@contextlib.contextmanager
+def _at(part: Any) -> Iterator[None]:
+    """Add the line of this word or form to an error that has none yet."""
+    try:
+        yield
+    except UserError as error:
+        if str(error).startswith("Line ") or not isinstance(part, _Word | _Form):
+            raise
+        raise UserError(f"Line {part.line}: {error}") from None
+
+
+def _check_exists(kind: str, name: str, known: Collection[str] | None, remedy: str = _FORK_REMEDY) -> None:
+    if known is not None and name not in known:
+        raise UserError(f"{unknown(kind, name, known)} {remedy}")
+
+
+def _goal(form: Any, names: list[str], is_of_a_fork: bool) -> list:
+    """Return a part of the goal, checked, and with its shorthands spelled out."""
+    with _at(form):
+        if isinstance(form, list) and form and form[0] in goal_words.CONNECTIVES:
+            if len(form) == 1:
+                raise UserError("The goal is empty. Write it as (:goal (And (On a b) ...)).")
+            if form[0] == "not" and len(form) != 2:
+                raise UserError("Not takes one predicate, as in (Not (On a b)).")
+            return [form[0], *(_goal(part, names, is_of_a_fork) for part in form[1:])]
+        _check_predicate(form, names, None if is_of_a_fork else _goal_predicates())
+    if form[0] in goal_words.SHORTHANDS and not is_of_a_fork:
+        return goal_words.SHORTHANDS[form[0]](*form[1:])
+    return form
+
+
+def _goal_predicates() -> dict[str, int]:
+    """Return how many names each takes."""
+    functions = goal_words.OTHER_PREDICATES | goal_words.OWN_PREDICATES
+    arities = {name: len(inspect.signature(function).parameters) - 1 for name, function in functions.items()}
+    return goal_words.LIBERO_PREDICATES | dict.fromkeys(goal_words.SHORTHANDS, 2) | arities
 
 
 def _decode(raw: bytes) -> str:
@@ -118,7 +198,7 @@ def _parse(text: str) -> list:
             if token == "(":
                 if len(stack) > MAX_DEPTH:
                     raise UserError(f"Line {number}: brackets nest more than {MAX_DEPTH} deep. Is a ) missing?")
-                stack.append([])
+                stack.append(_on_line(_Form(), number))
                 opened.append(number)
             elif token == ")":
                 if not opened:
@@ -127,7 +207,7 @@ def _parse(text: str) -> list:
                 closed = stack.pop()
                 stack[-1].append(closed)
             else:
-                stack[-1].append(token)
+                stack[-1].append(_on_line(_Word(token), number))
     if opened:
         raise UserError(f"The ( on line {opened[-1]} is never closed.")
     forms = [form for form in stack[0] if isinstance(form, list) and form[:1] == ["define"]]
@@ -138,15 +218,23 @@ def _parse(text: str) -> list:
     return forms[0][1:]
 
 
+def _on_line(part: Any, line: int) -> Any:
+    part.line = line
+    return part
+
+
 def _sections(forms: list) -> dict[str, list]:
     sections: dict[str, list] = {}
     for form in forms:
-        if not isinstance(form, list) or not form:
-            raise UserError(f"Expected a section such as (:init ...), not {_write(form)}.")
-        check_choice("section", form[0], _REQUIRED + _OPTIONAL)
-        if form[0] in sections:
-            raise UserError(f"The section {form[0]} appears twice. Merge the two.")
-        sections[form[0]] = form[1:]
+        with _at(form):
+            if not isinstance(form, _Form) or not form:
+                raise UserError(f"Expected a section such as (:init ...), not {_write(form)}.")
+            if form[0] == "problem" and form[-1] in _VLA_ARENA_PROBLEMS:
+                raise UserError("This is one of VLA-Arena's scenes. They need robosuite 1.5, and ours is LIBERO's 1.4.")
+            check_choice("section", form[0], _REQUIRED + _OPTIONAL)
+            if form[0] in sections:
+                raise UserError(f"The section {form[0]} appears twice. Merge the two.")
+        sections[form[0]] = _on_line(_Form(form[1:]), form.line)
     for key in _REQUIRED:
         if key not in sections:
             raise UserError(f"The section ({key} ...) is missing.")
@@ -159,52 +247,62 @@ def _words(form: Any, expected: str) -> list[str]:
     return form
 
 
-def _instances(form: list, categories: Collection[str]) -> list[str]:
+def _instances(form: list, categories: Collection[str] | None) -> list[str]:
     """Return the names in `a b - kind c - kind`, and regroup it in place: LIBERO keeps only each kind's last line."""
     kinds: dict[str, list[str]] = {}
     pending: list[str] = []
-    words = iter(_words(form, "lines of the form NAME - KIND") if form else [])
+    with _at(form):
+        words = iter(_words(form, "lines of the form NAME - KIND") if form else [])
     for word in words:
-        if word == "-":
-            kind = next(words, "")
-            check_choice("object kind", kind, categories)
-            kinds.setdefault(kind, []).extend(pending)
-            pending = []
-        elif re.fullmatch(r"\w+", word, re.ASCII):
-            pending.append(word)
-        else:
-            raise UserError(f"The name {word!r} may hold only letters, digits and underscores.")
+        with _at(word):
+            if word == "-":
+                kind = next(words, "")
+                _check_exists("object kind", kind, categories)
+                kinds.setdefault(kind, []).extend(pending)
+                pending = []
+            elif re.fullmatch(r"\w+", word, re.ASCII):
+                pending.append(word)
+            else:
+                raise UserError(f"The name {word!r} may hold only letters, digits and underscores.")
     if pending:
-        raise UserError(f"{pending[0]} has no kind. Write: {pending[0]} - KIND")
+        with _at(pending[0]):
+            raise UserError(f"{pending[0]} has no kind. Write: {pending[0]} - KIND")
     form[:] = [word for kind, names in kinds.items() for word in (*names, "-", kind)]
     return [name for names in kinds.values() for name in names]
 
 
 def _region(region: Any) -> tuple[str, str]:
     """Return the region's target and name. Its numbers are rewritten in place as plain decimals."""
-    if not isinstance(region, list) or not region or not isinstance(region[0], str):
-        raise UserError(f"Expected (NAME (:target ...) ...) in :regions, not {_write(region)}.")
-    target = None
-    for field in region[1:]:
-        if not isinstance(field, list) or len(field) != 2:
-            raise UserError(f"Region {region[0]}: expected (:key value), not {_write(field)}.")
-        key, value = field
-        check_choice("region field", key, (":target", ":ranges", ":yaw_rotation", ":rgba"))
-        if key == ":target":
-            (target,) = _words([value], f"one name as the :target of {region[0]}")
-            continue
-        width = 2 if key == ":yaw_rotation" else 4
-        rows = [value] if key == ":rgba" else value
-        for row in rows:
-            numbers = [_number(word) for word in _words(row, f"{width} numbers in {key} of {region[0]}")]
-            if len(numbers) != width:
-                raise UserError(f"Region {region[0]}: {key} takes {width} numbers, not {_write(row)}.")
-            if key == ":ranges" and (numbers[0] > numbers[2] or numbers[1] > numbers[3]):
-                raise UserError(f"Region {region[0]}: a range is (x_low y_low x_high y_high), not {_write(row)}.")
-            row[:] = map(repr, numbers)
-    if target is None:
-        raise UserError(f"Region {region[0]} has no (:target ...).")
+    with _at(region):
+        if not isinstance(region, list) or not region or not isinstance(region[0], str):
+            raise UserError(f"Expected (NAME (:target ...) ...) in :regions, not {_write(region)}.")
+        target = None
+        for field in region[1:]:
+            with _at(field):
+                target = _region_field(region[0], field) or target
+        if target is None:
+            raise UserError(f"Region {region[0]} has no (:target ...).")
     return target, region[0]
+
+
+def _region_field(region: str, field: Any) -> str | None:
+    """Check one field, and return the region's target if it names that."""
+    if not isinstance(field, list) or len(field) != 2:
+        raise UserError(f"Region {region}: expected (:key value), not {_write(field)}.")
+    key, value = field
+    check_choice("region field", key, (":target", ":ranges", ":yaw_rotation", ":rgba"))
+    if key == ":target":
+        return _words([value], f"one name as the :target of {region}")[0]
+    width = 2 if key == ":yaw_rotation" else 4
+    for row in [value] if key == ":rgba" else value:
+        with _at(row):
+            numbers = [_number(word) for word in _words(row, f"{width} numbers in {key} of {region}")]
+            if len(numbers) != width:
+                raise UserError(f"Region {region}: {key} takes {width} numbers, not {_write(row)}.")
+            if key == ":ranges" and (numbers[0] > numbers[2] or numbers[1] > numbers[3]):
+                raise UserError(f"Region {region}: a range is (x_low y_low x_high y_high), not {_write(row)}.")
+        row[:] = map(repr, numbers)
+    return None
 
 
 def _number(word: str) -> float:
@@ -227,14 +325,17 @@ def _evaluate(node: ast.expr) -> float:
     return math.pi if text in ("pi", "np.pi") else float(text)
 
 
-def _check_predicate(predicate: Any, names: list[str]) -> None:
-    if isinstance(predicate, list) and predicate and str(predicate[0]) not in _ARITY:
-        raise unknown("predicate", _write(predicate[0]), _ARITY)
-    kind, *arguments = _words(predicate, "a predicate such as (On a b)")
-    if len(arguments) != _ARITY[kind]:
-        raise UserError(f"{_write(predicate)}: {kind} takes {_ARITY[kind]} names.")
-    for name in arguments:
-        check_choice("object or region", name, names)
+def _check_predicate(predicate: Any, names: list[str], arities: Any) -> None:
+    """`arities` maps each predicate that may stand here to its number of names. With None, any may."""
+    with _at(predicate):
+        if isinstance(predicate, list) and predicate:
+            remedy = f"Add it with vla_rl.sim.predicates.register. {_FORK_REMEDY}"
+            _check_exists("predicate", _write(predicate[0]), arities, remedy)
+        kind, *arguments = _words(predicate, "a predicate such as (On a b)")
+        if not arguments or (arities and len(arguments) != arities[kind]):
+            raise UserError(f"{_write(predicate)}: {kind} takes {arities[kind] if arities else 'one or two'} names.")
+        for name in arguments:
+            check_choice("object or region", name, names)
 
 
 def _write(form: Any) -> str:

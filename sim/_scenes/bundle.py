@@ -24,7 +24,9 @@ import numpy as np
 from vla_rl._support.console import progress, say
 from vla_rl._support.errors import UserError
 from vla_rl._support.files import atomic, cache_dir
+from vla_rl.sim._scenes import plus
 from vla_rl.sim._scenes.assets import ensure_assets
+from vla_rl.sim._scenes.start_files import read_starts
 from vla_rl.sim._tier import EXACT_MUJOCO, exact_python, tier
 from vla_rl.sim._worker import Worker
 from vla_rl.sim.tasks import Task
@@ -39,7 +41,7 @@ class Bundle:
 
     task: Task
     model: mujoco.MjModel  # shared, so never written to
-    starts: np.ndarray  # [50, 1 + nq + nv]: the official ones; no rows for a user's task
+    starts: np.ndarray  # [N, 1 + nq + nv]: the official ones, or those of a user's start file
     meta: dict[str, Any]  # see `_official/export.py`
     xml: str  # the whole scene, for the OpenGL renderer
 
@@ -63,8 +65,8 @@ def scene_dir() -> Path:
 def bundle_path(task: Task) -> Path:
     """Return where a task's bundle is cached. A user's task is named for its content."""
     if task.bddl is None:
-        return scene_dir() / f"{task.name}.npz"
-    digest = hashlib.sha256(task.bddl.encode()).hexdigest()[:20]
+        return scene_dir() / f"{task.variant.base if task.variant else task.name}.npz"
+    digest = hashlib.sha256((task.bddl + (task.fork or "")).encode()).hexdigest()[:20]
     return scene_dir() / "custom" / f"{digest}.npz"
 
 
@@ -89,10 +91,11 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 def load_bundles(tasks: Sequence[Task]) -> list[Bundle]:
     """Return each task's bundle, after building those that are not in the cache."""
     tier()  # refuses an unsupported MuJoCo
-    missing = [task for task in tasks if not bundle_path(task).exists()]
+    missing = list({bundle_path(task): task for task in tasks if not bundle_path(task).exists()}.values())
     if missing:
         python = exact_python(f"The scene {missing[0].name} is not in {scene_dir()}. It")
-        _build(missing)
+        for fork in dict.fromkeys(task.fork for task in missing):
+            _build([task for task in missing if task.fork == fork])
         if not bundle_path(missing[0]).exists():
             raise UserError(f"{python} builds scenes in another format. Install one release of vla-rl in both Pythons.")
     return [_load(task, bundle_path(task)) for task in tasks]
@@ -100,6 +103,22 @@ def load_bundles(tasks: Sequence[Task]) -> list[Bundle]:
 
 @functools.cache
 def _load(task: Task, path: Path) -> Bundle:
+    model, starts, meta, xml = _read(path)
+    if task.starts_file:
+        size = starts.shape[1]
+        starts = read_starts(Path(task.starts_file))
+        if starts.shape[1] != size:
+            raise UserError(
+                f"The states in {task.starts_file} have {starts.shape[1]} numbers, and the scene of {task.name} needs "
+                f"{size}. Remove that file, or give the task that it was made for."
+            )
+    if task.variant and task.variant.arm:
+        meta = meta | {"home": (meta["home"] + np.pad(plus.home_offset(task.variant.arm), (0, 2))).tolist()}
+    return Bundle(task, model, starts, meta, xml)
+
+
+@functools.cache
+def _read(path: Path) -> tuple[mujoco.MjModel, np.ndarray, dict[str, Any], str]:
     arrays = read_arrays(path)
     if tier() == "exact":
         model = mujoco.MjModel.from_binary_path("model.mjb", {"model.mjb": arrays["model"].tobytes()})
@@ -108,7 +127,7 @@ def _load(task: Task, path: Path) -> Bundle:
         model = mujoco.MjModel.from_xml_string(arrays["portable"].tobytes().decode(), meshes)
         model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_MULTICCD)  # on by default only since 3.8
     meta = json.loads(arrays["meta"].tobytes())
-    return Bundle(task, model, arrays["starts"], meta, xml=arrays["xml"].tobytes().decode())
+    return model, arrays["starts"], meta, arrays["xml"].tobytes().decode()
 
 
 def _build(tasks: list[Task]) -> None:
@@ -119,7 +138,7 @@ def _build(tasks: list[Task]) -> None:
     stop = threading.Event()
 
     def work() -> None:
-        worker = Worker("vla_rl.sim._official.export:Exporter", assets)
+        worker = Worker("vla_rl.sim._official.export:Exporter", assets, tasks[0].fork)
         try:
             for task in queue:  # the builders share it
                 if stop.is_set():

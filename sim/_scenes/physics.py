@@ -36,6 +36,7 @@ class Simulator:
     """A scene's MuJoCo data, and a model of its own, since fixture poses are written into that."""
 
     def __init__(self, bundle: Bundle) -> None:
+        self.task = bundle.task
         self.meta = bundle.meta
         self.model = copy.copy(bundle.model)
         if tier() == "exact":
@@ -72,13 +73,13 @@ class Simulator:
             self.model.opt.enableflags &= ~self._sleep_flag
 
 
-_idle: dict[Bundle, list[Simulator]] = defaultdict(list)
+_idle: dict[int, list[Simulator]] = defaultdict(list)  # by `meta`, which tasks of the same physics share
 
 
 @contextmanager
 def simulator(bundle: Bundle) -> Iterator[Simulator]:
     """Borrow an instance. It holds whatever its last user left in it."""
-    idle = _idle[bundle]
+    idle = _idle[id(bundle.meta)]
     try:
         sim = idle.pop()
     except IndexError:

@@ -30,12 +30,15 @@ class Layout:
 
 
 class Resets:
-    """The layouts that successive `reset()` calls of a newly made official environment draw after `seed(s)`."""
+    """The layouts that successive `reset()` calls of a newly made official environment draw after `seed(s)`.
 
-    def __init__(self, bundle: Bundle, seed: int | list[int]) -> None:
+    With no seed they come from NumPy's global generator. With `loads=0`, the first is its constructor's.
+    """
+
+    def __init__(self, bundle: Bundle, seed: int | list[int] | None, loads: int = 1) -> None:
         self._bundle = bundle
-        self._rng = np.random.RandomState(seed)
-        self._loads = 1  # every time LIBERO loads its model, it appends its joint samplers once more
+        self._rng: Any = np.random if seed is None else np.random.RandomState(seed)
+        self._loads = loads  # every time LIBERO loads its model, it appends its joint samplers once more
 
     def draw(self, arm_noise: float = 0.0) -> Layout:
         """Return the next reset's layout. `arm_noise` is the deviation of the arm's joints from home, in radians."""

@@ -43,7 +43,8 @@ class EnvAdapter:
         self.seconds = 0.0  # spent in `reset` and `step` so far
 
         self.task_names = [task.name for task in self.tasks]
-        self.has_official_starts = [bool(getattr(task, "suite", None)) for task in self.tasks]
+        self.start_counts: list[int] = [getattr(task, "start_count", 0) for task in self.tasks]
+        self.has_official_starts = [count > 0 for count in self.start_counts]
         self.step_limits: list[int | None] = getattr(inner, "step_limits", [None] * len(self.tasks))
         self.scene: dict[str, Any] = getattr(inner, "scene", {"tasks": self.task_names, "shift": None, "perturb": []})
         plain = {"engine": class_name(inner), "cameras": list(self.cameras), "protocol": None}

@@ -35,7 +35,7 @@ class LiberoSettings(Settings):
     section: ClassVar[str] = "env."
 
     tasks: Sequence[str] | None = setting(
-        None, "suites, tasks such as libero_goal/3, or .bddl files; null: the policy's own"
+        None, "suites, tasks such as libero_goal/3, .bddl files or folders of them; null: the policy's own"
     )
     engine: str = setting(
         "cpu", "or warp, for a GPU (docs/engines.md); or official: LIBERO itself", choices=ENGINES, kind="engine"

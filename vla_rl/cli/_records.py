@@ -77,12 +77,18 @@ def _start_of_relative_out(out: Any, folder: Path) -> list[Path]:
     return [Path(*whole[:depth])] if whole[depth:] == tail else []
 
 
+def _suite_names() -> list[str]:
+    from vla_rl.sim.tasks import suite_names  # NumPy would slow every refusal
+
+    return suite_names()
+
+
 def _found(key: str, value: Any, starts: list[Path]) -> Any:
     if isinstance(value, dict):  # one of several data sets, with keys of its own
         return value | {name: _found(key, value[name], starts) for name in value.keys() & {"path", "robot"}}
     if not isinstance(value, str) or not value or value.lower() in RESERVED_NAMES:
         return value
-    if key == "env.tasks" and not value.lower().endswith(".bddl"):
+    if key == "env.tasks" and value.lower().partition("/")[0] in _suite_names():
         return value
     for start in starts:
         if os.path.exists(start / value):

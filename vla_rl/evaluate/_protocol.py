@@ -10,7 +10,7 @@ from vla_rl._settings.evaluate import EvalSettings
 from vla_rl._settings.fields import checked
 from vla_rl._support.errors import UserError
 from vla_rl.protocols import Env
-from vla_rl.sim.tasks import OFFICIAL_STARTS, get_protocol
+from vla_rl.sim.tasks import get_protocol
 from vla_rl.types import RESERVED_PLACEMENTS, TEST_PLACEMENTS, Episode, EpisodeSpec
 
 
@@ -19,10 +19,11 @@ def evaluation_specs(env: Env | EnvAdapter, starts: str, episodes: int | None, s
     """Return `episodes` specs for each task, on its official starts or on the reserved placements."""
     adapted = adapt_env(env)
     protocol = get_protocol(adapted.simulator["protocol"] or "openvla")  # others take only its number of episodes
+    counts = [count for count in adapted.start_counts if count and starts == "official"]
     if episodes is None:
-        episodes = protocol.episodes
-    if starts == "official" and episodes > OFFICIAL_STARTS and any(adapted.has_official_starts):
-        raise UserError(f"A task has {OFFICIAL_STARTS} official starts, not {episodes}. For more, use starts=reserved.")
+        episodes = min([protocol.episodes, *counts])
+    if counts and episodes > min(counts):
+        raise UserError(f"A task has {min(counts)} official starts, not {episodes}. For more, use starts=reserved.")
 
     def spec(task: int, number: int) -> EpisodeSpec:
         noise_seed = int(np.random.default_rng([seed, number]).integers(2**62))
@@ -79,7 +80,8 @@ def _departures(env: EnvAdapter, starts: str) -> list[str]:
         "objects shifted": env.scene["shift"] is not None,
         f"perturbed {', '.join(env.scene['perturb'])}": bool(env.scene["perturb"]),
         "reserved placements": starts == "reserved",
-        "a custom task": not all(env.has_official_starts),
+        "a custom task": not all(task.suite for task in env.tasks),
+        "another benchmark's tasks": any(task.suite != task.libero_suite for task in env.tasks),
         "another step limit": env.step_limits != [protocol.step_limit(task) for task in env.tasks],
     }
     return [departure for departure in applies if applies[departure]]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vla_rl._support.stats import outcomes, tally
-from vla_rl.sim.tasks import resolve_tasks
+from vla_rl.sim.tasks import resolve_tasks, suite_names
 
 Result = Mapping[str, Any]
 
@@ -18,9 +18,9 @@ _TITLES = {
 
 
 def suite_scores(result: Result) -> dict[str, dict[str, Any]]:
-    """Return the score of each LIBERO suite that has a task in `result`, with its number of `tasks`."""
+    """Return the score of each suite that has a task in `result`, with its number of `tasks`."""
     scores = {}
-    for suite in _TITLES:
+    for suite in suite_names():
         own = {name: score for name, score in result["tasks"].items() if name.partition("/")[0] == suite}
         if own:
             scores[suite] = tally(outcomes({"tasks": own})) | {"tasks": len(own)}
@@ -30,8 +30,8 @@ def suite_scores(result: Result) -> dict[str, dict[str, Any]]:
 def suite_table(results: Mapping[str, Result]) -> tuple[list[str], list[list[str]]]:
     """Return a header, and a row of percentages for each named result. All has every episode, of any task."""
     scores = {name: suite_scores(result) for name, result in results.items()}
-    suites = [suite for suite in _TITLES if any(suite in own for own in scores.values())]
-    header = ["Policy", *(_TITLES[suite] for suite in suites), "All", "Episodes"]
+    suites = [suite for suite in suite_names() if any(suite in own for own in scores.values())]
+    header = ["Policy", *(_TITLES.get(suite, suite) for suite in suites), "All", "Episodes"]
     rows = []
     for name, result in results.items():
         cells = [_suite_cell(suite, scores[name].get(suite)) for suite in suites]

@@ -10,7 +10,7 @@ from gymnasium.vector.utils import batch_space
 
 from vla_rl._support.errors import UserError
 from vla_rl.sim._arrays import as_names
-from vla_rl.sim._render.camera import Camera, clipping_planes, instances
+from vla_rl.sim._render.camera import Camera, check_camera, clipping_planes, instances
 from vla_rl.sim._scenes.bundle import load_bundles
 from vla_rl.sim.env import LiberoEnv
 
@@ -49,7 +49,7 @@ class Cameras(VectorWrapper):
         most_instances = max(len(instances(bundle)) for bundle in bundles)
         for name, camera in self._cameras.items():
             for bundle in bundles:
-                camera.check(bundle)
+                check_camera(bundle, name)
             self._drawers[name] = camera.colours
             boxes[name] = spaces.Box(0, 255, (*shape, 3), np.uint8)
             if depth:

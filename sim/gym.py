@@ -58,6 +58,7 @@ class GymEnv(VectorEnv):
         cameras: Sequence[str] | None = GymSettings.cameras,
         image_size: int = 64,
         max_steps: int | None = GymSettings.max_steps,
+        action_range: float = GymSettings.action_range,
     ) -> None:
         kind = "gymnasium" if callable(simulator) else simulator
         GymSettings(
@@ -74,6 +75,7 @@ class GymEnv(VectorEnv):
             image_size=image_size,
             max_steps=max_steps,
             num_envs=num_envs,
+            action_range=action_range,
         )
         check_count("image_size", image_size)  # only a command can take it from a policy
         if len(as_names(tasks)) != 1 or not as_names(state):
@@ -112,7 +114,7 @@ class GymEnv(VectorEnv):
             adapter = importlib.import_module(f"vla_rl.sim._adapters.{kind}")
             self._inner = adapter.make(task, num_envs, list(self._frame_keys.values()), image_size, dict(settings))
         try:
-            self._read_actions(declared_actions)
+            self._read_actions(declared_actions, action_range)
             self._read_endings(max_steps)
             self._read_observations()
         except BaseException:
@@ -200,13 +202,13 @@ class GymEnv(VectorEnv):
         self.step(np.full((self.num_envs, self.action_spec.size), 0.5))
         return observed
 
-    def _read_actions(self, declared: ActionSpec | None) -> None:
+    def _read_actions(self, declared: ActionSpec | None, unbounded_range: float) -> None:
         box = self._inner.single_action_space
         if not isinstance(box, spaces.Box) or len(box.shape) != 1:
             raise UserError(f"The actions are {box}. Only a vector of real numbers will do: wrap the environment.")
         bounded = box.bounded_below & box.bounded_above
-        low = np.where(bounded, box.low, -1)
-        high = np.where(bounded, box.high, 1)
+        low = np.where(bounded, box.low, -unbounded_range)
+        high = np.where(bounded, box.high, unbounded_range)
         self._action_centre = (low + high) / 2
         self._action_scale = (high - low) / 2
         size = len(low)

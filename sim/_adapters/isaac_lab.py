@@ -1,5 +1,7 @@
 """Isaac Lab, from its own Python. Its tasks are batched already, and reset a row within the step that ends it."""
 
+import importlib
+from contextlib import ExitStack
 from typing import Any
 
 import gymnasium
@@ -15,13 +17,14 @@ def make(task: str, rows: int, views: list[str], size: int, settings: dict[str, 
     """Return the vector environment for `task`. `settings` change the task's config, by dotted names."""
     global _app
     try:
-        from isaaclab.app import AppLauncher
+        launcher = importlib.import_module("isaaclab.app")
     except ImportError:
         raise UserError("Isaac Lab is not installed here. Install vla-rl into Isaac Lab's own Python.") from None
     device = f"cuda:{local_rank()}"
-    if _app is None:
-        _app = AppLauncher(headless=True, enable_cameras=bool(views), device=device).app
-    from isaaclab_tasks.utils import parse_env_cfg  # it registers the tasks, and needs the app
+    launches_from_config = hasattr(launcher, "launch_simulation")  # since 3.0
+    if _app is None and not launches_from_config:
+        _app = launcher.AppLauncher(headless=True, enable_cameras=bool(views), device=device).app
+    from isaaclab_tasks.utils import parse_env_cfg  # it registers the tasks, and before 3.0 needs the app
 
     module, _, name = task.rpartition(":")
     if module:
@@ -38,6 +41,9 @@ def make(task: str, rows: int, views: list[str], size: int, settings: dict[str, 
         if not hasattr(section, last):
             raise UserError(f"The config of {name} has no {key}. Check env.settings.")
         setattr(section, last, value)
+    if _app is None:
+        _app = ExitStack()
+        _app.enter_context(launcher.launch_simulation(config, {"device": device}))
     return _Batch(gymnasium.make(name, cfg=config).unwrapped)
 
 

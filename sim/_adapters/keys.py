@@ -48,6 +48,10 @@ def vectors(obs: dict[str, Any], keys: Sequence[str], option: str) -> Any:
         found = [obs[name] for name in sorted(obs) if name == key or name.startswith(f"{key}/")]
         if not found:
             raise unknown(f"key in env.{option}", key, obs)
+        if any(values.ndim > 3 for values in found):
+            raise UserError(
+                f"{key} in env.{option} holds an image. Name only the keys of numbers, from: {', '.join(obs)}."
+            )
         for values in found:
             xp = library(values)
             parts.append(xp.asarray(values, dtype=xp.float32).reshape(len(values), -1))

@@ -7,6 +7,7 @@ import gymnasium
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from vla_rl._support.errors import UserError, check_choice, require
+from vla_rl._support.ranks import local_rank
 
 
 def make(task: str, rows: int, views: list[str], size: int, settings: dict[str, Any]) -> VectorEnv:
@@ -27,6 +28,9 @@ def make(task: str, rows: int, views: list[str], size: int, settings: dict[str, 
         **settings,
     }
     on_cpu = "cpu" in arguments["sim_backend"]
+    if not on_cpu and ":" not in arguments["sim_backend"]:  # or every rank would simulate and draw on the first GPU
+        arguments["sim_backend"] += f":{local_rank()}"
+        arguments.setdefault("render_backend", f"cuda:{local_rank()}")
     if not shutil.which("nvidia-smi"):  # ManiSkill would fall back to this too, with a warning for each row
         arguments.setdefault("render_backend", "cpu")
     try:

@@ -31,11 +31,6 @@ class Camera:
         self._middle = tuple(slice((side - length) // 2, (side + length) // 2) for length in (height, width))
         self._renderer = _renderer(name, side, height)
 
-    def check(self, bundle: Bundle) -> None:
-        """Refuse a scene that lacks this camera."""
-        names = [bundle.model.camera(index).name for index in range(bundle.model.ncam)]
-        check_choice("camera", self.name, dict.fromkeys([*MUJOCO_CAMERAS, *names]))
-
     def colours(self, bundle: Bundle, view: View) -> np.ndarray:
         """Return uint8 [h, w, 3]."""
         return self._renderer.draw(bundle, view)[0][self._middle]
@@ -64,6 +59,12 @@ class Camera:
             pose[:3, :3] = camera.xmat.reshape(3, 3) @ _OPENCV_AXES
             pose[:3, 3] = camera.xpos
         return pose
+
+
+def check_camera(bundle: Bundle, name: str) -> None:
+    """Refuse a camera that the scene lacks."""
+    names = [bundle.model.camera(index).name for index in range(bundle.model.ncam)]
+    check_choice("camera", name, dict.fromkeys([*MUJOCO_CAMERAS, *names]))
 
 
 def clipping_planes(bundle: Bundle) -> tuple[float, float]:

@@ -115,7 +115,7 @@ def normalise(text: str, categories: Collection[str] | None) -> Problem:
     placed = [predicate[1] for predicate in sections[":init"] if predicate[0] in ("on", "in")]
     for name in objects:
         with _at(name):
-            if placed.count(name) != 1:
+            if placed.count(name) != 1 and categories is not None:  # some forks' own files leave one at the origin
                 raise UserError(f"{name} must be placed exactly once: give :init one (On {name} REGION).")
 
     with _at(sections[":language"]):

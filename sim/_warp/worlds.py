@@ -56,6 +56,8 @@ class Worlds:
         host.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_NATIVECCD)  # boxes collide as boxes, as in 3.3.2
         self.model = mjw.put_model(host, {"body_pos": count, "body_quat": count})  # each world has its own fixtures
         self.model.opt.warn_overflow = False  # `check_room` raises instead
+        if wp.get_device().is_cuda:  # a graph cannot hold a loop before CUDA 12.4
+            self.model.opt.graph_conditional = wp.is_conditional_graph_supported()
         self.data = mjw.make_data(host, count, nconmax=max_contacts, njmax=int(host.geom_condim.max()) * max_contacts)
         self._fixtures = wp.array(fixture_bodies(bundle.meta), int)
         self._fixed_geoms = wp.array(np.flatnonzero(host.body_weldid[host.geom_bodyid] == 0), int)

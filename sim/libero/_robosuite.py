@@ -10,7 +10,7 @@ import mujoco
 import numpy as np
 
 from vla_rl._support.errors import check_choice
-from vla_rl.sim._render.camera import Camera, clipping_planes
+from vla_rl.sim._render.camera import Camera, check_camera, clipping_planes
 from vla_rl.sim.libero._observation import colours, depth_buffer
 from vla_rl.sim.libero._refusals import Sealed, not_offered
 from vla_rl.sim.libero._world import World
@@ -151,7 +151,7 @@ class Sim(Sealed):
             raise not_offered(f"env.sim.render({name}=)")
         camera = Camera(camera_name, height, width)
         scene = (self._world.bundle, self._world.view())
-        camera.check(self._world.bundle)
+        check_camera(self._world.bundle, camera_name)
         return (colours(camera, *scene), depth_buffer(camera, *scene)) if depth else colours(camera, *scene)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from vla_rl._support.errors import UserError
 from vla_rl.sim._arrays import as_names, checked_chunks
-from vla_rl.sim._render.camera import ROBOT_PARTS, Camera, instances
+from vla_rl.sim._render.camera import ROBOT_PARTS, Camera, check_camera, instances
 from vla_rl.sim._scenes import bddl
 from vla_rl.sim._scenes.bundle import load_bundles
 from vla_rl.sim.libero._observation import Sensor, observation
@@ -74,7 +74,7 @@ class ControlEnv(Partial):
         path = Path(bddl_file_name).expanduser().resolve()
         (bundle,) = load_bundles([_task_at(path)])
         for sensor in self._sensors:
-            sensor.camera.check(bundle)
+            check_camera(bundle, sensor.camera.name)
         header = bddl.header_of(path)
         self.problem_name = header.problem
         self.domain_name = "robosuite"

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from vla_rl import UserError
+from vla_rl.cli import main
 from vla_rl.data import read_episodes
 from vla_rl.demos import _record, record_demos
 from vla_rl.rollout import collect
@@ -62,3 +63,16 @@ def test_a_task_that_is_given_up_costs_no_other_its_recordings(make_env, tmp_pat
     with pytest.raises(UserError, match="in 0 of 2 tries"):
         record_demos(Wobbly(), two_tasks, tmp_path / "none", episodes=1)
     assert not (tmp_path / "none/dataset").exists()
+
+
+def test_recorded_states_draw_the_same_frames_again_and_others(demos, tmp_path):
+    words = [f"data={demos}", "redraw=[agentview,frontview]", "redraw_size=32", f"out={tmp_path}"]
+    assert main(["export", *words]) == 0
+    recorded, redrawn = (read_episodes(folder)[1] for folder in (demos, tmp_path))
+    assert set(redrawn.cameras) == {"agentview", "frontview"}
+    assert np.array_equal(redrawn.column("action"), recorded.column("action"))
+    same, other = (
+        np.abs(redrawn.frames(camera, [0, 40]) - recorded.frames("agentview", [0, 40]).astype(int)).mean()
+        for camera in ("agentview", "frontview")
+    )
+    assert same < 2 and other > 10

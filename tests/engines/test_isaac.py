@@ -3,7 +3,7 @@
 import json
 import sys
 import types
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import gymnasium
 import numpy as np
@@ -114,6 +114,21 @@ def check_episodes(env):
 def test_isaac_lab(lab):
     with closing(GymEnv(4, "Isaac-Line-v0", simulator="isaac_lab", state="policy", settings={"scene.goal": 1})) as env:
         check_episodes(env)
+
+
+def test_isaac_lab_3_is_launched_from_the_config_and_takes_wider_actions(lab, monkeypatch):
+    launched = []
+
+    def launch_simulation(config, arguments):
+        launched.append((config.scene.goal, arguments))
+        return nullcontext()
+
+    monkeypatch.setitem(sys.modules, "isaaclab.app", types.SimpleNamespace(launch_simulation=launch_simulation))
+    settings = {"simulator": "isaac_lab", "state": "policy", "settings": {"scene.goal": 7}, "action_range": 3}
+    with closing(GymEnv(2, "Isaac-Line-v0", **settings)) as env:
+        before = env.reset()[0]["state"]
+        np.testing.assert_allclose(env.step(np.ones((2, 1)))[0]["state"] - before, 3, atol=1e-6)
+    assert launched == [(7, {"device": "cuda:0"})]
 
 
 def test_isaac_gym(vec_task):

@@ -95,6 +95,8 @@ def _validate(learner: Learner, validation: Validation, iteration: int) -> dict[
     limit = algorithm_traits(learner.algorithm).cost_limit
     excess_cost = 0 if limit is None else max(score["mean_cost"] - limit, 0)
     rank = [-excess_cost, score["rate"], score["mean_progress"]]
+    if score["mean_return"] and not (score["rate"] or score["mean_progress"]):  # the task has only its own reward
+        rank.append(score["mean_return"])
     best = learner.state.best
     if best is None or rank >= best["rank"]:
         learner.state.best = {"rank": rank, "iteration": iteration}

@@ -78,8 +78,8 @@ class FitSettings(DataSettings):
     cameras: Sequence[str] | None = setting(None, "cameras to read; null: the first episode's, up to three")
     labels: str = setting(
         "keyframes",
-        "equal shares between keyframes, where the data gives any; or time",
-        choices=("time", "keyframes"),
+        "equal shares between keyframes, where the data gives any; or time; or truth, which `vla-rl demos` records",
+        choices=("time", "keyframes", "truth"),
         kind="kind of labels",
     )
     encoder: str = setting(DEFAULT_ENCODER, "any Hugging Face image encoder; it stays frozen")

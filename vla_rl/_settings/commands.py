@@ -26,6 +26,13 @@ class OptionalOutSettings(Settings):
 
 
 @dataclass(kw_only=True)
+class PicturesOutSettings(Settings):
+    """Where `vla-rl tasks` draws."""
+
+    out: PathLike | None = setting(None, "a folder for a picture of each task, if those are wanted")
+
+
+@dataclass(kw_only=True)
 class DeviceSettings(Settings):
     """Where a policy runs."""
 
@@ -138,6 +145,13 @@ class AuditSceneSettings(LiberoSettings):
     tasks: Sequence[str] | None = setting(
         None, "to simulate; null: none if there is data, or else the model's own, or libero_object/0"
     )
+
+
+@dataclass(kw_only=True)
+class ListedTasksSettings(LiberoSettings):
+    """What `vla-rl tasks` lists."""
+
+    tasks: Sequence[str] | None = setting(None, "suites, tasks, .bddl files or folders of them; null: list the suites")
 
 
 @dataclass(kw_only=True)

@@ -94,6 +94,7 @@ class GymSettings(Settings):
     success: str | None = setting("success", "a key of info, or terminated, or reward (above 0), or null")
     progress: str | None = setting(None, "from 0 to 1: a key of info, or reward; null: success alone")
     actions: Any = setting(None, "what they mean, as for sft; null: the simulator's own")
+    action_range: float = setting(1.0, "what an action of 1 stands for, where the simulator states no bound", low=1e-6)
     instruction: str | None = setting(None, "null: the task's name")
     cameras: Sequence[str] | None = setting(None, "null: the policy's, or all views for a new one")
     image_size: int | None = setting(

@@ -229,7 +229,7 @@ class _Training:
         self._steps = steps
         self._rng = rng
         self._out = journal.out
-        self._trainer = PairwiseTrainer(model, dataset.instructions, steps, rng)
+        self._trainer = PairwiseTrainer(model, dataset.instructions, steps, rng, dataset.labels == "truth")
         self._order = rng.permutation(len(dataset.recordings)).tolist()
         self._snapshots = Snapshots(journal, self._trainer.state)
         self._earlier = self._snapshots.restore()

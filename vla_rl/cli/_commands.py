@@ -255,6 +255,7 @@ _COMMANDS = (
             Write a data set as LeRobot v3.0, or a trained policy in the layout of the checkpoint that it began as.
 
               vla-rl export data=libero_object/ out=runs/lerobot
+              vla-rl export data=runs/demos redraw=[agentview,frontview] redraw_size=224 out=runs/larger
               vla-rl export policy=runs/rl out=runs/exported
 
             A policy's LoRA is merged into its weights.
@@ -342,6 +343,19 @@ _COMMANDS = (
         groups=(_parts.LIBERO_ONLY,),
         checks=(_requirements.bench_keys,),
         run=tools.bench,
+    ),
+    Command(
+        name="tasks",
+        description="""
+            List the suites, or a suite's tasks, and draw a picture of each.
+
+              vla-rl tasks
+              vla-rl tasks env.tasks=libero_goal
+              vla-rl tasks env.tasks=libero_goal/3 out=runs/picture
+            """,
+        settings=(commands.PicturesOutSettings,),
+        groups=(_parts.LISTED_TASKS,),
+        run=tools.tasks,
     ),
     Command(
         name="doctor",

@@ -74,9 +74,9 @@ def _simulator(name: str, **presets: Any) -> Choice:
     return Choice(name, "vla_rl.sim.gym.GymEnv", envs.GymSettings, {"simulator": name}, presets)
 
 
-def _scene(settings: type[Settings]) -> Group:
+def _scene(settings: type[Settings], keys: tuple[str, ...] = ("tasks", "shift", "perturb")) -> Group:
     """LIBERO, of which the command leaves only the scene to choose."""
-    others = tuple(key for key in rules(settings) if key not in ("tasks", "shift", "perturb"))
+    others = tuple(key for key in rules(settings) if key not in keys)
     return Group("env", (Choice("libero", None, settings, unlisted=others),), "libero", fixed=True)
 
 
@@ -117,6 +117,7 @@ LIBERO_ONLY = Group("env", (LIBERO,), default="libero")
 DRIVER = Group("driver", (), default=None)  # always a class of the user's
 AUDIT_SCENE = _scene(commands.AuditSceneSettings)
 REHEARSAL_SCENE = _scene(commands.RehearsalSceneSettings)
+LISTED_TASKS = _scene(commands.ListedTasksSettings, keys=("tasks",))
 # Where these are null, a command fills them in from the policy.
 OPEN_ENV_KEYS = ("tasks", "shift", "perturb", "cameras", "image_size", "num_envs")
 

@@ -17,7 +17,7 @@ def checkpoint_or_data(config: Config) -> None:
     if bool(config["policy"]) == bool(config["data"]):
         raise UserError("Give policy=PATH, a checkpoint's folder or a hub id, or else data=PATH, a data set.")
     if config["policy"]:
-        for key in ("episodes", "fps"):
+        for key in ("episodes", "fps", "redraw"):
             if config.get(key) is not None:
                 raise UserError(f"{key} applies to data=. Leave it out.")
     elif config["policy_settings"] or config.get("gpus", InspectSettings.gpus) != InspectSettings.gpus:

@@ -19,6 +19,7 @@ from vla_rl.data._lerobot.writer import LeRobotWriter as LeRobotWriter
 from vla_rl.data._recording import Conventions as Conventions
 from vla_rl.data._recording import Recording
 from vla_rl.data._recording import stretch as stretch
+from vla_rl.data._redrawn import Redrawn as Redrawn
 from vla_rl.data._sources import read_episodes
 
 __all__ = ["Recording", "read_episodes"]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -113,6 +114,9 @@ class _Described(Recording):
         if self.cameras and camera not in self._stored_names:
             return super()._why_no_camera(camera)
         return self._stored._why_no_camera(self._stored_names.get(camera, camera))
+
+    def _simulation(self) -> tuple[Any, np.ndarray]:
+        return self._stored._simulation()
 
     def _column_names(self) -> Sequence[str]:
         return self._stored.columns

@@ -14,7 +14,7 @@ import pyarrow as pa
 from PIL import Image
 
 from vla_rl._settings.data import DataSource
-from vla_rl._support.errors import Unusable, check_count
+from vla_rl._support.errors import Unusable, UserError, check_count
 from vla_rl._support.framing import Framing
 from vla_rl.types import ActionSpec
 
@@ -141,6 +141,18 @@ class Recording:
 
     def _column_names(self) -> Sequence[str]:
         return ()
+
+    def _simulation(self) -> tuple[Any, np.ndarray]:
+        """Return its `RecordedScene`, and the simulator's state at each frame."""
+        states = self.column("sim_state")
+        if states is None or not self.conventions or not self.conventions.scene:
+            raise UserError("It holds none of the simulator's states. Record it again with `vla-rl demos`.")
+        from vla_rl.sim.replay import RecordedScene  # slow to import
+        from vla_rl.sim.tasks import resolve_tasks
+
+        number, fixtures = (np.asarray(self.column(name))[0] for name in ("sim_task", "sim_fixtures"))
+        (task,) = resolve_tasks(self.conventions.scene["tasks"][number.item()])
+        return RecordedScene(task, fixtures, states), states
 
     def _why_no_camera(self, camera: str) -> str:
         return f"{self.name} has no camera {camera!r}. It has: {', '.join(self.cameras) or 'none'}."

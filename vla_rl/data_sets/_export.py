@@ -1,6 +1,6 @@
 """`vla-rl export data=`: any data set that can be read, written out as LeRobot v3.0."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from vla_rl._settings.data_sets import ExportDataSettings
 from vla_rl._settings.fields import PathLike, checked
 from vla_rl._support.console import progress, say
 from vla_rl._support.errors import Unusable, UserError
-from vla_rl.data import Film, LeRobotWriter, Recording, read_episodes, read_instructions, stretch
+from vla_rl.data import Film, LeRobotWriter, Recording, Redrawn, read_episodes, read_instructions, stretch
 from vla_rl.data_sets._episodes import say_first, with_name
 from vla_rl.data_sets._plan import Plan, camera_name, make_plan, read_columns
 
@@ -28,18 +28,24 @@ def export_data(
     out: PathLike,
     *,
     fps: int | None = ExportDataSettings.fps,
+    redraw: Sequence[str] | None = ExportDataSettings.redraw,
+    redraw_size: int = ExportDataSettings.redraw_size,
     resume: bool = ExportDataSettings.resume,
 ) -> dict[str, Any]:
     """Write the readable episodes of `data` to `out`/dataset as LeRobot v3.0, and return the result.
 
-    `fps` is the rate that it states: no frame is added or dropped. With `resume`, a run in `out` goes on.
+    `fps` is the rate that it states: no frame is added or dropped. `redraw` names cameras whose frames are drawn from
+    the simulator's states, in place of the stored ones. With `resume`, a run in `out` goes on.
     """
     with long_run(Path(out), "export", resume, fps=fps) as journal:
-        return journal.result() or _export(data, fps, journal)
+        cameras = [redraw] if isinstance(redraw, str) else redraw
+        return journal.result() or _export(data, fps, cameras, redraw_size, journal)
 
 
-def _export(data: Data, fps: int | None, journal: Journal) -> dict[str, Any]:
+def _export(data: Data, fps: int | None, cameras: Sequence[str] | None, size: int, journal: Journal) -> dict[str, Any]:
     episodes = read_episodes(data)
+    if cameras:
+        episodes = [Redrawn(episode, cameras, size) for episode in episodes]
     plan = make_plan(episodes, fps)
     journal.check_same_episodes([episode.name for episode in episodes])
     journal.check_same(features=asdict(plan))

@@ -3,9 +3,12 @@
 Their trace holds what the wrapped actor `wanted`, and whether the step was `disturbed`.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from vla_rl._adapters.actor import actor_traits, check_sample
+from vla_rl._adapters.env import EnvAdapter
 from vla_rl._edit_space import EditSpace
 from vla_rl.protocols import Actor
 from vla_rl.types import LIBERO_ACTIONS, Observation, Sample
@@ -73,6 +76,36 @@ class Unrolled:
             return _checked_sample(self._actor, obs, greedy=False).actions
         edits = np.clip(self._temperature * self._space.explore(obs.keys), -1, 1)
         return self._space.apply(_checked_sample(self._actor, obs, greedy=True).actions, edits)
+
+
+class KeepingStates:
+    """Adds LIBERO's state to an actor's trace, so that the frames can be drawn again.
+
+    A data set's columns have one width, so each is padded with zeros to that of the largest scene.
+    """
+
+    def __init__(self, actor: Actor, env: EnvAdapter) -> None:
+        from vla_rl.sim.replay import padded_sizes
+
+        self.action_spec = actor.action_spec
+        self.cameras = actor.cameras
+        self._actor = actor
+        self._task_names = env.task_names
+        self._state_size, self._fixtures_size = padded_sizes(env.tasks)
+
+    def sample(self, obs: Observation, greedy: bool) -> Sample:
+        """Return the actor's sample."""
+        sample = self._actor.sample(obs, greedy)
+        states = {
+            "sim_task": np.array([self._task_names.index(task) for task in obs.info["task"]]),
+            "sim_state": _padded(obs.info["sim_state"], self._state_size),
+            "sim_fixtures": _padded(obs.info["fixtures"], self._fixtures_size),
+        }
+        return replace(sample, trace=sample.trace | states)
+
+
+def _padded(rows: list[np.ndarray], size: int) -> np.ndarray:
+    return np.array([np.pad(row.ravel(), (0, size - row.size)) for row in rows])
 
 
 def _checked_sample(actor: Actor, obs: Observation, greedy: bool) -> Sample:

@@ -93,5 +93,6 @@ class Dataset:
             "next.reward": (is_last & episode.success).astype(np.float32),
             "progress": episode.progress[:-1].astype(np.float32),
         }
+        columns |= {name: values for name, values in episode.trace.items() if name.startswith("sim_")}
         images = {camera: frames[:-1] for camera, frames in sorted(episode.images.items())}
         self.writer.add(episode.instruction, columns, images)

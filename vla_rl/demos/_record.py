@@ -18,7 +18,7 @@ from vla_rl._settings.demos import DemosSettings
 from vla_rl._support.console import progress, say
 from vla_rl._support.errors import UserError
 from vla_rl._support.memory import free_memory
-from vla_rl.demos._actors import Disturbed, Unrolled
+from vla_rl.demos._actors import Disturbed, KeepingStates, Unrolled
 from vla_rl.demos._dataset import Dataset
 from vla_rl.evaluate import MakeEnv, add_video
 from vla_rl.protocols import Actor
@@ -184,6 +184,8 @@ class _Recorder:
                 self.dataset.keep_frames(self._saved.key(episode.spec), episode)
             self._saved.save(replace(episode, images={}))
 
+        if self._env.is_libero:
+            actor = KeepingStates(actor, self._env)
         specs = [EpisodeSpec(task, seed=placement, placement=placement) for placement in placements]
         return collect(self._env, actor, specs, keep_images=True, on_episode=save, played=self._saved.load(specs))
 

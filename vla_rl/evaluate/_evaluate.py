@@ -138,6 +138,8 @@ def _robustness(
 
 def _verdicts(result: dict[str, Any]) -> list[str]:
     lines = [f"Success: {describe(result)}. {result['protocol']['summary']}"]
+    if result["protocol"].get("success", True) is None:
+        lines = [f"Mean return: {result['mean_return']:.4g}. With env.success=null, no episode counts as a success."]
     if len(result["suites"]) > 1:
         lines += [f"{suite}: {describe(score)}." for suite, score in result["suites"].items()]
     if result["failed_at"]:

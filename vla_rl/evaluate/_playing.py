@@ -87,5 +87,6 @@ def _score(episodes: Sequence[Episode]) -> dict[str, Any]:
         "diverged": sum(episode.diverged for episode in episodes),
         "failed_at": dict(Counter(each.stage for each in episodes if each.stage and not each.success).most_common()),
         "mean_progress": float(np.mean([episode.progress.max() for episode in episodes])),
+        "mean_return": float(np.mean([0 if each.rewards is None else each.rewards.sum() for each in episodes])),
         "mean_cost": float(np.mean([episode.costs.sum() for episode in episodes])),
     }

@@ -1,4 +1,4 @@
-"""`inspect`, `export`, `bench` and `doctor`."""
+"""`inspect`, `export`, `tasks`, `bench` and `doctor`."""
 
 from vla_rl._output.runs import write_result
 from vla_rl._settings.data_sets import ExportDataSettings, InspectDataSettings
@@ -40,6 +40,13 @@ def export(job: Job) -> None:
     base = policy.config["base"]
     write_result(job.out, "export", {"policy": config["policy"], "base": base})
     say(f"Exported to {folder}, in the layout of {base}.")
+
+
+def tasks(job: Job) -> None:
+    """List tasks, and perhaps draw them."""
+    from vla_rl.cli._tasks import list_tasks
+
+    list_tasks(job.config["env"]["tasks"], job.optional_out)
 
 
 def bench(job: Job) -> None:

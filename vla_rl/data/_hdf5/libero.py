@@ -99,6 +99,16 @@ class _Demo(GroupEpisode):
         values = values[: self.length] if is_observed else values[self._lag :]
         return values[:, -1] if name == "gripper" else values
 
+    def _simulation(self) -> tuple["RecordedScene", np.ndarray]:
+        from vla_rl.sim.replay import RecordedScene
+
+        with self._open() as demo:
+            if "states" not in demo:
+                raise UserError("It holds none of the simulator's states.")
+            model_file = as_text(demo.attrs.get("model_file", ""))
+            states = demo["states"][self._lag :]
+        return RecordedScene(_find_task(self._path, self._header), model_file, states), states
+
 
 class _RawDemo(_Demo):
     """A demonstration whose images and arm states come from posing the simulator."""
@@ -108,26 +118,18 @@ class _RawDemo(_Demo):
         self.cameras = tuple(_CAMERAS.values()) if "states" in demo else ()
 
     def _read(self, camera: str, indices: list[int], size: int | None) -> Iterator[np.ndarray]:
-        with self._open() as demo:
-            states = demo["states"][indices]
-        scene = self._scene(states)
-        return (scene.draw(state, camera, size or _DRAWN_SIZE) for state in states)
+        scene, states = self._drawable()
+        return (scene.draw(state, camera, size or _DRAWN_SIZE) for state in states[indices])
 
     def _column(self, name: str) -> np.ndarray | None:
         if name != "state" or not self.cameras:
             return super()._column(name)
-        with self._open() as demo:
-            states = demo["states"][:]
-        scene = self._scene(states)
+        scene, states = self._drawable()
         return np.stack([scene.arm(state) for state in states])
 
-    def _scene(self, states: np.ndarray) -> "RecordedScene":
-        with self._open() as demo:
-            model_file = as_text(demo.attrs.get("model_file", ""))
+    def _drawable(self) -> tuple["RecordedScene", np.ndarray]:
         try:
-            from vla_rl.sim.replay import RecordedScene
-
-            return RecordedScene(_find_task(self._path, self._header), model_file, states)
+            return self._simulation()
         except UserError as error:
             raise Unusable(f"{self.name} has no images, and they cannot be drawn. {error}") from None
 

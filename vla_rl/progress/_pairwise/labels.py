@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from vla_rl._support.errors import Unusable
 from vla_rl.types import Clip
 
 if TYPE_CHECKING:
@@ -24,8 +25,12 @@ _MIN_KEYFRAME_GAP = 0.04  # as a share of the episode: keyframes nearer than thi
 def progress_labels(recording: Recording, clip: Clip, frames: np.ndarray, kind: str) -> np.ndarray:
     """Return labels [T] from 0 to 1 for `clip`, which holds these `frames` of the recording.
 
-    `kind` is "time" or "keyframes". A failure has no keyframes, so it is always labelled by time.
+    `kind` is "time", "keyframes" or "truth". A failure has no keyframes, so it is then labelled by time.
     """
+    if kind == "truth":
+        if clip.truth is None:
+            raise Unusable(f"{recording.name} holds no true progress. Leave out labels=truth.")
+        return (clip.truth - clip.truth[0]) / max(1 - clip.truth[0], 1e-6)
     by_time = time_labels(list(clip.views.values()), frames)
     if kind == "time" or recording.success is False:
         return by_time

@@ -1,5 +1,8 @@
 """Training by VLAC's recipe: pairs of frames in both orders, mismatched instructions, and done labels."""
 
+import difflib
+import functools
+import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -19,6 +22,9 @@ from vla_rl.types import Clip
 
 _CLIP_FRAMES = 16
 _MISMATCH_RATE = 0.1
+_SIMILAR_INSTRUCTIONS = 10  # among many, a random one is of another scene, and teaches nothing about the words
+_SIMILAR_SHARE = 0.7
+_ALIKE_FRAMES = 2  # those just before a success look the same as it
 _CAMERA_DROPOUT = 0.2
 _FAILURE_LABELLED_FROM = 0.8  # of a failure, only the frames after this share are labelled: as no better than the start
 _MAX_CROP = 0.12  # of each side
@@ -45,11 +51,21 @@ class TrainingClip:
 
 
 class PairwiseTrainer:
-    """Trains a `PairwiseCritic` for `steps` steps in all. `instructions` are those of the whole data set."""
+    """Trains a `PairwiseCritic` for `steps` steps in all. `instructions` are those of the whole data set.
+
+    With `true_labels`, the episodes are the simulator's: failures are labelled all through, and frames are degraded as
+    the videos of an evaluation are.
+    """
 
     def __init__(
-        self, model: PairwiseCritic, instructions: Sequence[str], steps: int, rng: np.random.Generator
+        self,
+        model: PairwiseCritic,
+        instructions: Sequence[str],
+        steps: int,
+        rng: np.random.Generator,
+        true_labels: bool = False,
     ) -> None:
+        self._true_labels = true_labels
         self._model = model
         self._instructions = instructions
         self._rng = rng
@@ -74,17 +90,22 @@ class PairwiseTrainer:
         edges = np.linspace(1, last, _CLIP_FRAMES - 1)
         between = self._rng.uniform(edges[:-1], edges[1:]).astype(int)
         frames = np.unique(np.r_[0, between, last])
-        if success:
+        if self._true_labels:
+            progress = labels[frames]
+            done = np.where(
+                frames == last, float(success), np.where(success & (frames >= last - _ALIKE_FRAMES), np.nan, 0.0)
+            )
+        elif success:
             progress = labels[frames]
             done = done_labels(progress)
         else:
             labelled = (frames == 0) | (labels[frames] > _FAILURE_LABELLED_FROM)
             progress = np.where(labelled, 0.0, np.nan)
             done = np.zeros(len(frames))
-        views = {
-            camera: self._model.reader.prepare(_augment(pixels[frames], self._rng))
-            for camera, pixels in self._model.numbered_views(episode).items()
-        }
+        views = {}
+        for camera, pixels in self._model.numbered_views(episode).items():
+            pixels = _degrade(pixels[frames], self._rng) if self._true_labels else _augment(pixels[frames], self._rng)
+            views[camera] = self._model.reader.prepare(pixels)
         return TrainingClip(views, instruction, progress, done, weight)
 
     def train(self, clips: Sequence[TrainingClip], steps: int) -> Iterator[float]:
@@ -112,13 +133,16 @@ class PairwiseTrainer:
         rng = self._rng
         count = len(clip.progress)
         neighbour = rng.integers(count - 1)
-        others = rng.integers(count, size=self._model.reader.frames_per_clip - 4)
-        frames = np.r_[0, neighbour, neighbour + 1, count - 1, others]
+        more = rng.integers(count, size=self._model.reader.frames_per_clip - 4)
+        frames = np.r_[0, neighbour, neighbour + 1, count - 1, more]
 
         cameras = [camera for camera in clip.views if rng.random() > _CAMERA_DROPOUT]
         views = {camera: clip.views[camera][frames] for camera in cameras or clip.views}
 
-        other_instruction = self._instructions[int(rng.integers(len(self._instructions)))]
+        others = self._instructions
+        if len(others) > _SIMILAR_INSTRUCTIONS and rng.random() < _SIMILAR_SHARE:
+            others = _most_similar(clip.instruction, tuple(others))
+        other_instruction = others[int(rng.integers(len(others)))]
         if rng.random() < _MISMATCH_RATE and other_instruction != clip.instruction:
             return TrainingClip(views, other_instruction, np.zeros(len(frames)), np.zeros(len(frames)))
         return TrainingClip(views, clip.instruction, clip.progress[frames], clip.done[frames])
@@ -140,6 +164,28 @@ class PairwiseTrainer:
         has_target = target.isfinite()
         pair_loss = F.smooth_l1_loss(predicted[has_target], target[has_target], beta=0.1)
         return pair_loss + _DONE_WEIGHT * done_loss + _LEVEL_WEIGHT * level_loss
+
+
+@functools.cache
+def _most_similar(instruction: str, instructions: tuple[str, ...]) -> list[str]:
+    def likeness(other: str) -> float:
+        return difflib.SequenceMatcher(None, instruction.split(), other.split()).ratio()
+
+    return sorted(instructions, key=likeness, reverse=True)[:_SIMILAR_INSTRUCTIONS]
+
+
+def _degrade(frames: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """One size and quality of compression for the clip. A simulator's camera never moves, so nothing is cropped."""
+    height, width = frames.shape[1:3]
+    scale = rng.uniform(0.6, 2)
+    quality = int(rng.integers(30, 100))
+    degraded = np.empty_like(frames)
+    for index, frame in enumerate(frames):
+        file = io.BytesIO()
+        resized = Image.fromarray(frame).resize((round(scale * width), round(scale * height)), Image.Resampling.BICUBIC)
+        resized.save(file, "JPEG", quality=quality)
+        degraded[index] = Image.open(file).resize((width, height), Image.Resampling.BILINEAR)
+    return degraded
 
 
 def _augment(frames: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -22,11 +23,13 @@ def test_one_real_episode_is_enough_to_score_another(progress, data_dir, tmp_pat
         writer = VideoWriter(tmp_path / f"copies/{name}.mp4", 5, 224, 224, exact=False)
         writer.write(frames[order])
         writer.close()
-    scored = progress("score", f"data={tmp_path / 'copies'}", f"model={critic}", "instruction=tidy up")
-    forward, frozen, backward = scored["episodes"]
-    assert (
-        forward["voc"] >= 0.8 and backward["voc"] <= -0.8 and frozen["progress"] == [0] * 40 and frozen["voc"] is None
-    )
+    shutil.copy(data_dir / "robometer-clips/jaco_play_pick_up_green_cup.mp4", tmp_path / "copies/unlike.mp4")
+    for aligned, frames in ((True, 32), (False, 40)):
+        words = [f"data={tmp_path / 'copies'}", f"model={critic}", f"model.align={aligned}", "instruction=tidy up"]
+        forward, frozen, backward, unlike = progress("score", *words, "videos=0")["episodes"]
+        assert forward["voc"] >= 0.8 and backward["voc"] <= -0.8 and forward["problem"] is None
+        assert frozen["progress"] == [0] * frames and frozen["voc"] is None and "frozen" in frozen["problem"]
+        assert unlike["progress"] and "unlike the videos" in unlike["problem"]
 
 
 def test_the_critic_follows_the_instruction_and_streams_its_data(progress, film, tmp_path, monkeypatch, refusal):
@@ -113,3 +116,8 @@ def test_turned_videos_give_the_same_model_as_upright_ones(progress, film, tmp_p
     upright = film(tmp_path / "upright.mp4", [0, 0.5, 1], row=8)
     rotated = film(tmp_path / "rotated.mp4", [1, 0.5, 0], row=40)
     assert weights(upright).equal(weights(rotated, "orientation=rotated"))
+
+
+def test_alignment_is_for_a_few_episodes_of_one_task(blocks, tmp_path, refusal):
+    (blocks / "episodes.csv").write_text("video,instruction\na,push\nb,pull\nc,push\nd,push\ne,push")
+    assert "of one task" in refusal("progress", "fit", f"data={blocks}", "align=true", f"out={tmp_path / 'x'}")

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy.stats import mannwhitneyu, spearmanr
 
 from vla_rl.assess._curate import gap_weights
-from vla_rl.assess._metrics import bootstrap, negative_rate, voc, voc_f1
+from vla_rl.assess._metrics import bootstrap, kendall_tau, negative_rate, voc, voc_f1
 from vla_rl.progress import auroc
 
 levels = st.lists(st.integers(0, 5), min_size=2, max_size=30).map(lambda values: np.array(values, float))
@@ -41,3 +41,9 @@ def test_the_bootstrap_agrees_with_the_normal_interval():
     values = np.random.default_rng(0).normal(size=200)
     half = 1.96 * values.std() / 200**0.5
     assert bootstrap(values.tolist())["interval"] == pytest.approx(values.mean() + np.array([-half, half]), abs=0.015)
+
+
+def test_kendalls_tau_counts_ordered_pairs():
+    assert kendall_tau([(0.1, 0), (0.9, 0.5), (0.5, 1)]) == pytest.approx(1 / 3)
+    assert kendall_tau([(0.1, 0), (0.2, 0), (0.5, 1)]) == pytest.approx(2 / 6**0.5)
+    assert kendall_tau([(0.5, 0), (0.5, 1)]) == 0 and kendall_tau([(0.1, 1), (0.9, 1)]) is None

@@ -8,7 +8,7 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-from vla_rl._benchmarks import _changed_scenes, _data_experiments, _learning_experiments, _shipped
+from vla_rl._benchmarks import _changed_scenes, _data_experiments, _learning_experiments, _real_pairs, _shipped
 from vla_rl._benchmarks._seeds import pool, write_report
 from vla_rl._benchmarks._stages import STANDARD_SUITES, Result
 from vla_rl._output.runs import CONFIG, check_unused, write_result
@@ -32,6 +32,7 @@ _EXPERIMENTS: dict[str, Callable[[Path, int], Result]] = {
     "expert": _data_experiments.expert,
     "expert-current": _data_experiments.expert,  # scripts/reproduce runs this one in the current tier
     "progress": _data_experiments.progress,
+    "real-pairs": _real_pairs.real_pairs,
     "curation": _data_experiments.curation,
     "process-rewards": _learning_experiments.process_rewards,
     "steering": _learning_experiments.steering,

@@ -88,6 +88,9 @@ class FitSettings(DataSettings):
     steps: int | None = setting(
         None, "optimiser steps; null: about six for each episode, and at least 600", low=1, high=10_000_000
     )
+    align: bool | None = setting(
+        None, "judge by alignment with the successes; null: for under five real ones of one task, and no failure"
+    )
     held_out: float = setting(0.1, "the share of episodes that is only scored, rounded down", high=0.5)
     device: str = setting("auto", "auto, cpu, cuda or another of torch's devices")
 

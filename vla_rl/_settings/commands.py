@@ -122,6 +122,7 @@ class FittedModelSettings(PairwiseSettings):
     """Of `model=FOLDER`."""
 
     source: PathLike = setting("", "the folder or hub id of a run of `vla-rl progress fit`")
+    align: bool = setting(True, "false: use its network alone, even if it has examples to align with")
 
 
 @dataclass(kw_only=True)

@@ -44,6 +44,18 @@ class LatentDistanceSettings(ModelSettings):
 
 
 @dataclass(kw_only=True)
+class RobometerSettings(ModelSettings):
+    """`model=robometer`: a VLM with heads for progress and success, which runs in this process."""
+
+    vlm: str = setting("robometer/Robometer-4B", "a hub id or folder")
+    processor: str = setting("Qwen/Qwen3-VL-4B-Instruct", "the VLM that it was tuned from, for its tokenizer")
+    max_frames: int = setting(16, "all in one pass", low=2, high=MAX_FRAMES)
+    image_size: int | None = setting(None, _IMAGE_SIZE, low=32, high=_MAX_IMAGE_SIZE)
+    template: PathLike | None = setting(None, _TEMPLATE)
+    device: str = setting("auto", "auto, cpu, cuda or another of torch's devices")
+
+
+@dataclass(kw_only=True)
 class VLMSettings(ModelSettings):
     """How to reach the VLM that a model asks."""
 

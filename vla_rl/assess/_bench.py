@@ -1,6 +1,6 @@
 """`progress bench`: models side by side, on the same frames, under OpenGVL's protocol."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -20,7 +20,16 @@ from vla_rl._support.errors import Unusable, UserError
 from vla_rl._support.files import DiskFull
 from vla_rl.assess._answers import Answers, check_same_data
 from vla_rl.assess._format import describe_estimate, json_number, table_cell
-from vla_rl.assess._metrics import auroc_of_pairs, bootstrap, mean_or_none, negative_rate, voc, voc_f1
+from vla_rl.assess._metrics import (
+    auroc_of_pairs,
+    bootstrap,
+    correlation,
+    kendall_tau,
+    mean_or_none,
+    negative_rate,
+    voc,
+    voc_f1,
+)
 from vla_rl.assess._seen import Sighting, count_seen, describe_seen
 from vla_rl.progress import ClipReader, Judge, even_frames, resampled_frames
 from vla_rl.protocols import ProgressModel
@@ -36,6 +45,8 @@ _METRICS = {
     "negative_rate": "NR",
     "auroc": "Success AUROC",
     "accuracy": "Success accuracy",
+    "truth_correlation": "Correlation with the truth",
+    "kendall_tau": "Kendall's tau",
 }
 
 
@@ -64,6 +75,10 @@ class _Entry:
     success: float | None = None  # the model's success score
     problem: str | None = None
     seen: bool | None = None  # the model was fitted on it; None if the model does not say
+    instruction: str = ""
+    truth: list[float] | None = None  # for each of `frames`
+    final_progress: float | None = None  # the model's, at the episode's end
+    quality: float | None = None  # the true progress there, or else the outcome
 
 
 @checked(ProgressBenchSettings)
@@ -183,7 +198,7 @@ def _score_episode(judge: Judge, protocol: _Protocol, index: int) -> _Entry:
     reader = protocol.reader
     recording = reader.recordings[index]
     instruction = reader.instruction(recording)
-    entry = _Entry(recording.name, recording.success)
+    entry = _Entry(recording.name, recording.success, instruction=instruction)
     try:
         reader.check(recording)
         frames = sample_frames(recording.length, protocol.frames, protocol.sampling, reader.seed + index)
@@ -195,6 +210,7 @@ def _score_episode(judge: Judge, protocol: _Protocol, index: int) -> _Entry:
         entry.problem = str(error)
         return entry
     entry.progress = [json_number(value) for value in curve]
+    entry.truth = None if clip.truth is None else clip.truth.tolist()
     entry.voc = voc(curve[1:])  # the anchor's 0 is given, not predicted, so it earns no credit
     entry.negative_rate = negative_rate(curve)
 
@@ -209,6 +225,8 @@ def _score_episode(judge: Judge, protocol: _Protocol, index: int) -> _Entry:
                 clip = reader.read_with_examples(index, to_the_end, judge, _IMAGE_SIZE)
                 curve = judge.progress(clip, instruction)
             entry.success = json_number(judge.success(clip, instruction, curve))
+            entry.final_progress = json_number(curve[-1])
+            entry.quality = recording.success if clip.truth is None else float(clip.truth[-1])
     return entry
 
 
@@ -242,10 +260,26 @@ def _summary(entries: list[_Entry]) -> ModelResult:
         "voc_f1": bootstrap(both_ways, _f1_of_means),
         "auroc": bootstrap(judged, auroc_of_pairs),
         "accuracy": bootstrap([(score > 0.5) == outcome for score, outcome in judged]),
+        "truth_correlation": bootstrap([each for each in read if each.truth and each.progress], _truth_correlation),
+        "kendall_tau": bootstrap(_taus_by_task(read)),
         "opengvl_voc": mean_or_none([entry.voc or 0.0 for entry in read]),  # OpenGVL counts undefined as 0
         "undefined_voc": len(rising) - len(vocs),
         "unreadable": len(entries) - len(read),
     }
+
+
+def _truth_correlation(entries: list[_Entry]) -> float:
+    """Over all frames of all episodes. A flat curve follows nothing, so it scores 0."""
+    curves = np.concatenate([np.array(entry.progress, float) for entry in entries])
+    return correlation(curves, np.concatenate([np.asarray(entry.truth) for entry in entries])) or 0.0
+
+
+def _taus_by_task(entries: list[_Entry]) -> list[float]:
+    by_task = defaultdict(list)
+    for entry in entries:
+        if entry.final_progress is not None and entry.quality is not None:
+            by_task[entry.instruction].append((entry.final_progress, float(entry.quality)))
+    return [tau for tau in map(kendall_tau, by_task.values()) if tau is not None]
 
 
 def _f1_of_means(pairs: list[tuple[float, float]]) -> float | None:
@@ -311,6 +345,8 @@ def _with_count(result: ModelResult, key: str) -> str:
     estimate = result[key]
     if not estimate["episodes"]:
         return describe_estimate(estimate)
+    if key == "kendall_tau":
+        return f"{describe_estimate(estimate)} on {estimate['episodes']} tasks"
     return f"{describe_estimate(estimate)} on {estimate['episodes']} of {len(result['episodes'])}"
 
 

@@ -68,6 +68,7 @@ def fit(
     image_size: int | None = FitSettings.image_size,
     vlm: str | None = FitSettings.vlm,
     steps: int | None = FitSettings.steps,
+    align: bool | None = FitSettings.align,
     held_out: float = FitSettings.held_out,
     seed: int = FitSettings.seed,
     device: str = FitSettings.device,
@@ -87,10 +88,32 @@ def fit(
         dataset = _Dataset(ClipReader(data, instruction, cameras, seed=seed, orientation=orientation), labels, held_out)
         check_same_data(journal, dataset.reader)
         settings = FitSettings(encoder=encoder, image_size=image_size, vlm=vlm, steps=steps, seed=seed, device=device)
-        return _fit(dataset, settings, journal)
+        return _fit(dataset, settings, _aligns(dataset, settings, align), journal)
 
 
-def _fit(dataset: _Dataset, settings: FitSettings, journal: Journal) -> dict[str, Any]:
+def _aligns(dataset: _Dataset, settings: FitSettings, asked: bool | None) -> bool:
+    possible = len(dataset.instructions) == 1 and len(dataset.successes()) < _FEW_SHOT_BELOW
+    if asked and not possible:
+        raise UserError(f"align=true takes fewer than {_FEW_SHOT_BELOW} successes, of one task. Leave it out.")
+    if asked is not None:
+        return asked
+    conventions = dataset.recordings[0].conventions
+    is_simulated = bool(conventions and conventions.scene)
+    has_own_reader = bool(settings.vlm) or settings.encoder != FitSettings.encoder
+    has_failures = len(dataset.successes()) < len(dataset.usable())
+    return possible and not (is_simulated or has_own_reader or has_failures)
+
+
+def _align(model: PairwiseCritic, dataset: _Dataset) -> None:
+    examples = model.start_aligning()
+    for recording in dataset.successes():
+        frames = even_frames(recording.length, model.max_frames)
+        clip = dataset.reader.read(recording, frames, Judge(model))
+        if 0 in model.numbered_views(clip):
+            examples.add(model.numbered_views(clip)[0], progress_labels(recording, clip, frames, dataset.labels))
+
+
+def _fit(dataset: _Dataset, settings: FitSettings, aligns: bool, journal: Journal) -> dict[str, Any]:
     out = journal.out
     vlm = settings.vlm
     clips = dataset.clips_per_episode * len(dataset.recordings)
@@ -116,9 +139,12 @@ def _fit(dataset: _Dataset, settings: FitSettings, journal: Journal) -> dict[str
         say(f"Fitting on {placement_in_words(placement)}.")
         model.fitted_episodes = FittedEpisodes(*journal.remember("fitted", lambda: _remembered(dataset.recordings)))
         metrics = _Training(model, dataset, steps, rng, journal).run()
+        if aligns:
+            _align(model, dataset)
+            model.save(out / "checkpoint")
 
     used = dataset.usable()
-    frame_count = _SHOWN_VLM_FRAMES if vlm else _SHOWN_FRAMES
+    frame_count = _SHOWN_VLM_FRAMES if vlm else min(_SHOWN_FRAMES, model.max_frames)
     failures = len(used) - len(dataset.successes())
     result: dict[str, Any] = {"episodes": len(used), "failures": failures, "steps": steps, "cameras": dataset.cameras}
     counts = dict(result)
@@ -138,6 +164,7 @@ def _fit(dataset: _Dataset, settings: FitSettings, journal: Journal) -> dict[str
     say(describe_held_out(result["held_out"]))
     problems = [{"name": name, "problem": problem} for name, problem in dataset.problems.items()]
     result["loss"] = metrics[-1]["loss"]
+    result["aligned"] = aligns
     result["problems"] = problems
     result["device"] = describe_placement(model.network)
     return journal.finish(result, write_report)

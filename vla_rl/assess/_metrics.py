@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from scipy.stats import rankdata
+from scipy.stats import kendalltau, rankdata
 
 from vla_rl.progress import auroc
 
@@ -43,6 +43,14 @@ def negative_rate(progress: np.ndarray) -> float | None:
     """Return the share of steps in which progress falls."""
     steps = np.diff(progress)
     return mean_or_none(steps[np.isfinite(steps)] < 0)
+
+
+def kendall_tau(pairs: Sequence[tuple[float, float]]) -> float | None:
+    """Return tau-b of each episode's (score, quality). None if the qualities are equal, 0 if the scores are."""
+    scores, qualities = np.array(pairs).T
+    if np.ptp(qualities) <= _FLAT:
+        return None
+    return float(kendalltau(scores, qualities).statistic) if np.ptp(scores) > _FLAT else 0.0
 
 
 def auroc_of_pairs(pairs: Sequence[tuple[float, bool]]) -> float | None:

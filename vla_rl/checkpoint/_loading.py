@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from vla_rl._adapters.actor import actor_traits
 from vla_rl._distributed import sharding
+from vla_rl._nn import shipped
 from vla_rl._nn.devices import resolve_device, weights_must_fit
 from vla_rl._nn.storage import find_local
 from vla_rl._support.console import say
@@ -30,6 +31,7 @@ def load_policy(
 ) -> Any:
     """Return the policy in a checkpoint's folder or file, in the folder of the run that made it, or at a hub id.
 
+    "mini-libero" is the policy that comes with the package.
     docs/policies.md lists each family's `settings`. A trained checkpoint remembers its own.
     What a class of your own saved needs that class as `policy_class`. `settings` then override its stored arguments.
     Every policy takes `framing`, whose keys override those that it stored.
@@ -121,6 +123,8 @@ def fits_other_robots(name: str) -> bool:
 
 def _find(name: str) -> Path | Source:
     """Return the file of a checkpoint of ours, or else the files of a published one."""
+    if name == shipped.POLICY:
+        return shipped.folder(name) / FILE
     local = find_local(name, FILE)
     if local:
         return local

@@ -4,14 +4,14 @@ import os
 
 from vla_rl.cli._parts import TARGET
 
-_MODEL_PATHS = ("source", "vlm", "encoder", "template", "goal")
+_MODEL_PATHS = ("source", "vlm", "encoder", "processor", "template", "goal")
 _MODEL_TEXTS = ("endpoint", "api_key_env")
 DATA_SECTIONS = ("data", "demos")
 _MODEL_SECTIONS = ("model", "reward.model")
 
 PATH_KEYS = {
     *("policy", "compare", "data", "curation", "examples", "demos", "steering", "robot", "encoder", "vlm"),
-    *("result", "results", "env.tasks", "reward.examples"),
+    *("result", "results", "teacher", "env.tasks", "reward.examples"),
     *(f"{section}.{key}" for section in DATA_SECTIONS for key in ("path", "robot")),
     *("policy.base", "policy.text_encoder", "policy.tokenizer", "policy.backbone"),
     *(f"{section}.{key}" for section in _MODEL_SECTIONS for key in _MODEL_PATHS),
@@ -25,7 +25,7 @@ _TEXT_KEYS = {
     *(f"{section}.{key}" for section in _MODEL_SECTIONS for key in _MODEL_TEXTS),
 }
 # These mean what they say, even beside a folder of the same name.
-RESERVED_NAMES = ("mini", "scripted", "operator", "random", "simulated")
+RESERVED_NAMES = ("mini", "mini-libero", "scripted", "operator", "random", "simulated")
 
 
 def is_text(key: str) -> bool:

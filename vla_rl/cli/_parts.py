@@ -167,10 +167,12 @@ FITTED_MODEL = Choice("FOLDER", "vla_rl.progress.PairwiseCritic.load", commands.
 MODEL = Group(
     "model",
     (
+        Choice("libero", "vla_rl.progress.PairwiseCritic.libero", models.PairwiseSettings),
         Choice("gvl", "vla_rl.progress.GVL", models.GVLSettings),
         Choice("topreward", "vla_rl.progress.TOPReward", models.TOPRewardSettings),
         Choice("vlac", "vla_rl.progress.VLAC", models.VLACSettings),
         Choice("dopamine", "vla_rl.progress.Dopamine", models.DopamineSettings),
+        Choice("robometer", "vla_rl.progress.Robometer", models.RobometerSettings),
         Choice("srpo", "vla_rl.progress.LatentDistance", models.LatentDistanceSettings),
         Choice("counter", "vla_rl.progress.FrameCounter"),
         Choice("constant", "vla_rl.progress.Constant"),

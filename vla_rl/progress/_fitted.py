@@ -19,6 +19,8 @@ _SIDE = 16
 _READ_SIZE = 64
 # Grey levels, in any cell. Compressed copies differ by up to 9, and two scripted episodes of a task by 15 or more.
 _TOLERANCE = 12
+# A correlation of thumbnails. Other real episodes of a task had 0.63 or more, and other robots' scenes 0.44 or less.
+_MIN_LIKENESS = 0.55
 
 
 class FittedEpisodes(NamedTuple):
@@ -52,11 +54,25 @@ class FittedEpisodes(NamedTuple):
         differences -= differences.mean((1, 2, 3), keepdims=True)  # an encoder may shift the brightness
         return bool(np.abs(differences).max((1, 2, 3)).min() <= _TOLERANCE)
 
+    def resembles(self, frames: np.ndarray) -> bool:
+        """Return whether most of these frames [T, h, w, 3] look somewhat like one of the episodes."""
+        correlations = _unit_vectors(_shrunk(frames)) @ _unit_vectors(self.thumbnails).T
+        return not correlations.size or bool(np.median(correlations.max(1)) >= _MIN_LIKENESS)
+
+
+def _unit_vectors(thumbnails: np.ndarray) -> np.ndarray:
+    vectors = thumbnails.reshape(-1, _SIDE * _SIDE).astype(float)
+    vectors -= vectors.mean(1, keepdims=True)
+    return vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-9)
+
 
 def _thumbnails(recording: Recording) -> np.ndarray:
     if not recording.cameras:
         raise Unusable(f"{recording.name} has no camera.")
     moments = np.round(np.multiply(_MOMENTS, recording.length - 1)).astype(int)
-    frames = recording.frames(recording.cameras[0], moments, _READ_SIZE)
+    return _shrunk(recording.frames(recording.cameras[0], moments, _READ_SIZE))
+
+
+def _shrunk(frames: np.ndarray) -> np.ndarray:
     grey = [Image.fromarray(frame).convert("L") for frame in frames]
     return np.array([image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR) for image in grey])

@@ -74,6 +74,16 @@ class Judge(BaseProgressModel):
             return None
         return self.model.fitted_episodes.includes(recording)
 
+    def is_unlike_its_episodes(self, recording: "Recording", frames: np.ndarray, clip: Clip) -> bool:
+        """Return whether the model knows what it was fitted on, and the clip of these frames looks otherwise."""
+        if not isinstance(self.model, PairwiseCritic) or self.model.fitted_episodes is None:
+            return False
+        # Its record is of frames as they were stored, which it may have been told to turn.
+        resembles = self.model.fitted_episodes.resembles
+        return not (
+            resembles(clip.frames) or resembles(recording.frames(recording.cameras[0], frames, self.image_size))
+        )
+
     def has_seen_task(self, instruction: str) -> bool | None:
         """Return whether the model was fitted on this instruction, or None if it has no record."""
         if not isinstance(self.model, PairwiseCritic):

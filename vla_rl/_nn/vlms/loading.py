@@ -26,7 +26,7 @@ def load_vlm(name: str, device: str | torch.device = "cpu", dtype: torch.dtype |
 
     transformers.logging.disable_progress_bar()
     target = resolve_device(device)
-    dtype = dtype or _default_dtype(target)
+    dtype = dtype or default_dtype(target)
     if name.startswith("~"):
         name = str(Path(name).expanduser())
     try:
@@ -87,7 +87,8 @@ def to_model(inputs: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
     }
 
 
-def _default_dtype(device: torch.device) -> torch.dtype:
+def default_dtype(device: torch.device) -> torch.dtype:
+    """Return bfloat16, or float32 where that is slow or missing."""
     if device.type == "cpu" or (device.type == "cuda" and not torch.cuda.is_bf16_supported()):
         return torch.float32
     return torch.bfloat16
@@ -120,7 +121,7 @@ def _conversation(prompt: Prompt, system: str | None, control_tokens: re.Pattern
 def _load_native(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
     from transformers import AutoModelForImageTextToText
 
-    processor = _load_processor(name)  # first, since it is the smaller download
+    processor = load_processor(name)  # first, since it is the smaller download
     if not hasattr(processor, "image_processor") or not processor.chat_template:
         raise UserError(f"{name} is not a chat model that takes images. Choose an instruction-tuned VLM.")
     processor.tokenizer.padding_side = "left"
@@ -147,7 +148,8 @@ def _load_native(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
     return model, processor
 
 
-def _load_processor(name: str) -> Any:
+def load_processor(name: str) -> Any:
+    """Return a VLM's processor, for text and images."""
     from transformers import PROCESSOR_MAPPING, AutoConfig, AutoProcessor
 
     try:

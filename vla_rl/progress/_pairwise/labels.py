@@ -13,6 +13,7 @@ from vla_rl.types import Clip
 if TYPE_CHECKING:
     from vla_rl.data import Recording
 
+_SAME_MOMENT = 0.001  # a frame that differs from another in a smaller share of its pixels shows the same moment
 _VISIBLE_CHANGE = 16  # of 255: a smaller change in a pixel is noise, or a codec's doing
 _MOVING_PIXELS = 0.01  # VLAC's share: a frame in which fewer pixels change shows no movement
 _NOT_DONE_BELOW = 0.8
@@ -47,6 +48,16 @@ def changed_share(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Return the share of pixels that visibly differ between uint8 frames [..., h, w, 3]."""
     difference = np.abs(first.astype(np.int16) - second).max(-1)
     return (difference > _VISIBLE_CHANGE).mean((-1, -2))
+
+
+def shows_another_moment(clip: Clip) -> np.ndarray:
+    """Return bool [T]: whether each frame visibly differs from the first, in any camera."""
+    return np.max([changed_share(frames, frames[0]) for frames in clip.views.values()], 0) >= _SAME_MOMENT
+
+
+def is_frozen(clip: Clip) -> bool:
+    """Return whether every frame shows the same moment."""
+    return not shows_another_moment(clip).any()
 
 
 def time_labels(views: Sequence[np.ndarray], times: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vla_rl._nn import storage
+from vla_rl._nn import shipped, storage
 from vla_rl._nn.devices import resolve_device
 from vla_rl._nn.model_card import write_card
 from vla_rl._nn.text import DEFAULT_ENCODER
@@ -19,22 +19,25 @@ from vla_rl.progress._base import BaseProgressModel
 from vla_rl.progress._encoders import Encoder
 from vla_rl.progress._fitted import FittedEpisodes
 from vla_rl.progress._metrics import pair_score
-from vla_rl.progress._pairwise.labels import changed_share
+from vla_rl.progress._pairwise import alignment
+from vla_rl.progress._pairwise.labels import shows_another_moment
 from vla_rl.progress._pairwise.network import GridReader, PairHead
 from vla_rl.progress._pairwise.vlm_reader import VLMReader
 from vla_rl.types import Clip
 
-FORMAT = 2  # 1 has no record of its episodes
+FORMAT = 3  # 2 has no examples to align with, and 1 no record of its episodes either
 FILE = "progress.safetensors"
 _MADE_BY = "`vla-rl progress fit`"
 _CARD_INSTRUCTIONS = 20
-_SAME_MOMENT = 0.001  # a frame that differs from another in a smaller share of its pixels shows the same moment
+_ALIGNMENT = "alignment."
+_SHIPPED_FRAMES = 32
 
 
 class PairwiseCritic(BaseProgressModel):
     """The progress model that `vla-rl progress fit` trains. Open one with `load`.
 
     Progress is each frame compared with the first. So errors do not add up, and a loop ends where it began.
+    After a few real videos of one task, each frame is aligned with those instead.
     """
 
     max_frames = 100
@@ -57,6 +60,8 @@ class PairwiseCritic(BaseProgressModel):
         self.trained_on: dict[str, Any] = {}  # the simulator's scene, if the data came from it
         self.instructions = tuple(instructions)
         self.fitted_episodes: FittedEpisodes | None = None
+        self._alignment: alignment.Alignment | None = None
+        self._device = device
         self._config: dict[str, Any] = {
             "cameras": list(cameras),
             "instructions": list(instructions),
@@ -75,12 +80,19 @@ class PairwiseCritic(BaseProgressModel):
         self.network = nn.ModuleDict({"reader": self.reader, "head": self.head}).to(resolve_device(device)).eval()
 
     @classmethod
-    def load(cls, source: str | os.PathLike, device: str = PairwiseSettings.device) -> "PairwiseCritic":
-        """Return the model in the folder that `progress fit` wrote, in its checkpoint, or under a hub id."""
+    def load(
+        cls, source: str | os.PathLike, device: str = PairwiseSettings.device, align: bool = True
+    ) -> "PairwiseCritic":
+        """Return the model in the folder that `progress fit` wrote, in its checkpoint, or under a hub id.
+
+        Without `align`, it uses its network alone, even if it has examples to align with.
+        """
         path = storage.locate(str(source), FILE, _MADE_BY)
         header, tensors = storage.read(path, "progress", FORMAT, _MADE_BY)
         config = header["config"]
         fitted = [tensors.pop(f"fitted.{name}").numpy() for name in FittedEpisodes._fields if header["format"] > 1]
+        aligned = [name for name in tensors if name.startswith(_ALIGNMENT)]
+        examples = {name.removeprefix(_ALIGNMENT): tensors.pop(name) for name in aligned}
         with torch.random.fork_rng([]):
             model = cls(**config, device=device, _text_vectors=tensors.get("reader.text_vectors"))
         if _shapes(model.learned_tensors()) != _shapes(tensors):
@@ -89,7 +101,23 @@ class PairwiseCritic(BaseProgressModel):
         model.network.load_state_dict(tensors, strict=False)
         model.trained_on = header["trained_on"]
         model.fitted_episodes = FittedEpisodes(*fitted) if fitted else None
+        if examples and align:
+            model.start_aligning(examples)
         return model
+
+    @classmethod
+    def libero(cls, device: str = PairwiseSettings.device) -> "PairwiseCritic":
+        """Return the model that comes with the package, for the main camera of LIBERO's four suites."""
+        model = cls.load(shipped.folder(shipped.PROGRESS_MODEL), device)
+        model.max_frames = _SHIPPED_FRAMES
+        return model
+
+    def start_aligning(self, examples: dict[str, Tensor] | None = None) -> alignment.Alignment:
+        """From now on, judge progress by alignment with examples from the first camera. Return their store."""
+        self._alignment = alignment.Alignment(self._device, examples)
+        self.image_size = alignment.IMAGE_SIZE
+        self.max_frames = alignment.MOMENTS
+        return self._alignment
 
     def save(self, folder: Path, partial: str | None = None) -> None:
         """Write what was learned and a model card into `folder`. The pretrained model is named, and not copied.
@@ -99,8 +127,11 @@ class PairwiseCritic(BaseProgressModel):
         header = {"format": 1, "progress": "pairwise", "config": self._config, "trained_on": self.trained_on}
         tensors = self.learned_tensors()
         if self.fitted_episodes:
-            header["format"] = FORMAT
+            header["format"] = 2
             tensors |= {f"fitted.{name}": torch.tensor(part) for name, part in self.fitted_episodes._asdict().items()}
+        if self._alignment:
+            header["format"] = FORMAT
+            tensors |= {_ALIGNMENT + name: tensor for name, tensor in self._alignment.tensors.items()}
         if partial:
             header["partial"] = partial
         storage.write(folder / FILE, header, tensors)
@@ -111,6 +142,7 @@ class PairwiseCritic(BaseProgressModel):
             "Cameras": self.cameras,
             "Frames": f"{self.image_size} x {self.image_size} pixels",
             "Pretrained model": base,
+            "Aligns with its examples through": self._alignment and alignment.ENCODER,
         }
         write_card(
             folder,
@@ -124,10 +156,13 @@ class PairwiseCritic(BaseProgressModel):
     @torch.no_grad()
     def progress(self, clip: Clip, instruction: str) -> np.ndarray:
         """Return [T]: the share of the task by which each frame is ahead of the first."""
-        vectors = self._vectors(clip, instruction)
-        ahead = self.head.difference(vectors[0], vectors).cpu().double().numpy()
-        change = np.max([changed_share(frames, frames[0]) for frames in clip.views.values()], 0)
-        return np.where(change >= _SAME_MOMENT, ahead.clip(-1, 1), 0.0)
+        views = self.numbered_views(clip)
+        if self._alignment and 0 in views:
+            ahead = self._alignment.progress(views[0])
+        else:
+            vectors = self._vectors(clip, instruction)
+            ahead = self.head.difference(vectors[0], vectors).cpu().double().numpy()
+        return np.where(shows_another_moment(clip), ahead.clip(-1, 1), 0.0)
 
     @torch.no_grad()
     def success(self, clip: Clip, instruction: str, progress: np.ndarray) -> float:

@@ -26,9 +26,12 @@ _NOISE_STREAM = 7  # keeps these draws apart from the policy's own
 
 
 class EditSpace:
-    """Edits are [..., D], from -1 to 1. `limits` has, for each of an action's numbers, what an edit of 1 adds to it."""
+    """Edits are [..., D], from -1 to 1. `limits` has, for each of an action's numbers, what an edit of 1 adds to it.
 
-    def __init__(self, action_spec: ActionSpec, limits: Sequence[float] | None = None) -> None:
+    With several `parts`, an edit is a sequence: one offset for each stretch of the chunk, one after another.
+    """
+
+    def __init__(self, action_spec: ActionSpec, limits: Sequence[float] | None = None, parts: int = 1) -> None:
         self.limits = [float(limit) for limit in limits or _usual_limits(action_spec)]
         if len(self.limits) != action_spec.size:
             raise UserError(
@@ -37,18 +40,21 @@ class EditSpace:
         self._numbers = np.flatnonzero(self.limits)
         self._limits = np.array(self.limits, np.float32)[self._numbers]
         self._cut = 1 if is_clipped(action_spec) else np.inf  # environments cut commands there
-        self.size = len(self._numbers)
+        self._parts = parts
+        self.size = parts * len(self._numbers)
 
     def apply(self, chunks: np.ndarray, edits: np.ndarray) -> np.ndarray:
         """Return chunks [..., H, A] with edits [..., D] added."""
-        offsets = np.zeros((*edits.shape[:-1], 1, len(self.limits)), np.float32)
-        offsets[..., 0, self._numbers] = edits * self._limits
-        return chunks + offsets
+        offsets = np.zeros((*edits.shape[:-1], self._parts, len(self.limits)), np.float32)
+        offsets[..., self._numbers] = edits.reshape(*edits.shape[:-1], self._parts, len(self._numbers)) * self._limits
+        horizon = chunks.shape[-2]
+        return chunks + offsets[..., np.arange(horizon) * self._parts // horizon, :]
 
     def between(self, proposed: np.ndarray, taken: np.ndarray, steps: np.ndarray | None = None) -> np.ndarray:
         """Return the edits [..., D] that come closest to turning `proposed` chunks into those that were `taken`.
 
         They may lie beyond the limits. With `steps` [...], only so many of each chunk's actions count.
+        Every part gets the same offset.
         """
         taken = taken.clip(-self._cut, self._cut)
         counted = np.abs(taken) < self._cut
@@ -59,7 +65,7 @@ class EditSpace:
         # Where every command was cut, the edit is at least what it took to reach the cut.
         at_least = (taken - proposed.clip(-1, 1))[..., 0, self._numbers]
         means = (differences * counted).sum(-2) / counted.sum(-2).clip(1)
-        return (np.where(counted.any(-2), means, at_least) / self._limits).astype(np.float32)
+        return np.tile(np.where(counted.any(-2), means, at_least) / self._limits, self._parts).astype(np.float32)
 
     def explore(self, keys: np.ndarray) -> np.ndarray:
         """Return noise [B, D] to add to edits, from each row's episode seed and step."""
@@ -74,7 +80,7 @@ class EditSpace:
         stretch = (step + int(of_episode.integers(_HELD_STEPS))) // _HELD_STEPS
         of_stretch = np.random.default_rng([seed, _NOISE_STREAM, 1, stretch])
         width = np.exp(of_stretch.uniform(*np.log(_WIDTHS)))
-        held = of_stretch.normal(0, _HELD_NOISE, self.size)
+        held = np.tile(of_stretch.normal(0, _HELD_NOISE, len(self._numbers)), self._parts)
         fresh = np.random.default_rng([seed, _NOISE_STREAM, 2, step]).normal(0, _FRESH_NOISE, self.size)
         return width * (held + fresh)
 

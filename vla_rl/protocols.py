@@ -139,6 +139,7 @@ class Reward(Protocol):
     | `bind(algorithm)` | nothing | Called once before training, to read the algorithm's settings or refuse it |
     | `is_done(images, instruction)` | never | Ends an arm's episode as a success, from its frames so far |
     | `update(episodes)` | nothing | Called after each iteration with its episodes. It may return metrics |
+    | `relabel(cues)` | none | Pays a replay's decisions anew, from the `trace["cues"]` that `judge` gave them |
     | `state_dict()`, `load_state_dict(state)` | no state | As an algorithm's: saved with the run, for resuming |
     """
 

@@ -281,6 +281,8 @@ class RunInfo:
     observation: Observation | None = None  # of the first start
     setting: dict[str, Any] = field(default_factory=dict)  # JSON: the scene and reward, to which experience is tied
     resumes: bool = False  # `load_state_dict` will follow
+    # Given the `cues` [N, ...] that a learning reward left in episodes' traces, this returns what it now pays, [N].
+    relabel: Callable[[np.ndarray], np.ndarray] | None = None
 
 
 @dataclass(frozen=True)

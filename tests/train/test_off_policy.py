@@ -16,9 +16,10 @@ from torch import nn
 from vla_rl import UserError, checkpoint
 from vla_rl._edit_space import EditSpace
 from vla_rl._output.report import Report
-from vla_rl.algorithms import GRPO, Distill, OffPolicy
+from vla_rl.algorithms import CQN, GRPO, Distill, MoDem, OffPolicy
 from vla_rl.algorithms._off_policy.replay import Rows, return_range, returns_over
 from vla_rl.cli import main
+from vla_rl.evaluate import evaluate
 from vla_rl.rewards import MilestoneReward, SuccessReward
 from vla_rl.sim.env import LiberoEnv
 from vla_rl.sim.gym import GymEnv
@@ -106,6 +107,44 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
     learn(tmp_path / "broken", algorithm(), iterations=2)
     learn(tmp_path / "broken", algorithm(), iterations=4, resume=True)
     assert "critic_loss" in metrics(tmp_path / "broken")[2]
+    torch.testing.assert_close(stored(tmp_path / "broken"), stored(tmp_path / "whole"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", [CQN, MoDem])
+def test_other_editors_learn_resume_and_load(kind, tmp_path):
+    learn(tmp_path / "whole", kind(episodes=16, updates=0.5), iterations=3)
+    for iterations in (2, 3):
+        learn(tmp_path / "broken", kind(episodes=16, updates=0.5), iterations=iterations, resume=True)
+    torch.testing.assert_close(stored(tmp_path / "broken"), stored(tmp_path / "whole"), rtol=0, atol=0)
+
+    result = learn(tmp_path / "long", kind(episodes=32, updates=1), iterations=6)
+    assert result["before"]["rate"] == 0 and result["after"]["rate"] >= 0.7
+    loaded = checkpoint.load_policy(tmp_path / "long", policy_class=Biased)
+    assert evaluate(loaded, make_reach, tmp_path / "again", episodes=40)["rate"] == result["after"]["rate"]
+    with pytest.raises(UserError, match="another algorithm"):
+        learn(tmp_path / "other", OffPolicy(), loaded, iterations=1)
+
+
+def test_a_sequence_edits_each_stretch_of_a_chunk():
+    space = EditSpace(LIBERO_ACTIONS, parts=2)
+    edited = space.apply(np.zeros((1, 4, 7), np.float32), np.array([[1, 0, 0, 0, 0, 0, 0, -1]]))
+    assert edited[0, :, 0].tolist() == [0.5, 0.5, 0, 0] and edited[0, :, 6].tolist() == [0, 0, -0.5, -0.5]
+
+
+@pytest.mark.parametrize(
+    ("words", "metric"),
+    [
+        (["algorithm=cqn_as", "reward=stage"], "critic_loss"),
+        (["algorithm=v_ptr", "algorithm.videos={demos}", "algorithm.video_steps=5", "reward=stage"], "critic_loss"),
+        (["algorithm=varl", "algorithm.scripted_accuracy=0.8"], "edit_size"),  # with no reward yet
+        (["algorithm=off_policy", "reward=pebble", "reward.labels=3"], "critic_loss"),
+    ],
+)
+def test_the_fields_methods_resume_exactly_in_libero(words, metric, cloned, demos, tmp_path):
+    words = [f"policy={cloned}", *SHORT[:-1], *QUICK[1:], *(word.format(demos=demos) for word in words)]
+    for out, iterations in (("whole", 3), ("broken", 2), ("broken", 3)):
+        assert main(["train", *words, f"iterations={iterations}", "resume=true", f"out={tmp_path / out}"]) == 0
+    assert metrics(tmp_path / "whole")[-1][metric] > 0
     torch.testing.assert_close(stored(tmp_path / "broken"), stored(tmp_path / "whole"), rtol=0, atol=0)
 
 

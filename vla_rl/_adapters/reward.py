@@ -26,6 +26,7 @@ class RewardAdapter:
         self.audit_checks: Sequence[str] | None = getattr(reward, "audit_checks", None)  # None: all of them
         self.examples = getattr(reward, "examples", None)
         self.is_done: Callable[[dict[str, np.ndarray], str], bool] | None = getattr(reward, "is_done", None)
+        self.relabel: Callable[[np.ndarray], np.ndarray] | None = getattr(reward, "relabel", None)
         self.learns = hasattr(reward, "update")
         self._has_state = hasattr(reward, "state_dict")
         if self._has_state:

@@ -8,7 +8,14 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-from vla_rl._benchmarks import _changed_scenes, _data_experiments, _learning_experiments, _real_pairs, _shipped
+from vla_rl._benchmarks import (
+    _changed_scenes,
+    _data_experiments,
+    _learning_experiments,
+    _methods,
+    _real_pairs,
+    _shipped,
+)
 from vla_rl._benchmarks._seeds import pool, write_report
 from vla_rl._benchmarks._stages import STANDARD_SUITES, Result
 from vla_rl._output.runs import CONFIG, check_unused, write_result
@@ -27,6 +34,8 @@ _EXPERIMENTS: dict[str, Callable[[Path, int], Result]] = {
     "on-policy": _changed_scenes.on_policy,
     "distillation": _changed_scenes.distillation,
     "steering-scenes": _changed_scenes.steering,
+    "methods": _methods.methods,
+    "preferences": _methods.preferences,
     "mini-libero": _shipped.mini_libero,
     "libero-progress": _shipped.libero_progress,
     "expert": _data_experiments.expert,

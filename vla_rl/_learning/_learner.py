@@ -149,6 +149,7 @@ class Learner:
             observation=obs,
             setting=scene | {"reward": self.reward.description},
             resumes=self.resumes,
+            relabel=self.reward.relabel,
         )
         with torch.random.fork_rng([]):
             torch.manual_seed(self.seed)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from vla_rl._settings.fields import PathLike, Settings, setting, with_default
+from vla_rl._settings.models import HelperSettings
 from vla_rl._support.errors import UserError, check_number
 
 RATIO_LEVELS = ("token", "action", "chunk")
@@ -90,8 +91,8 @@ class PPOSettings(OnPolicySettings):
 
 
 @dataclass(kw_only=True)
-class OffPolicySettings(Settings):
-    """Of `algorithm=off_policy`."""
+class ReplaySettings(Settings):
+    """Of every algorithm that learns edits from a replay."""
 
     section: ClassVar[str] = "algorithm."
 
@@ -110,15 +111,59 @@ class OffPolicySettings(Settings):
     return_steps: int = setting(
         3, "decisions whose rewards a target sums before it trusts the critics", low=1, high=100
     )
-    critics: int = setting(2, "networks in the ensemble", low=1, high=64)
-    learning_rate: float = setting(3e-4, "Adam's, for the editor")
     critic_learning_rate: float = setting(1e-3, "Adam's, for the critics")
-    edit_penalty: float = setting(0.3, "the weight of an edit's squared size")
-    guidance: float = setting(1.0, "the weight of the distance from the edits of demos= and of takeovers")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_edit_limits("algorithm.edit_limits", self.edit_limits)
+
+
+@dataclass(kw_only=True)
+class OffPolicySettings(ReplaySettings):
+    """Of `algorithm=off_policy`."""
+
+    critics: int = setting(2, "networks in the ensemble", low=1, high=64)
+    learning_rate: float = setting(3e-4, "Adam's, for the editor")
+    edit_penalty: float = setting(0.3, "the weight of an edit's squared size")
+    guidance: float = setting(1.0, "the weight of the distance from the edits of demos= and of takeovers")
+
+
+@dataclass(kw_only=True)
+class CQNSettings(ReplaySettings):
+    """Of `algorithm=cqn` and `cqn_as`."""
+
+    sequence: int = setting(1, "stretches of a chunk that each get their own offset", low=1, high=16)
+    margin: float = setting(0.01, "by which a success's or a takeover's own bin should lead the others")
+    imitate_successes: float = setting(0.1, "the weight of that margin's loss")
+
+
+@dataclass(kw_only=True)
+class MoDemSettings(OffPolicySettings):
+    """Of `algorithm=modem`."""
+
+    critics: int = setting(5, "networks in the ensemble", low=2, high=64)
+    caution: float = setting(1.0, "standard deviations among the critics that are taken off a candidate's value")
+    handover: int = setting(200, "episodes over which the model takes over the ranking", low=1, high=_MAX_DECISIONS)
+
+
+@dataclass(kw_only=True)
+class VPTRSettings(OffPolicySettings):
+    """Of `algorithm=v_ptr`."""
+
+    videos: PathLike | None = setting(None, "episodes to learn the critics' features from; they need no actions")
+    video_steps: int = setting(1000, "optimiser steps on them; 0 leaves the features random", high=10_000_000)
+
+
+@dataclass(kw_only=True)
+class VARLSettings(HelperSettings, OffPolicySettings):
+    """Of `algorithm=varl`."""
+
+    questions: int = setting(4, "moments of each episode that the advisor is asked about", low=1, high=1000)
+    cut_off: int = setting(48, "episodes after which advice is neither sought nor followed", low=1, high=_MAX_DECISIONS)
+    advice_weight: float = setting(0.05, "of the loss on the advice")
+    scripted_accuracy: float | None = setting(
+        None, "in place of the VLM, a script that reads the true state and is right this often", high=1
+    )
 
 
 @dataclass(kw_only=True)

@@ -1,7 +1,7 @@
 """Settings of the progress models that `model=` names. `counter`, `constant` and `truth` have none."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from vla_rl._settings.fields import PathLike, Settings, setting
 from vla_rl._support.errors import UserError
@@ -41,6 +41,34 @@ class LatentDistanceSettings(ModelSettings):
     image_size: int | None = setting(None, "null: the encoder's own", low=32, high=1024)
     shots: int = setting(4, "successful episodes to compare with", low=1, high=256)
     device: str = setting("auto", "auto, cpu, cuda or another of torch's devices")
+
+
+@dataclass(kw_only=True)
+class VideoValuesSettings(ModelSettings):
+    """`model=v_ptr`: values that are learned from video without actions, when the model is made."""
+
+    videos: Any = setting(None, "the episodes to learn from; those that succeed show the goal")
+    steps: int = setting(1000, "optimiser steps", high=10_000_000)
+    device: str = setting("auto", "of the image encoder: auto, cpu, cuda or another of torch's devices")
+
+
+@dataclass(kw_only=True)
+class PreferenceModelSettings(ModelSettings):
+    """`model=preferences:FOLDER`: a model that `vla-rl preferences fit` wrote."""
+
+    source: PathLike = setting("", "its folder or hub id")
+    device: str = setting("auto", "of the image encoder: auto, cpu, cuda or another of torch's devices")
+
+
+@dataclass(kw_only=True)
+class HelperSettings(Settings):
+    """How to reach a VLM that advises, plans or compares."""
+
+    vlm: str = setting("Qwen/Qwen3-VL-8B-Instruct", _VLM)
+    endpoint: str | None = setting(
+        None, "the base URL of an OpenAI-compatible server; null runs the VLM in this process"
+    )
+    api_key_env: str | None = setting(None, "endpoint: the name of the variable that holds its key")
 
 
 @dataclass(kw_only=True)

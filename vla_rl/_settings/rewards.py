@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from vla_rl._settings.fields import PathLike, Settings, setting
+from vla_rl._settings.models import HelperSettings
+from vla_rl._settings.preferences import LabellerSettings
 
 
 @dataclass(kw_only=True)
@@ -52,3 +54,24 @@ class SelfReferencedRewardSettings(ProgressRewardSettings):
     """Of `reward=srpo`."""
 
     weight: float = setting(0.6, "the most that a failure earns", high=1)
+
+
+@dataclass(kw_only=True)
+class PlannedRewardSettings(HelperSettings):
+    """Of `reward=text2reward` and `reward=kagi`."""
+
+    section: ClassVar[str] = "reward."
+
+    plan: PathLike | None = setting(None, "a text file of plans; the VLM adds one for each task that it lacks")
+    weight: float = setting(1.0, "of progress, where success is worth 1")
+
+
+@dataclass(kw_only=True)
+class PreferenceRewardSettings(LabellerSettings):
+    """Of `reward=pebble`."""
+
+    section: ClassVar[str] = "reward."
+
+    labeller: str = setting("truth", "truth, the simulator's progress; or vlm", choices=("truth", "vlm"))
+    labels: int = setting(20, "comparisons that are asked for in each iteration", low=1, high=10_000)
+    max_labels: int = setting(200, "in the whole run", low=1, high=100_000)

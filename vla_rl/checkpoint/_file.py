@@ -21,6 +21,7 @@ from vla_rl._support.errors import UserError
 FORMAT = 1  # of a built-in policy
 CUSTOM_FORMAT = 2  # of a user's class, with `class` and `arguments`; or with a `framing` that must not be ignored
 EDITED_FORMAT = 3  # of any of those with an editor: the header adds `editor`, and its tensors' names start with EDITOR
+DESIGNED_FORMAT = 4  # of one whose editor is not a plain actor: `editor` adds `_design`
 EDITOR = "editor/"
 FILE = "policy.safetensors"
 TRAINER = "trainer."
@@ -64,7 +65,7 @@ class Stored(Mapping[str, Tensor]):
 
 def read(path: Path) -> tuple[dict[str, Any], Stored]:
     """Return the header and tensors of the checkpoint file at `path`, once its checksums hold."""
-    header, tensors = storage.read(path, "policy", EDITED_FORMAT, _MAKERS, mapped=True)
+    header, tensors = storage.read(path, "policy", DESIGNED_FORMAT, _MAKERS, mapped=True)
     parts = {name: [tensor] for name, tensor in tensors.items()}
     for file in _shard_files(header, path):
         _, shard = storage.read(path.parent / file, "shard", FORMAT, _MAKERS, mapped=True)

@@ -142,7 +142,7 @@ def _with_editor(policy: Any, arguments: Any, tensors: Stored, path: Path) -> Ed
     try:
         with torch.device("meta"):  # the header's sizes are not trusted with memory until the tensors confirm them
             shapes = _shapes(Edited(policy, **arguments).editor)
-    except (TypeError, ValueError, RuntimeError):
+    except (TypeError, ValueError, RuntimeError, KeyError):
         raise UserError(f"The header of {path} does not describe an editor. Use another checkpoint.") from None
     check_tensors(tensors.shapes(), shapes, str(path))
     with torch.random.fork_rng([]):

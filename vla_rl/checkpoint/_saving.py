@@ -16,7 +16,7 @@ from vla_rl._support.errors import UserError
 from vla_rl._support.files import atomic
 from vla_rl.checkpoint._card import write_policy_card
 from vla_rl.checkpoint._custom import class_of, dotted_name, remembered_arguments
-from vla_rl.checkpoint._file import CUSTOM_FORMAT, EDITED_FORMAT, EDITOR, FORMAT, TRAINER, write_files
+from vla_rl.checkpoint._file import CUSTOM_FORMAT, DESIGNED_FORMAT, EDITED_FORMAT, EDITOR, FORMAT, TRAINER, write_files
 from vla_rl.policies import Edited, Mini, Pretrained
 from vla_rl.protocols import Actor
 
@@ -111,7 +111,8 @@ def _frozen_names(policy: Any, tensors: Mapping[str, Tensor]) -> list[str]:
 
 def _header(policy: Any) -> dict[str, Any]:
     if isinstance(policy, Edited):
-        own = {"format": EDITED_FORMAT, "editor": policy.arguments, "trained_on": policy.trained_on}
+        version = DESIGNED_FORMAT if policy.design else EDITED_FORMAT
+        own = {"format": version, "editor": policy.arguments, "trained_on": policy.trained_on}
         return _header(policy.base) | own
     header: dict[str, Any] = {"format": FORMAT, "policy": "custom", "config": {}}
     if isinstance(policy, Mini | Pretrained):

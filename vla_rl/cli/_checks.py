@@ -93,12 +93,14 @@ def _check_policy_setting(key: str, value: Any, families: list[type[Settings]]) 
 
 def _check_no_secret(config: Config, models: list[Config]) -> None:
     """This comes first, since other messages quote values, and the config is stored."""
-    advice = "Put the key in an environment variable, and give only its name, as {}.api_key_env."
+    advice = "Put the key in an environment variable, and give only its name, as {}api_key_env."
     if re.match(r"(?i)wss?://.*[@?]", str(config.get("policy"))) or _holds_a_key(config.get("policy_settings", {})):
-        raise UserError(advice.format("policy"))
-    for section in models:
-        if re.search(r"[@?]", str(section.get("endpoint"))) or _holds_a_key(section):
-            raise UserError(advice.format("model"))
+        raise UserError(advice.format("policy."))
+    parts = [(f"{name}.", config.get(name) or {}) for name in ("algorithm", "reward")]
+    for prefix, section in [*(("model.", section) for section in models), *parts, ("", config)]:
+        asks_a_vlm = prefix == "model." or ("api_key_env" in section and "endpoint" in section)
+        if asks_a_vlm and (re.search(r"[@?]", str(section.get("endpoint"))) or _holds_a_key(section)):
+            raise UserError(advice.format(prefix))
 
 
 def _holds_a_key(section: Config) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from vla_rl._settings import assess, commands, deploy
+from vla_rl._settings import assess, commands, deploy, preferences
 from vla_rl._settings.commands import CheckpointSettings, DeviceSettings, OutSettings, TemperatureSettings
 from vla_rl._settings.critic import CriticSettings, QAuditSettings
 from vla_rl._settings.data_sets import ExportDataSettings, InspectDataSettings
@@ -343,6 +343,28 @@ _COMMANDS = (
         groups=(_parts.LIBERO_ONLY,),
         checks=(_requirements.bench_keys,),
         run=tools.bench,
+    ),
+    Command(
+        name="preferences label",
+        description="""
+            Compare clips two at a time: yourself on a local page, by a VLM, or by the simulator's truth.
+
+              vla-rl preferences label data=runs/rollouts out=runs/labels
+              vla-rl preferences label data=runs/rollouts labeller=truth labels=100 out=runs/labels
+            """,
+        settings=(preferences.LabelSettings, OutSettings),
+        checks=(_requirements.data,),
+        run=progress.label_preferences,
+    ),
+    Command(
+        name="preferences fit",
+        description="""
+            Learn a reward from compared clips. It then works as a progress model.
+
+              vla-rl preferences fit store=runs/labels test=runs/other-labels out=runs/preferred
+            """,
+        settings=(preferences.PreferenceFitSettings, OutSettings),
+        run=progress.fit_preferences,
     ),
     Command(
         name="tasks",

@@ -20,7 +20,7 @@ def overview(prefix: str = "") -> str:
     lines = ["Usage: vla-rl COMMAND key=value ...", ""]
     for name, command in COMMANDS.items():
         if name.startswith(prefix):
-            lines.append(f"  {name:17}{_description(command).splitlines()[0]}")
+            lines.append(f"  {name:19}{_description(command).splitlines()[0]}")
     return "\n".join([*lines, "", "`vla-rl COMMAND --help` shows an example and every key."])
 
 

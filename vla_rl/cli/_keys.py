@@ -4,14 +4,15 @@ import os
 
 from vla_rl.cli._parts import TARGET
 
-_MODEL_PATHS = ("source", "vlm", "encoder", "processor", "template", "goal")
+_MODEL_PATHS = ("source", "vlm", "encoder", "processor", "template", "goal", "videos")
 _MODEL_TEXTS = ("endpoint", "api_key_env")
 DATA_SECTIONS = ("data", "demos")
 _MODEL_SECTIONS = ("model", "reward.model")
 
 PATH_KEYS = {
     *("policy", "compare", "data", "curation", "examples", "demos", "steering", "robot", "encoder", "vlm"),
-    *("result", "results", "teacher", "env.tasks", "reward.examples"),
+    *("result", "results", "teacher", "env.tasks", "reward.examples", "reward.plan", "reward.vlm"),
+    *("algorithm.videos", "algorithm.vlm", "store", "test", "borrow"),
     *(f"{section}.{key}" for section in DATA_SECTIONS for key in ("path", "robot")),
     *("policy.base", "policy.text_encoder", "policy.tokenizer", "policy.backbone"),
     *(f"{section}.{key}" for section in _MODEL_SECTIONS for key in _MODEL_PATHS),
@@ -22,6 +23,7 @@ _TEXT_KEYS = {
     *("env.instruction", "policy.statistics", "policy.api_key_env"),
     *(f"{section}.{key}" for section in DATA_SECTIONS for key in ("instruction", "split", "success_column")),
     *_MODEL_SECTIONS,
+    *("endpoint", *(f"{section}.{key}" for section in ("algorithm", "reward") for key in _MODEL_TEXTS)),
     *(f"{section}.{key}" for section in _MODEL_SECTIONS for key in _MODEL_TEXTS),
 }
 # These mean what they say, even beside a folder of the same name.

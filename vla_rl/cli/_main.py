@@ -15,6 +15,7 @@ from vla_rl.cli._launch import launch
 
 _HELP_FLAGS = ("--help", "-h")
 _SWEEP_FLAGS = ("--multirun", "-m")
+_FAMILIES = ("progress", "preferences")  # of commands with two words
 _REFUSED = 2
 _STOPPED = 130
 
@@ -39,12 +40,12 @@ def _dispatch(arguments: list[str]) -> int:
     if name == "--version":
         print(__version__)
         return 0
-    if name == "progress" and words and words[0] not in _HELP_FLAGS:
-        name = f"progress {words.pop(0)}"
+    if name in _FAMILIES and words and words[0] not in _HELP_FLAGS:
+        name = f"{name} {words.pop(0)}"
     if name == "critic" and words[:1] == ["audit"]:
         name = f"critic {words.pop(0)}"
-    if name in (*_HELP_FLAGS, "help", "progress"):
-        print(overview("progress" if name == "progress" else ""))
+    if name in (*_HELP_FLAGS, "help", *_FAMILIES):
+        print(overview(name if name in _FAMILIES else ""))
         return 0
 
     check_choice("command", name, COMMANDS)

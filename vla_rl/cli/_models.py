@@ -86,7 +86,7 @@ def _choice(name: str) -> Choice:
         choice = MODEL.by_name[method.lower()]
         if not colon:
             return choice
-        for key in ("vlm", "encoder"):
+        for key in ("vlm", "encoder", "source"):
             if key in choice.defaults:
                 return replace(choice, identity={key: base})
         raise UserError(f"{method} runs on no other model. Leave out :{base}.")

@@ -3,7 +3,10 @@
 from vla_rl.policies._base import BasePolicy as BasePolicy
 from vla_rl.policies._base import Inputs as Inputs
 from vla_rl.policies._edited import Edited
-from vla_rl.policies._edited import Editor as Editor
+from vla_rl.policies._editors import Editor as Editor
+from vla_rl.policies._editors import ZoomingEditor as ZoomingEditor
+from vla_rl.policies._editors import bins_of as bins_of
+from vla_rl.policies._editors import centres_of as centres_of
 from vla_rl.policies._embodiment import Embodiment as Embodiment
 from vla_rl.policies._families import FAMILIES as FAMILIES
 from vla_rl.policies._families import open_pretrained as open_pretrained

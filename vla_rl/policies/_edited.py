@@ -5,26 +5,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from vla_rl._adapters.actor import actor_traits
 from vla_rl._edit_space import EditSpace
-from vla_rl._edits import Ensemble, Scaler, Sizes, propose
+from vla_rl._edits import Sizes, propose
 from vla_rl._support.errors import UserError
+from vla_rl.policies._editors import EDITORS
 from vla_rl.types import Observation, Sample, on_host
-
-
-class Editor(nn.Module):
-    """From situations to edits. A new one changes nothing."""
-
-    def __init__(self, sizes: Sizes, edit_size: int) -> None:
-        super().__init__()
-        self.scaler = Scaler(sizes)
-        self.network = Ensemble(1, sizes, 0, edit_size)
-
-    def forward(self, standardised: Tensor) -> Tensor:
-        """Return edits [B, D], for situations [B, X] that `scaler` has standardised."""
-        return self.network(standardised)[0, :, 0].tanh()
 
 
 class Edited(nn.Module):
@@ -34,14 +22,22 @@ class Edited(nn.Module):
     """
 
     def __init__(
-        self, base: Any, sizes: Sequence[int], limits: Sequence[float] | None = None, privileged: bool = False
+        self,
+        base: Any,
+        sizes: Sequence[int],
+        limits: Sequence[float] | None = None,
+        privileged: bool = False,
+        *,
+        _design: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self._traits = actor_traits(base)
         self.base = base
         self.sizes = Sizes(*sizes)
-        self.space = EditSpace(base.action_spec, limits)
-        self.editor = Editor(self.sizes, self.space.size)
+        self.design = _design or {}  # the editor's `kind`, the `parts` of a chunk that it edits apart, and its own keys
+        options = dict(self.design)
+        self.space = EditSpace(base.action_spec, limits, options.pop("parts", 1))
+        self.editor = EDITORS[options.pop("kind", "actor")](self.sizes, self.space.size, **options)
         self.privileged = privileged
         self.temperature = 1.0
 
@@ -59,7 +55,8 @@ class Edited(nn.Module):
     @property
     def arguments(self) -> dict[str, Any]:
         """What the constructor takes after `base`, as JSON."""
-        return {"sizes": list(self.sizes), "limits": self.space.limits, "privileged": self.privileged}
+        arguments = {"sizes": list(self.sizes), "limits": self.space.limits, "privileged": self.privileged}
+        return arguments | {"_design": self.design} if self.design else arguments
 
     @torch.no_grad()
     def sample(self, obs: Observation, greedy: bool) -> Sample:
@@ -71,7 +68,7 @@ class Edited(nn.Module):
                 f"and is given {proposal.sizes.features} and {proposal.sizes.numbers}. Run it as it was trained."
             )
         situations = torch.as_tensor(proposal.situations, device=self.editor.scaler.centre.device)
-        edits = on_host(self.editor(self.editor.scaler(situations)))
+        edits = on_host(self.editor.choose(self.editor.scaler(situations)))
         if greedy:
             return Sample(self.space.apply(proposal.chunks, edits))
         edits = np.clip(edits + self.temperature * self.space.explore(obs.keys), -1, 1)

@@ -1,10 +1,13 @@
 """Progress models: how far a task has come, judged from video."""
 
+from vla_rl.progress._base import BaseProgressModel as BaseProgressModel
 from vla_rl.progress._baselines import Constant, FrameCounter, Truth
 from vla_rl.progress._clips import ClipReader as ClipReader
 from vla_rl.progress._dopamine import Dopamine
 from vla_rl.progress._fitted import FittedEpisodes as FittedEpisodes
+from vla_rl.progress._frame_features import FrameFeatures as FrameFeatures
 from vla_rl.progress._gvl import GVL
+from vla_rl.progress._helper import Helper as Helper
 from vla_rl.progress._judge import Judge as Judge
 from vla_rl.progress._latent import LatentDistance
 from vla_rl.progress._latent import success_centres as success_centres
@@ -19,6 +22,7 @@ from vla_rl.progress._robometer import Robometer
 from vla_rl.progress._sampling import even_frames as even_frames
 from vla_rl.progress._sampling import resampled_frames as resampled_frames
 from vla_rl.progress._topreward import TOPReward
+from vla_rl.progress._video_values import VideoValues
 from vla_rl.progress._vlac import VLAC
 
 __all__ = [
@@ -32,4 +36,5 @@ __all__ = [
     "Robometer",
     "TOPReward",
     "Truth",
+    "VideoValues",
 ]

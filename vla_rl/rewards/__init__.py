@@ -6,9 +6,21 @@ call turns progress into rewards. Without a model, the simulator's truth is used
 
 from vla_rl.rewards._outcome import EnvReward, SuccessReward
 from vla_rl.rewards._pairs import PairReward
+from vla_rl.rewards._planned import StagedReward, WaypointReward
+from vla_rl.rewards._preferred import PreferenceReward
 from vla_rl.rewards._self_referenced import SelfReferencedReward
 from vla_rl.rewards._self_referenced import nearness as nearness
 from vla_rl.rewards._shaping import MilestoneReward, ShapedReward
 from vla_rl.rewards._shaping import shaping as shaping
 
-__all__ = ["EnvReward", "MilestoneReward", "PairReward", "SelfReferencedReward", "ShapedReward", "SuccessReward"]
+__all__ = [
+    "EnvReward",
+    "MilestoneReward",
+    "PairReward",
+    "PreferenceReward",
+    "SelfReferencedReward",
+    "ShapedReward",
+    "StagedReward",
+    "SuccessReward",
+    "WaypointReward",
+]

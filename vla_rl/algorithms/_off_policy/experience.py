@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,15 +37,16 @@ def rows_of(scored: ScoredEpisode, actor: Edited) -> Rows:
         edits = actor.space.between(proposal.chunks, episode.actions, episode.steps)
         edits = edits.clip(-_MAX_GUIDED_EDIT, _MAX_GUIDED_EDIT)
         guided = episode.helped
-    return Rows.of_episode(situations, edits, rewards, np.full(len(rewards), episode.success), guided)
+    rows = Rows.of_episode(situations, edits, rewards, np.full(len(rewards), episode.success), guided)
+    return replace(rows, cues=torch.tensor(episode.trace["cues"])) if "cues" in episode.trace else rows
 
 
-def gather_rows(episodes: Sequence[ScoredEpisode], actor: Edited) -> list[Rows]:
+def gather_rows(episodes: Sequence[ScoredEpisode], to_rows: Callable[[ScoredEpisode], Rows]) -> list[Rows]:
     """Return the rows of every rank's episodes, in order. Only the rank that played one has its trace."""
     own = {}
     for index, scored in enumerate(episodes):
         if scored.episode.trace or scored.episode.images:
-            own[index] = {name: column.numpy() for name, column in vars(rows_of(scored, actor)).items()}
+            own[index] = {name: column.numpy() for name, column in vars(to_rows(scored)).items()}
     everyones = collective.gather_by_index(own)
     return [
         Rows(**{name: torch.tensor(column) for name, column in everyones[index].items()}) for index in sorted(everyones)
@@ -61,6 +62,8 @@ def origin_of(actor: Edited, run: RunInfo) -> Origin:
         "privileged": actor.privileged,
         **run.setting,
     }
+    if actor.design.get("parts", 1) > 1:
+        origin["sequence"] = actor.design["parts"]
     return json.loads(json.dumps(origin))  # tuples become lists, as they are once stored
 
 
@@ -77,4 +80,4 @@ def earlier_rows(run: str | os.PathLike, origin: Origin) -> Rows:
                 f"The replay in {run} has {key}={theirs}, and this run has {origin.get(key)}, so its experience "
                 "does not apply. Leave it out of algorithm.replay."
             )
-    return Rows(**state["replay"])
+    return Rows.restored(state["replay"])

@@ -3,6 +3,7 @@
 Shapes: N rows, X numbers in a situation, D numbers in an edit.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +23,8 @@ class Rows:
     remaining: Tensor  # int64 [N]: the decisions from this one to its episode's end, so 1 for the last
     succeeds: Tensor  # bool [N]: its episode's outcome
     guided: Tensor  # bool [N]: a person or an expert chose it
+    hints: Tensor  # [N, any]: what only the critics read
+    cues: Tensor  # [N, any]: what a reward that learns needs to pay the row anew
 
     @classmethod
     def of_episode(
@@ -30,12 +33,21 @@ class Rows:
         """Return one episode's rows."""
         numbers = [torch.tensor(column, dtype=torch.float32) for column in (situations, edits, rewards)]
         remaining = torch.arange(len(rewards), 0, -1)
-        return cls(*numbers, remaining, torch.tensor(succeeds), torch.tensor(guided))  # type: ignore[call-arg]
+        columns = [*numbers, remaining, torch.tensor(succeeds), torch.tensor(guided)]
+        return cls.restored(dict(zip(cls.__dataclass_fields__, columns, strict=False)))
+
+    @classmethod
+    def restored(cls, columns: Mapping[str, Tensor]) -> "Rows":
+        """Return the rows with these columns. Hints and cues that are not among them are empty."""
+        nothing = torch.empty(len(columns["rewards"]), 0)
+        return cls(**{"hints": nothing, "cues": nothing, **columns})
 
     def __len__(self) -> int:
         return len(self.rewards)
 
     def __add__(self, other: "Rows") -> "Rows":
+        if not len(self):  # an empty replay does not know how wide hints and cues will be
+            return other
         return Rows(**{name: torch.cat([column, vars(other)[name]]) for name, column in vars(self).items()})
 
     @property

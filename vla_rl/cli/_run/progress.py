@@ -1,10 +1,11 @@
-"""The five `progress` commands."""
+"""The `progress` and `preferences` commands."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from vla_rl._settings.assess import AuditSettings, CurateSettings, FitSettings, ProgressBenchSettings, ScoreSettings
+from vla_rl._settings.preferences import LabelSettings, PreferenceFitSettings
 from vla_rl.cli._classes import builder
 from vla_rl.cli._parts import Config
 from vla_rl.cli._run.job import Job, say_device, say_model_device
@@ -57,6 +58,21 @@ def curate(job: Job) -> None:
     from vla_rl.assess import curate
 
     curate(model=_build(job.config["model"]), out=job.out, **job.arguments(CurateSettings))
+
+
+def label_preferences(job: Job) -> None:
+    """Compare clips."""
+    _find_data(job)
+    from vla_rl.preferences import label
+
+    label(out=job.out, **job.arguments(LabelSettings))
+
+
+def fit_preferences(job: Job) -> None:
+    """Learn a reward from compared clips."""
+    from vla_rl.preferences import fit
+
+    fit(out=job.out, **job.arguments(PreferenceFitSettings))
 
 
 class _Models(Mapping[str, Any]):

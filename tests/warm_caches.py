@@ -12,7 +12,7 @@ from vla_rl.types import EpisodeSpec
 SCENES = {
     "libero_object": (0,),
     "libero_spatial": (0, 2, 4, 5),
-    "libero_goal": (0, 1, 3, 5),
+    "libero_goal": (0, 1, 3, 5, 7),
     "libero_10": (0, 2, 3, 9),
     "libero_90": (0, 39),
 }

@@ -136,7 +136,7 @@ def _read_task(path: Path) -> Task:
     official = _table()["file_languages"].get(path.stem)
     if official == instruction:
         instruction = next(row[1] for rows in _table()["suites"].values() for row in rows if row[0] == path.stem)
-    return Task(str(path), instruction, bddl=problem.text, starts_file=starts and str(starts), fork=fork)
+    return Task(str(path), instruction, bddl=problem.text, starts_file=str(starts) if starts else None, fork=fork)
 
 
 def _fork_of(path: Path) -> str | None:

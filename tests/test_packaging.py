@@ -73,6 +73,7 @@ def test_the_main_job_runs_from_an_installed_copy(from_wheel, tmp_path):
         "sft data=demos steps=60 out=cloned",
         f"train recipe=quickstart policy=cloned {short} out=rl",
         "eval policy=rl episodes=1 env.max_steps=8 out=scored",
+        "eval policy=mini-libero env.tasks=libero_object/0 episodes=1 env.max_steps=8 out=shipped",
     ):
         run(from_wheel / "bin/vla-rl", *words.split(), cwd=tmp_path)
     assert json.loads((tmp_path / "scored/result.json").read_text())["episodes"] == 1

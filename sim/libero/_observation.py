@@ -133,7 +133,7 @@ def _as_channel(draw: Callable[..., np.ndarray], *arguments: Any) -> np.ndarray:
 
 
 def _joined(readers: dict[str, Callable[[], np.ndarray]]) -> np.ndarray:
-    return np.concatenate([read() for read in readers.values()] or [[]])
+    return np.concatenate([read() for read in readers.values()] or [np.empty(0)])
 
 
 def _poses(bundle: Bundle, view: View) -> dict[str, np.ndarray]:

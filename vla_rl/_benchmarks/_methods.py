@@ -46,7 +46,7 @@ def methods(out: Path, seed: int) -> Result:
         "text2reward-random": _planned(out, "text2reward", _WRONG_NAMES),
         "pebble-random": ["reward=pebble", "reward.wrong=0.5"],
     }
-    arms = {}
+    arms: Result = {}
     for name, words in runs.items():
         if not any(word.startswith("algorithm=") for word in words):
             words = ["algorithm=off_policy", *words]

@@ -126,8 +126,8 @@ def _draw_pairs(episodes: Sequence[Episode], count: int, rng: np.random.Generato
         first = long_enough[rng.integers(len(long_enough))]
         alike = [episode for episode in long_enough if episode.instruction == first.instruction]
         both = (first, alike[rng.integers(len(alike))])
-        starts = [rng.integers(len(episode.state) - _LENGTH + 1) for episode in both]
+        starts = [int(rng.integers(len(episode.state) - _LENGTH + 1)) for episode in both]
         if number % 2:
-            starts = [rng.integers(min(len(episode.state) for episode in both) - _LENGTH + 1)] * 2
+            starts = [int(rng.integers(min(len(episode.state) for episode in both) - _LENGTH + 1))] * 2
         pairs.append([episode.part(start, start + _LENGTH - 1) for episode, start in zip(both, starts, strict=True)])
     return pairs

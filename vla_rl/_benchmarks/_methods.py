@@ -3,9 +3,12 @@
 from pathlib import Path
 
 from vla_rl._benchmarks._changed_scenes import SCENES
-from vla_rl._benchmarks._stages import Result, shared_clone, stage
+from vla_rl._benchmarks._stages import WIDE_NOISE, Result, shared_clone, stage
+from vla_rl._nn.noise import seeded
+from vla_rl._nn.pair_head import PairHead
 from vla_rl._settings.preferences import METHODS
 from vla_rl._support.files import write_text
+from vla_rl.checkpoint import load_policy, save_policy
 
 _SCENE = SCENES["basket"]
 _CHANGED = [f"env.shift={_SCENE.shift}", "env.max_steps=160"]
@@ -28,8 +31,10 @@ _WRONG_NAMES = {"item": "milk_1", "place": "butter_1"}
 def methods(out: Path, seed: int) -> Result:
     """Give each method the moved basket and 64 episodes. Those that add guidance also run with it made random."""
     policy = f"policy={shared_clone(out)}"
+    unified, muddled = _unified_clones(out)
     stage(out / "videos", "demos", policy, *_CHANGED, "rollouts=true", "episodes=24", f"seed={seed + 100}")
     videos = ["algorithm=v_ptr", f"algorithm.videos={out / 'videos'}"]
+    judged = ["reward=milestones", "audit=skip"]  # the random critic would not pass
     runs = {
         "control": [],
         "cqn": ["algorithm=cqn"],
@@ -39,20 +44,36 @@ def methods(out: Path, seed: int) -> Result:
         "varl": ["algorithm=varl", "algorithm.scripted_accuracy=0.8"],
         "kagi": _planned(out, "kagi", _RIGHT_NAMES),
         "text2reward": _planned(out, "text2reward", _RIGHT_NAMES),
+        "vlac-unified": [f"policy={unified}", *judged, f"reward.model=policy:{unified}"],
         "pebble": ["reward=pebble"],
         "v-ptr-random": [*videos, "algorithm.video_steps=0"],
         "varl-random": ["algorithm=varl", "algorithm.scripted_accuracy=0.125"],
         "kagi-random": _planned(out, "kagi", _WRONG_NAMES),
         "text2reward-random": _planned(out, "text2reward", _WRONG_NAMES),
+        "vlac-unified-random": [f"policy={unified}", *judged, f"reward.model=policy:{muddled}"],
         "pebble-random": ["reward=pebble", "reward.wrong=0.5"],
     }
     arms: Result = {}
     for name, words in runs.items():
         if not any(word.startswith("algorithm=") for word in words):
             words = ["algorithm=off_policy", *words]
-        result = stage(out / name, "train", policy, *_CHANGED, *_BUDGET, *words, f"seed={seed}")
-        arms |= {"before": result["before"], name: result["after"]}
+        start = "vlac-unified-before" if name.startswith("vlac-unified") else "before"
+        if start == "before":
+            words = [policy, *words]
+        result = stage(out / name, "train", *_CHANGED, *_BUDGET, *words, f"seed={seed}")
+        arms |= {start: result["before"], name: result["after"]}
     return {"arms": arms, "note": "The scene is changed and episodes are cut short, so these are not LIBERO scores."}
+
+
+def _unified_clones(out: Path) -> tuple[Path, Path]:
+    """A clone that also judges progress, and the same with a critic's head of random weights."""
+    unified = out / "unified"
+    stage(unified, "sft", f"data={out / 'demos'}", "steps=1000", WIDE_NOISE, "policy.critic=true")
+    policy = load_policy(unified)
+    with seeded(0):
+        policy.pair_head = PairHead(few_shot=False)
+    save_policy(policy, out / "muddled")
+    return unified, out / "muddled"
 
 
 def _planned(out: Path, reward: str, names: dict[str, str]) -> list[str]:

@@ -13,6 +13,7 @@ from vla_rl._adapters.imitation import Imitator
 from vla_rl._distributed import collective, sharding
 from vla_rl._imitation._augment import Augmenter, Jitter
 from vla_rl._imitation._loss import ImitationLoss
+from vla_rl._imitation._pairs import PairLoss
 from vla_rl._nn.microbatch import Microbatch, microbatches
 from vla_rl._nn.noise import seeded
 from vla_rl._nn.resources import Resources
@@ -80,8 +81,11 @@ class Cloner:
         self.microbatch = Microbatch(min(pass_size, self._batch_size), "microbatch_size")
         self._encoded = self._encode(first_row=0) if imitator.encodes_once else None
         self._augmenter = None
+        self._pair_loss = None
         if isinstance(self._policy, Mini):  # a pretrained encoder has seen enough kinds of image
             self._augmenter = Augmenter(self._policy.image_size, largest_pass, pass_size, self._rng)
+            if self._policy.pair_head:
+                self._pair_loss = PairLoss(self._policy, data)
 
     @property
     def state(self) -> TrainingState:
@@ -95,6 +99,8 @@ class Cloner:
         read = self._reader(rows, jitters)
         own_rows = len(rows[ranks.rank() :: ranks.size()])
         loss = self.microbatch.run(lambda: self._accumulate_gradients(rows, read), own_rows)
+        if self._pair_loss:  # every rank takes the same few clips
+            (self._pair_loss(*self._pair_loss.draw(self._rng)) / ranks.size()).backward()
         if ranks.size() > 1:
             with self._resources.timing("summing over ranks"):
                 loss = self._sum_over_ranks(loss)

@@ -61,6 +61,13 @@ class PreferenceModelSettings(ModelSettings):
 
 
 @dataclass(kw_only=True)
+class PolicyCriticSettings(PairwiseSettings):
+    """`model=policy:FOLDER`: a `mini` that `vla-rl sft policy.critic=true` wrote."""
+
+    source: PathLike = setting("", "its folder or hub id")
+
+
+@dataclass(kw_only=True)
 class HelperSettings(Settings):
     """How to reach a VLM that advises, plans or compares."""
 

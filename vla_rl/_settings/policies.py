@@ -30,6 +30,7 @@ class MiniSettings(HeadSettings):
     network: str = setting(
         "plain", "or deep, which learns many tasks sooner", choices=("plain", "deep"), kind="network"
     )
+    critic: bool = setting(False, "sft also teaches it to judge progress, as VLAC does: see model=policy:FOLDER")
     text_encoder: str = setting(DEFAULT_TEXT_ENCODER, "the folder or hub id of the instructions' frozen encoder")
     deviation: float | None = setting(
         None,

@@ -184,6 +184,7 @@ MODEL = Group(
         Choice("srpo", "vla_rl.progress.LatentDistance", models.LatentDistanceSettings),
         Choice("v_ptr", "vla_rl.progress.VideoValues", models.VideoValuesSettings),
         Choice("preferences", "vla_rl.preferences.PreferenceModel.load", models.PreferenceModelSettings),
+        Choice("policy", "vla_rl.progress.PolicyCritic", models.PolicyCriticSettings),
         Choice("counter", "vla_rl.progress.FrameCounter"),
         Choice("constant", "vla_rl.progress.Constant"),
         Choice("truth", "vla_rl.progress.Truth"),

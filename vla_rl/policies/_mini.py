@@ -1,12 +1,14 @@
 """`mini`: a vision-language-action policy that is small enough to train on a CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from vla_rl._nn.pair_head import WIDTH as PAIR_WIDTH
+from vla_rl._nn.pair_head import PairHead
 from vla_rl._nn.text import embed
 from vla_rl._settings.fields import checked, rules
 from vla_rl._settings.policies import MiniSettings
@@ -44,6 +46,7 @@ class Mini(Headed):
         horizon: int = MiniSettings.horizon,
         width: int = MiniSettings.width,
         network: str = MiniSettings.network,
+        critic: bool = MiniSettings.critic,
         text_encoder: str = MiniSettings.text_encoder,
         deviation: float | None = None,
         state_size: int = 8,
@@ -85,24 +88,44 @@ class Mini(Headed):
             if not isinstance(self.head, GaussianHead):
                 raise UserError(f"policy.deviation does not apply to head={head}. Use algorithm.temperature.")
             self.head.set_deviation(deviation)
+        self.pair_head: PairHead | None = None
+        if critic:
+            self._add_critic_layers()
 
     def prepare_inputs(self, obs: Observation) -> Inputs:
         """Return each camera's frames, the state, and the instruction's vector."""
         self._check_state(obs, self.config["state_size"])
+        frames = {camera: obs.images[camera] for camera in self.cameras}
+        return {**frames, "state": obs.state, "text": self._embed(obs.instruction)}
+
+    def frame_vectors(self, images: dict[str, np.ndarray], instructions: Sequence[str]) -> Tensor:
+        """Return what `pair_head` compares, [B, PAIR_WIDTH]. A video has no state, so the arm's is not read."""
+        views, text = self._read_views({**images, "text": self._embed(instructions)})
+        return self.pair_reader(torch.cat([*views, text], -1))
+
+    def rl_parameters(self) -> Iterator[nn.Parameter]:
+        """Yield the weights that RL may change. The critic's own are not among them."""
+        judging = {*self.pair_reader.parameters(), *self.pair_head.parameters()} if self.pair_head else set()
+        return (parameter for parameter in super().rl_parameters() if parameter not in judging)
+
+    def _embed(self, instructions: Sequence[str]) -> np.ndarray:
         stored = self.text_vectors.cpu()
         vectors = [
             stored[self._text_rows[text]] if text in self._text_rows else embed(self.config["text_encoder"], text)
-            for text in obs.instruction
+            for text in instructions
         ]
-        frames = {camera: obs.images[camera] for camera in self.cameras}
-        return {**frames, "state": obs.state, "text": torch.stack(vectors).numpy()}
+        return torch.stack(vectors).numpy()
 
-    def _encode(self, inputs: Inputs) -> Tensor:
+    def _read_views(self, inputs: Inputs) -> tuple[list[Tensor], Tensor]:
         text = self.text(self.on_device(inputs["text"]))
         views = [
             encoder(self.on_device(inputs[camera]), text)
             for camera, encoder in zip(self.cameras, self.views, strict=True)
         ]
+        return views, text
+
+    def _encode(self, inputs: Inputs) -> Tensor:
+        views, text = self._read_views(inputs)
         arm = self.arm(self._scaled_state(inputs))
         if self._is_deep:
             return self.trunk(views, arm, text)
@@ -113,6 +136,14 @@ class Mini(Headed):
             text = self.on_device(inputs["text"])
             inputs = inputs | {"text": text + _TEXT_NOISE * torch.randn_like(text)}
         return super()._imitation_loss(inputs, actions, during_rl)
+
+    def _add_critic_layers(self) -> None:
+        if not self.cameras:
+            raise UserError("policy.critic needs a camera. Leave it out.")
+        self.config["critic"] = True
+        inputs = len(self.cameras) * VIEW_WIDTH + (_DEEP_TEXT_WIDTH if self._is_deep else _TEXT_WIDTH)
+        self.pair_reader = nn.Sequential(nn.Linear(inputs, PAIR_WIDTH), nn.GELU())
+        self.pair_head = PairHead(few_shot=False)
 
     def _add_plain_layers(self, state_size: int, width: int) -> None:
         self.text = nn.Sequential(nn.Linear(self.text_vectors.shape[1], _TEXT_WIDTH), nn.LayerNorm(_TEXT_WIDTH))

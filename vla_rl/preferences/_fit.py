@@ -20,7 +20,8 @@ from vla_rl.preferences._store import Store
 from vla_rl.preferences._transport import carried_labels, gromov_wasserstein
 from vla_rl.types import Clip
 
-_CARRIED_PAIRS = 500
+_CARRIED_PAIRS = 100
+_CARRIED_CONFIDENCE = 0.1  # they are guesses, and must not outvote the task's own labels
 _SHOWN = 4
 
 
@@ -93,7 +94,8 @@ def _with_borrowed_labels(data: Comparisons, store: Store) -> Comparisons:
         chances = chances.T
     pairs = torch.randint(len(chances), (_CARRIED_PAIRS, 2))
     preferences = torch.cat([data.preferences, chances[pairs[:, 0], pairs[:, 1]]])
-    return replace(data, pairs=torch.cat([data.pairs, pairs]), preferences=preferences)
+    confidences = torch.cat([data.confidences, torch.full([_CARRIED_PAIRS], _CARRIED_CONFIDENCE)])
+    return replace(data, pairs=torch.cat([data.pairs, pairs]), preferences=preferences, confidences=confidences)
 
 
 @torch.no_grad()

@@ -199,6 +199,11 @@ class Pearl(Method):
         mean, spread = self.network(features)[None].unbind(-1)
         return mean.tanh() + self.training * spread.sigmoid() * torch.randn_like(mean)
 
+    def loss(self, data: Comparisons, batch: Tensor) -> Tensor:
+        """Return the loss on these labels, each weighted by its confidence."""
+        losses = bradley_terry(self.returns(*data.clips(data.pairs[batch])), data.preferences[batch])
+        return (losses * data.confidences[batch]).mean()
+
 
 class Ipl(Method):
     """Inverse preference learning (arXiv 2305.15363): no reward network, only the Q and V that imply one."""

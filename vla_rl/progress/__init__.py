@@ -13,11 +13,13 @@ from vla_rl.progress._latent import LatentDistance
 from vla_rl.progress._latent import success_centres as success_centres
 from vla_rl.progress._metrics import auroc as auroc
 from vla_rl.progress._metrics import pair_score as pair_score
+from vla_rl.progress._pairwise.labels import done_labels as done_labels
 from vla_rl.progress._pairwise.labels import is_frozen as is_frozen
 from vla_rl.progress._pairwise.labels import progress_labels as progress_labels
 from vla_rl.progress._pairwise.model import PairwiseCritic
 from vla_rl.progress._pairwise.training import PairwiseTrainer as PairwiseTrainer
 from vla_rl.progress._pairwise.training import TrainingClip as TrainingClip
+from vla_rl.progress._policy_critic import PolicyCritic
 from vla_rl.progress._robometer import Robometer
 from vla_rl.progress._sampling import even_frames as even_frames
 from vla_rl.progress._sampling import resampled_frames as resampled_frames
@@ -33,6 +35,7 @@ __all__ = [
     "FrameCounter",
     "LatentDistance",
     "PairwiseCritic",
+    "PolicyCritic",
     "Robometer",
     "TOPReward",
     "Truth",

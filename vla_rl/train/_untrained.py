@@ -9,7 +9,7 @@ from vla_rl._nn.noise import seeded
 from vla_rl._settings.fields import checked, rules
 from vla_rl._settings.policies import MiniSettings
 from vla_rl._settings.train import TrainSettings
-from vla_rl._support.errors import check_choice
+from vla_rl._support.errors import UserError, check_choice
 from vla_rl.policies import Mini
 from vla_rl.sim.gym import GymEnv
 from vla_rl.types import on_host
@@ -22,6 +22,8 @@ def untrained_mini(env: GymEnv, settings: dict[str, Any], seed: int, device: str
     """Return a `mini` that fits `env`, with its state scaled by a few random moves."""
     for key in settings:
         check_choice("key", f"policy.{key}", [f"policy.{name}" for name in rules(MiniSettings)])
+    if settings.get("critic"):
+        raise UserError("policy.critic is learned from demonstrations. Give it to `vla-rl sft`, and train that policy.")
     moves = np.random.default_rng(seed).uniform(-1, 1, (_RANDOM_MOVES, env.num_envs, env.action_spec.size))
     observations = [env.reset(seed=seed)[0], *(env.step(move)[0] for move in moves)]
     states = np.concatenate([on_host(obs["state"]) for obs in observations])

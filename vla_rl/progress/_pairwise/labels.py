@@ -98,7 +98,7 @@ def keyframe_labels(keyframes: Sequence[float], times: np.ndarray) -> np.ndarray
 
 def done_labels(progress: np.ndarray) -> np.ndarray:
     """Return 1 where the task is done, 0 where it is not, and NaN where it may be either."""
-    labels = np.full(len(progress), np.nan)
+    labels = np.full(progress.shape, np.nan)
     labels[progress < _NOT_DONE_BELOW] = 0.0
     labels[progress > _DONE_ABOVE] = 1.0
     return labels

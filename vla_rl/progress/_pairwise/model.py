@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from vla_rl._nn import shipped, storage
 from vla_rl._nn.devices import resolve_device
 from vla_rl._nn.model_card import write_card
+from vla_rl._nn.pair_head import PairHead
 from vla_rl._nn.text import DEFAULT_ENCODER
 from vla_rl._settings.models import PairwiseSettings
 from vla_rl._support.errors import UserError
@@ -21,7 +22,7 @@ from vla_rl.progress._fitted import FittedEpisodes
 from vla_rl.progress._metrics import pair_score
 from vla_rl.progress._pairwise import alignment
 from vla_rl.progress._pairwise.labels import shows_another_moment
-from vla_rl.progress._pairwise.network import GridReader, PairHead
+from vla_rl.progress._pairwise.network import GridReader
 from vla_rl.progress._pairwise.vlm_reader import VLMReader
 from vla_rl.types import Clip
 

@@ -1,4 +1,4 @@
-"""The pairwise model's network. A reader turns each frame into a vector, and a head compares two of them.
+"""The pairwise model's usual reader, which turns each frame into a vector for the `PairHead`.
 
 Shapes: B clips, T frames, V cameras, C channels of the encoder.
 """
@@ -10,61 +10,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from vla_rl._nn.hl_gauss import centres, histogram
+from vla_rl._nn.pair_head import WIDTH
 from vla_rl._nn.text import embed
 from vla_rl.progress._encoders import Encoder
 
-WIDTH = 128  # of a frame's vector
 PreparedViews = dict[int, Tensor]  # a reader's prepared frames for some of the cameras, by the camera's number
 
-_LEVEL_RANGE = (-0.1, 1.1)
-_LEVEL_BINS = 24
-_UNCERTAINTY_PENALTY = 0.5  # standard deviations
 _TEXT_WIDTH = 32
 _CELL_WIDTH = 16
 _POOLED_WIDTH = 64
 _CELL_DROPOUT = 0.1
 _CHANNEL_DROPOUT = 0.1
 _CALIBRATION_CLIPS = 64
-
-
-class PairHead(nn.Module):
-    """Says by how much one frame is ahead of another, and whether a frame shows the task done.
-
-    A frame's level of progress is a linear regression or, with `few_shot`, a histogram. Regression is the smoother,
-    but after a demonstration or two most frames are unfamiliar, and it would put them all near the middle of the task.
-    A histogram shows that a frame is unfamiliar, and its level is then lowered by half a standard deviation.
-    """
-
-    def __init__(self, few_shot: bool) -> None:
-        super().__init__()
-        self._few_shot = few_shot
-        self.level = nn.Linear(WIDTH, _LEVEL_BINS if few_shot else 1, bias=few_shot)
-        self.pair = nn.Sequential(nn.Linear(2 * WIDTH, 64), nn.GELU(), nn.Linear(64, 1, bias=False))
-        self.done = nn.Sequential(nn.Linear(WIDTH, 64), nn.GELU(), nn.Linear(64, 1))
-
-    def difference(self, first: Tensor, second: Tensor) -> Tensor:
-        """Return the share of the task by which `second` is ahead. It changes sign with their order."""
-        first, second = torch.broadcast_tensors(first, second)
-        antisymmetric = self.pair(torch.cat([first, second], -1)) - self.pair(torch.cat([second, first], -1))
-        if self._few_shot:
-            return self._histogram_level(second) - self._histogram_level(first) + 0.1 * antisymmetric[..., 0]
-        return (self.level(second - first) + antisymmetric)[..., 0]
-
-    def level_loss(self, vectors: Tensor, levels: Tensor) -> Tensor | float:
-        """Return the cross-entropy of the frames' histograms against their labels; 0 without `few_shot`."""
-        if not self._few_shot:
-            return 0.0
-        return F.cross_entropy(self.level(vectors), histogram(levels, *_LEVEL_RANGE, _LEVEL_BINS))
-
-    def _histogram_level(self, vectors: Tensor) -> Tensor:
-        probabilities = self.level(vectors).softmax(-1)
-        levels = centres(*_LEVEL_RANGE, _LEVEL_BINS).to(vectors)
-        mean = probabilities @ levels
-        if self.training:
-            return mean
-        variance = probabilities @ levels.square() - mean.square()
-        return mean - _UNCERTAINTY_PENALTY * variance.clamp(min=0).sqrt()
 
 
 class GridReader(nn.Module):

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn import functional as F
 
 from vla_rl._nn.snapshots import TrainingState
 from vla_rl._support.draws import Draws
@@ -30,8 +29,6 @@ _FAILURE_LABELLED_FROM = 0.8  # of a failure, only the frames after this share a
 _MAX_CROP = 0.12  # of each side
 _MAX_SHAKE = 0.015
 _MAX_TINT = 0.15
-_DONE_WEIGHT = 0.2
-_LEVEL_WEIGHT = 0.1
 
 
 @dataclass(frozen=True)
@@ -148,22 +145,10 @@ class PairwiseTrainer:
         return TrainingClip(views, clip.instruction, clip.progress[frames], clip.done[frames])
 
     def _loss(self, batch: Sequence[TrainingClip]) -> Tensor:
-        """Every frame of a clip is compared with every other, in both orders."""
-        head = self._model.head
         vectors = self._model.reader([clip.views for clip in batch], [clip.instruction for clip in batch])  # [B, T, W]
         progress = vectors.new_tensor(np.array([clip.progress for clip in batch]))  # [B, T]
         done = vectors.new_tensor(np.array([clip.done for clip in batch]))  # [B, T]
-
-        target = progress[:, None] - progress[:, :, None]  # [B, first, second]
-        predicted = head.difference(vectors[:, :, None], vectors[:, None])
-
-        has_level = progress.isfinite()
-        level_loss = head.level_loss(vectors[has_level], progress[has_level])
-        has_done = done.isfinite()
-        done_loss = F.binary_cross_entropy_with_logits(head.done(vectors)[..., 0][has_done], done[has_done])
-        has_target = target.isfinite()
-        pair_loss = F.smooth_l1_loss(predicted[has_target], target[has_target], beta=0.1)
-        return pair_loss + _DONE_WEIGHT * done_loss + _LEVEL_WEIGHT * level_loss
+        return self._model.head.loss(vectors, progress, done)
 
 
 @functools.cache

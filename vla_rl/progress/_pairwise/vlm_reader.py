@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from vla_rl._nn.pair_head import WIDTH
 from vla_rl._nn.vlms.loading import encode, load_vlm, to_model
 from vla_rl._support.errors import UserError, require
-from vla_rl.progress._pairwise.network import WIDTH, PreparedViews
+from vla_rl.progress._pairwise.network import PreparedViews
 
 _LORA_RANK = 16
 _LORA_TARGETS = r"(?!.*vis(ion|ual)).*\.(q|k|v|o)_proj"  # the language model's attention

@@ -11,12 +11,13 @@ from pathlib import Path
 from vla_rl._settings.envs import OTHER_SIMULATORS as OTHER_SIMULATORS
 from vla_rl._support.errors import UserError, check_choice, unknown
 from vla_rl.sim._scenes import bddl, plus, pro
-from vla_rl.sim._scenes.start_files import find_starts, read_starts
 
 __all__ = ["PROTOCOLS", "Protocol", "Task", "resolve_tasks"]
 
 OFFICIAL_STARTS = 50  # for each of LIBERO's tasks
 _MAX_FOLDER_TASKS = 5000
+_START_SUFFIXES = (".pruned_init", ".init", ".pruned_init.npz")
+_START_FOLDERS = {"bddl_files": "init_files", "bddl": "init"}  # benchmarks keep two trees side by side
 _ALIASES = {"libero_long": "libero_10"}
 
 
@@ -42,6 +43,8 @@ class Task:
     def start_count(self) -> int:
         """How many starts it comes with."""
         if self.starts_file:
+            from vla_rl.sim._scenes.start_files import read_starts  # names are checked without numpy
+
             return len(read_starts(Path(self.starts_file)))
         return OFFICIAL_STARTS if self.suite else 0
 
@@ -130,7 +133,7 @@ def _task_of(suite: str, which: str) -> Task:
 def _read_task(path: Path) -> Task:
     fork = _fork_of(path)
     problem = bddl.read(path, None if fork else _table()["objects"])
-    starts = find_starts(path)
+    starts = _find_starts(path)
     instruction = problem.instruction
     # Most of LIBERO's own files have another wording than their names, and policies were trained on the names.
     official = _table()["file_languages"].get(path.stem)
@@ -179,7 +182,7 @@ def _suite(suite: str) -> list[Task]:
 def _pro_task(suite: str, index: int, original: Task) -> Task:
     path = pro.task_file(suite, str(original.stem))
     problem = bddl.read(path, [*_table()["objects"], *pro.KINDS])
-    return Task(f"{suite}/{index}", problem.instruction, suite, original.stem, problem.text, str(find_starts(path)))
+    return Task(f"{suite}/{index}", problem.instruction, suite, original.stem, problem.text, str(_find_starts(path)))
 
 
 def _plus_entries(suite: str) -> list[plus.Entry]:
@@ -194,3 +197,13 @@ def _plus_task(suite: str, index: int, entry: plus.Entry) -> Task:
         instruction = bddl.instruction_in(entry.language_file)
     variant = plus.Variant(original.name, entry.view, entry.arm, entry.noise)
     return replace(original, name=f"{suite}/{index}", instruction=instruction, suite=suite, variant=variant)
+
+
+def _find_starts(task_file: Path) -> Path | None:
+    """Return the start file of a task's name: beside it, or in the benchmark's tree of start files."""
+    folders = [task_file.parent]
+    for parent in task_file.parents:
+        if parent.name in _START_FOLDERS:
+            folders.append(parent.with_name(_START_FOLDERS[parent.name]) / task_file.parent.relative_to(parent))
+    candidates = (folder / f"{task_file.stem}{suffix}" for folder in folders for suffix in _START_SUFFIXES)
+    return next((path for path in candidates if path.is_file()), None)

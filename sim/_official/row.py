@@ -14,7 +14,7 @@ from vla_rl.sim._engine import IDLE, SETTLE_STEPS, Reading
 from vla_rl.sim._official import libero
 from vla_rl.sim._render.opengl import Backdrop
 from vla_rl.sim._render.view import MUJOCO_CAMERAS, Appearance, aim_camera_and_lights
-from vla_rl.sim._scenes import plus
+from vla_rl.sim._scenes import plus_poses
 from vla_rl.sim._scenes.assets import ensure_assets
 from vla_rl.sim._scenes.physics import fixture_bodies, fixture_poses, place_fixtures
 from vla_rl.sim._scenes.starts import OfficialDraw, Start
@@ -151,7 +151,7 @@ class OfficialSimulator:
         if not reusable:
             if self._env:
                 self._env.close()
-            libero.move_home(plus.home_offset(task.variant.arm) if task.variant and task.variant.arm else None)
+            libero.move_home(plus_poses.home_offset(task.variant.arm) if task.variant and task.variant.arm else None)
             self._env = libero.make_env(task, self._cameras, self._size)
             self._env.seed(seed)
             self._resets = 0

@@ -24,7 +24,7 @@ import numpy as np
 from vla_rl._support.console import progress, say
 from vla_rl._support.errors import UserError
 from vla_rl._support.files import atomic, cache_dir
-from vla_rl.sim._scenes import plus
+from vla_rl.sim._scenes import plus_poses
 from vla_rl.sim._scenes.assets import ensure_assets
 from vla_rl.sim._scenes.start_files import read_starts
 from vla_rl.sim._tier import EXACT_MUJOCO, exact_python, tier
@@ -113,7 +113,7 @@ def _load(task: Task, path: Path) -> Bundle:
                 f"{size}. Remove that file, or give the task that it was made for."
             )
     if task.variant and task.variant.arm:
-        meta = meta | {"home": (meta["home"] + np.pad(plus.home_offset(task.variant.arm), (0, 2))).tolist()}
+        meta = meta | {"home": (meta["home"] + np.pad(plus_poses.home_offset(task.variant.arm), (0, 2))).tolist()}
     return Bundle(task, model, starts, meta, xml)
 
 

@@ -12,8 +12,6 @@ import numpy as np
 
 from vla_rl._support.errors import UserError
 
-_SUFFIXES = (".pruned_init", ".init", ".pruned_init.npz")
-_FOLDERS = {"bddl_files": "init_files", "bddl": "init"}  # benchmarks keep two trees side by side
 _MAX_BYTES = 64 << 20
 _STORAGES = {"DoubleStorage": "<f8", "FloatStorage": "<f4"}
 _RECONSTRUCT = np.empty(0).__reduce__()[0]
@@ -27,16 +25,6 @@ _DAMAGE = (
     zipfile.BadZipFile,
     pickle.PickleError,
 )
-
-
-def find_starts(task_file: Path) -> Path | None:
-    """Return the start file of a task's name: beside it, or in the benchmark's tree of start files."""
-    folders = [task_file.parent]
-    for parent in task_file.parents:
-        if parent.name in _FOLDERS:
-            folders.append(parent.with_name(_FOLDERS[parent.name]) / task_file.parent.relative_to(parent))
-    candidates = (folder / f"{task_file.stem}{suffix}" for folder in folders for suffix in _SUFFIXES)
-    return next((path for path in candidates if path.is_file()), None)
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from vla_rl._settings.envs import PERTURBATIONS, Shift
 from vla_rl._support.errors import UserError, unknown
 from vla_rl.sim._render.textures import PATTERNS
 from vla_rl.sim._render.view import Appearance
-from vla_rl.sim._scenes import plus
+from vla_rl.sim._scenes import plus_poses
 from vla_rl.sim._scenes.bundle import Bundle
 from vla_rl.sim._scenes.physics import simulator
 from vla_rl.sim._scenes.placement import Layout, fresh_layout, official_fixtures, official_layout
@@ -123,7 +123,7 @@ class Starts:
         appearance = _appearance(rngs)
         if bundle.task.variant:
             camera = bundle.model.camera("agentview")
-            offset, turn = plus.moved_camera(camera.pos, camera.quat, bundle.task.variant.view)
+            offset, turn = plus_poses.moved_camera(camera.pos, camera.quat, bundle.task.variant.view)
             offset += appearance.camera_offset
             appearance = replace(
                 appearance, camera_offset=tuple(offset), camera_turn=tuple(turn + appearance.camera_turn)

@@ -168,7 +168,8 @@ def test_a_model_is_named_with_its_vlm_and_keys():
         ("score DATA model=counter cameras=3", "cameras must be"),
         ("fit DATA encoder=", "encoder must be"),
         ("fit DATA steps=1000000000000", "steps must be"),
-        ("fit DATA labels=truth", "Unknown kind of labels"),
+        ("fit DATA labels=guess", "Unknown kind of labels"),
+        ("fit DATA labels=truth", "holds no true progress"),
         ("fit DATA cameras=[wrist]", "no camera 'wrist'"),
     ],
 )

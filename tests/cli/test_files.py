@@ -69,6 +69,10 @@ def test_an_earlier_runs_config_gives_all_but_its_folder_and_its_parts_defaults(
 
 @pytest.mark.parametrize("recipe", recipe_names())
 def test_every_recipe_builds(recipe):
+    if recipe == "progress_benchmark":
+        demos = parse("demos", [f"recipe={recipe}"])
+        assert len(demos["env"]["tasks"]) * (demos["episodes"] + demos["mistakes"]) == 60
+        return
     takes_a_model = recipe in ("arm", "vla_rl", "srpo", "vlac", "robo_dopamine")
     config = parse("train", [f"recipe={recipe}", *(["reward.model=truth"] if takes_a_model else [])])
     algorithm = builder(config["algorithm"], "algorithm")()

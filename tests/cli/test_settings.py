@@ -80,7 +80,7 @@ def test_the_docs_name_only_commands_that_parse(tmp_path, monkeypatch):
     Path("runs/rl").mkdir(parents=True)
     Path("runs/rl/config.yaml").write_text(dump_config(RELEASED["train"]))
     code = "".join(pages.split("```")[1::2]).replace("\\\n", "")
-    lines = re.findall(r"^vla-rl (critic audit|(?:progress )?[a-z]+)([^#\n]*)", code, re.MULTILINE)
+    lines = re.findall(r"^vla-rl (critic audit|(?:progress |preferences )?[a-z]+)([^#\n]*)", code, re.MULTILINE)
     assert len(lines) > 10
     for command, text in lines:
         words = shlex.split(text)

@@ -12,7 +12,7 @@ from vla_rl.rollout import collect
 from vla_rl.sim import predicates
 from vla_rl.sim._logic import Logic
 from vla_rl.sim._render.corruptions import corrupt
-from vla_rl.sim._scenes import goal_words, plus
+from vla_rl.sim._scenes import goal_words, plus, plus_poses
 from vla_rl.sim._scenes.assets import package_dir
 from vla_rl.sim._scenes.start_files import read_starts
 from vla_rl.sim.expert import ScriptedExpert
@@ -145,7 +145,7 @@ def test_libero_plus_by_name(make_env):
     assert counts == [408, 409, 410, 379]  # as in the benchmark's own classification
     # The pose of its class MountedPanda1, less LIBERO's.
     worked = [0.02097405, -0.00583829, 0.02734903, 0.06431084, -0.00988726, -0.00988657, 0.06668320]
-    np.testing.assert_allclose(plus.home_offset(1), worked, atol=1e-7)
+    np.testing.assert_allclose(plus_poses.home_offset(1), worked, atol=1e-7)
 
     stem = "open_the_middle_drawer_of_the_cabinet"
     names = [

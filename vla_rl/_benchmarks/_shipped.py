@@ -20,7 +20,7 @@ _MAIN_CAMERA = ["env.cameras=[agentview]", "env.image_size=128"]
 
 def mini_libero(out: Path, seed: int) -> Result:
     """Clone the expert on all 40 tasks, with DAgger, and score the 2,000 official episodes."""
-    lessons = ["steps=38000", "teacher=scripted", "teacher_episodes=1920"]
+    lessons = ["steps=36000", "teacher=scripted", "teacher_episodes=1760"]
     stage(out / "cloned", "sft", _demonstrations(out, seed), *_DEEP, *lessons, f"seed={seed}")
     return {"arms": stage(out / "scores", "eval", f"policy={out / 'cloned'}")["suites"]}
 

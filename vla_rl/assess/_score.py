@@ -183,6 +183,8 @@ def score_episode(judge: Judge, reader: ClipReader, count: int, index: int) -> E
         episode.problem = f"The model gave no usable value for {missing} of {len(curve)} frames."
     elif is_frozen(clip):
         episode.problem = "The video is frozen: every frame shows the same moment."
+        if episode.voc is None:
+            episode.problem += " Its curve is flat."
     elif judge.is_unlike_its_episodes(recording, frames, clip):
         episode.problem = "It looks unlike the videos that the model was fitted on. Check the camera and orientation=."
     elif episode.voc is None:

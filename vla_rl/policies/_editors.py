@@ -11,6 +11,7 @@ from vla_rl._edits import Ensemble, Scaler, Sizes
 
 LEVELS = 3
 BINS = 5
+_MIN_VALUE_SCALE = 0.02
 _CANDIDATES = 16
 _CANDIDATE_SPREAD = 0.15
 
@@ -35,8 +36,9 @@ class Editor(nn.Module):
 class ZoomingEditor(Editor):
     """CQN: no actor. At each level a critic picks the best of K bins for each number, and the next looks inside it."""
 
-    def __init__(self, sizes: Sizes, edit_size: int) -> None:
+    def __init__(self, sizes: Sizes, edit_size: int, edit_penalty: float = 0.0) -> None:
         super().__init__(sizes, edit_size)
+        self._edit_penalty = edit_penalty
         self.network = Ensemble(1, sizes, edit_size + LEVELS, edit_size * (BINS + 1))
         self._edit_size = edit_size
 
@@ -53,8 +55,11 @@ class ZoomingEditor(Editor):
         offsets = torch.arange(BINS, device=centres.device) - BINS // 2
         for level in range(LEVELS):
             values = self.values(standardised, centres[:, None], offsets.new_tensor([level]))[:, 0]
-            best = (values - 1e-6 * offsets.abs()).argmax(-1)  # a tie goes to the middle
-            centres = centres + offsets[best] * 2 / BINS ** (level + 1)
+            inner = centres[..., None] + offsets * 2 / BINS ** (level + 1)  # [B, D, K]
+            # Far bins are seldom tried, so their Q is a guess. The penalty grows with Q, to keep its share.
+            scale = values.mean(-1, keepdim=True).abs() + _MIN_VALUE_SCALE
+            best = (values - self._edit_penalty * scale * inner.square() - 1e-6 * offsets.abs()).argmax(-1)
+            centres = inner.take_along_dim(best[..., None], -1)[..., 0]
         return centres
 
 

@@ -19,8 +19,9 @@ _SIDE = 16
 _READ_SIZE = 64
 # Grey levels, in any cell. Compressed copies differ by up to 9, and two scripted episodes of a task by 15 or more.
 _TOLERANCE = 12
-# A correlation of thumbnails. Other real episodes of a task had 0.63 or more, and other robots' scenes 0.44 or less.
-_MIN_LIKENESS = 0.55
+# A correlation of thumbnails' detail. Other episodes of a scene had 0.54 or more, and other scenes 0.22 or less.
+_MIN_LIKENESS = 0.3
+_DETAIL_CELLS = 5  # broader shading is alike in most scenes, as that of a light table under a dark wall
 
 
 class FittedEpisodes(NamedTuple):
@@ -61,7 +62,10 @@ class FittedEpisodes(NamedTuple):
 
 
 def _unit_vectors(thumbnails: np.ndarray) -> np.ndarray:
-    vectors = thumbnails.reshape(-1, _SIDE * _SIDE).astype(float)
+    from scipy.ndimage import uniform_filter
+
+    grey = thumbnails.reshape(-1, _SIDE, _SIDE).astype(float)
+    vectors = (grey - uniform_filter(grey, (1, _DETAIL_CELLS, _DETAIL_CELLS))).reshape(-1, _SIDE * _SIDE)
     vectors -= vectors.mean(1, keepdims=True)
     return vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-9)
 

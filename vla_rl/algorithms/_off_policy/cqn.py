@@ -22,7 +22,7 @@ class CQN(CQNSettings, FromReplay):
     """Learns edits as `OffPolicy` does, but by zooming in on a critic's best bins. `sequence` above 1 is CQN-AS."""
 
     def _editor(self) -> dict[str, Any]:
-        return {"kind": "zooming", "parts": self.sequence}
+        return {"kind": "zooming", "parts": self.sequence, "edit_penalty": self.edit_penalty}
 
     def _new_learner(self) -> Learner:
         return _QLearning(self.actor.editor, self)

@@ -11,6 +11,7 @@ from vla_rl._edits import Ensemble, Scaler, Sizes
 
 LEVELS = 3
 BINS = 5
+_BUMP_SCALE = 0.3
 _MIN_VALUE_SCALE = 0.02
 _CANDIDATES = 16
 _CANDIDATE_SPREAD = 0.15
@@ -39,14 +40,18 @@ class ZoomingEditor(Editor):
     def __init__(self, sizes: Sizes, edit_size: int, edit_penalty: float = 0.0) -> None:
         super().__init__(sizes, edit_size)
         self._edit_penalty = edit_penalty
-        self.network = Ensemble(1, sizes, edit_size + LEVELS, edit_size * (BINS + 1))
+        self.network = Ensemble(1, sizes, edit_size + LEVELS, edit_size * (BINS + 2))
         self._edit_size = edit_size
 
     def values(self, standardised: Tensor, centres: Tensor, levels: Tensor) -> Tensor:
         """Return Q [B, n, D, K] at n `levels`, given the `centres` [B, n, D] that the level before each chose."""
         which = F.one_hot(levels, LEVELS).to(centres).expand(len(centres), -1, -1)
-        outputs = self.network(standardised, torch.cat([centres, which], -1))[0].unflatten(-1, (-1, BINS + 1))
-        value, advantages = outputs.split([1, BINS], -1)
+        outputs = self.network(standardised, torch.cat([centres, which], -1))[0].unflatten(-1, (-1, BINS + 2))
+        value, slope, bumps = outputs.split([1, 1, BINS], -1)
+        # A bin has too few samples to be judged alone, so most of its advantage lies on a slope that all share.
+        widths = 2 / BINS ** (levels[:, None, None] + 1)  # [n, 1, 1]
+        offsets = torch.arange(BINS, device=levels.device) - BINS // 2
+        advantages = widths * (slope * offsets + _BUMP_SCALE * bumps)
         return value + advantages - advantages.mean(-1, keepdim=True)
 
     def forward(self, standardised: Tensor) -> Tensor:

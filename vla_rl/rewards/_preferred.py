@@ -1,8 +1,9 @@
-"""PEBBLE: a reward that is learned from comparisons of the run's own clips, with no success signal."""
+"""PEBBLE: a reward that is learned from comparisons of the run's own episodes, with no success signal."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import combinations
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,16 +16,39 @@ from vla_rl.preferences import Comparisons, Labeller, Pebble, Segment, disagreem
 from vla_rl.progress import FrameFeatures
 from vla_rl.types import Episode
 
-_LENGTH = 4  # moments in a clip
-_CANDIDATES = 10  # pairs that are drawn for each one that is asked about
-_STEPS = 100  # after each iteration's labels
+_CHAMPIONS = 3  # the best endings so far
+_STEPS = 150  # after each iteration's labels
+_LOGIT_SCALE = 4.0  # two bounded rewards alone could not put many endings in a clear order
+
+
+class _Ending(NamedTuple):
+    """An episode's last two moments."""
+
+    features: Tensor  # [2, F]
+    frames: Tensor  # uint8 [2, h, w, 3]
+    hand: Tensor  # [2, 3]
+    truth: Tensor  # [2]
+
+    @classmethod
+    def of(cls, episode: Episode) -> "_Ending":
+        parts = [episode.trace["cues"][-1], _frames(episode)[-2:], episode.state[-2:, :3], episode.progress[-2:]]
+        return cls(*map(torch.tensor, parts))
+
+    @property
+    def segment(self) -> Segment:
+        return Segment(self.frames.numpy(), self.hand.numpy(), self.truth.numpy())
+
+
+class _EndingWorth(Pebble):
+    def returns(self, features: Tensor, actions: Tensor | None = None) -> Tensor:
+        return _LOGIT_SCALE * self.values(features).sum(-1)
 
 
 @dataclass(kw_only=True)
 class PreferenceReward(PreferenceRewardSettings):
-    """Pays each rise in what the main camera's frame is worth. After each iteration, it asks about new pairs.
+    """Pays, at an episode's end, the chance that its ending would be preferred to the best ones so far.
 
-    A change in worth, unlike worth itself, gives a policy no reason to end an episode early or to draw it out.
+    Only endings are compared. A few hundred labels cannot value every frame, and a learner exploits the errors.
     """
 
     needs_images = True
@@ -38,21 +62,24 @@ class PreferenceReward(PreferenceRewardSettings):
         self._features = FrameFeatures()
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
-            self._method = Pebble().eval()
-        self._compared = torch.empty(0, 2, _LENGTH, FrameFeatures.width)
+            self._method = _EndingWorth().eval()
+        self._compared = torch.empty(0, 2, 2, FrameFeatures.width)
         self._preferences = torch.empty(0)
         self._asked = 0
+        self._champions: list[_Ending] = []
 
     def judge(self, episodes: Sequence[Episode]) -> list[Episode]:
-        """Return the episodes with their outcomes hidden, and with the features before and after each decision."""
+        """Return the episodes with their outcomes hidden, and with the features around their last decision."""
         if not all(episode.images for episode in episodes):
             raise UserError("reward=pebble reads a camera, and this policy has none.")
+        if len({episode.task for episode in episodes}) > 1:
+            raise UserError("reward=pebble reads no instruction, so it learns one task. Give one as env.tasks.")
         if not self._features.is_fitted:
             self._features.fit(np.concatenate([_frames(episode) for episode in episodes]))
         judged = []
         for episode in episodes:
-            features = self._features(_frames(episode))
-            cues = torch.stack([features[:-1], features[1:]], 1).numpy()
+            cues = np.zeros((len(episode.steps), 2, FrameFeatures.width), np.float32)
+            cues[-1:] = self._features(_frames(episode)[-2:]).numpy()
             judged.append(replace(episode, success=False, trace=episode.trace | {"cues": cues}))
         return judged
 
@@ -63,41 +90,72 @@ class PreferenceReward(PreferenceRewardSettings):
     @torch.no_grad()
     def relabel(self, cues: np.ndarray) -> np.ndarray:
         """Return what decisions [N, 2, F] earn now. Before the first label, that is nothing."""
-        before, after = self._method.values(torch.tensor(cues)).mean(0).unbind(1)
-        return ((after - before) / 2 * bool(len(self._preferences))).numpy()
+        rewards = np.zeros(len(cues), np.float32)
+        if self._champions:
+            is_last = cues.any((1, 2))
+            worths = self._method.returns(torch.tensor(cues[is_last])).mean(0)
+            rewards[is_last] = (worths - self._worths(self._champions).mean()).sigmoid().numpy()
+        return rewards
 
     def update(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        """Ask about the pairs on which the ensemble disagrees most, and learn from all labels so far."""
-        count = min(self.labels, self.max_labels - self._asked)
+        """Ask about the new endings, and learn from all labels so far."""
+        endings = [_Ending.of(episode) for episode in episodes if len(episode.steps)]
         rng = np.random.default_rng(self._asked)
-        candidates = _draw_pairs(episodes, _CANDIDATES * count, rng)
-        if not candidates:
-            return {"labels": len(self._preferences)}
-        features = torch.stack([torch.stack([_clip_features(clip) for clip in pair]) for pair in candidates])
-        with torch.no_grad():
-            doubts = disagreement(self._method.values(features).sum(-1))
-        for index in doubts.argsort(descending=True)[:count].tolist():
-            first, second = (Segment(_frames(clip), clip.state[:, :3], clip.progress) for clip in candidates[index])
-            preference = self._labeller.compare(first, second, candidates[index][0].instruction, rng).preference
-            self._asked += 1
-            if preference is not None:
-                self._compared = torch.cat([self._compared, features[[index]]])
-                self._preferences = torch.cat([self._preferences, torch.tensor([preference])])
+        pairs = self._pairs_to_ask(endings, rng)[: min(self.labels, self.max_labels - self._asked)]
+        for first, second in pairs:
+            self._ask(first, second, episodes[0].instruction, rng)
         metrics: dict[str, float] = {"labels": len(self._preferences), "unparsed": self._labeller.unparsed}
-        return metrics | {"preference_loss": self._learn()} if len(self._preferences) else metrics
+        if not (pairs and len(self._preferences)):
+            return metrics
+        metrics["preference_loss"] = self._learn()
+        contenders = self._champions + endings
+        best = self._worths(contenders).argsort(descending=True)[:_CHAMPIONS]
+        self._champions = [contenders[index] for index in best.tolist()]
+        return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the labels and the networks."""
-        labels = {"compared": self._compared, "preferences": self._preferences, "asked": self._asked}
-        return labels | {"features": self._features.state_dict(), "method": self._method.state_dict()}
+        """Return the labels, the champions and the networks."""
+        return {
+            "compared": self._compared,
+            "preferences": self._preferences,
+            "asked": self._asked,
+            "champions": [ending._asdict() for ending in self._champions],
+            "features": self._features.state_dict(),
+            "method": self._method.state_dict(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from what `state_dict` returned."""
         self._compared = state["compared"]
         self._preferences = state["preferences"]
         self._asked = state["asked"]
+        self._champions = [_Ending(**ending) for ending in state["champions"]]
         self._features.load_state_dict(state["features"])
         self._method.load_state_dict(state["method"])
+
+    @torch.no_grad()
+    def _worths(self, endings: Sequence[_Ending]) -> Tensor:
+        return self._method.returns(torch.stack([ending.features for ending in endings])).mean(0)
+
+    @torch.no_grad()
+    def _pairs_to_ask(self, endings: list[_Ending], rng: np.random.Generator) -> list[tuple[_Ending, _Ending]]:
+        """Each new ending meets a champion, lest a first success go unasked. Then come the most disputed pairs."""
+        everyone = self._champions + endings
+        new = range(len(self._champions), len(everyone))
+        challenges = [(int(rng.integers(new.start)), number) for number in new if self._champions]
+        others = [pair for pair in combinations(range(len(everyone)), 2) if pair[1] in new and pair not in challenges]
+        if others:
+            returns = self._method.returns(torch.stack([ending.features for ending in everyone]))  # [E, N]
+            doubts = disagreement(returns[:, torch.tensor(others)])
+            others = [others[index] for index in doubts.argsort(descending=True).tolist()]
+        return [(everyone[first], everyone[second]) for first, second in challenges + others]
+
+    def _ask(self, first: _Ending, second: _Ending, instruction: str, rng: np.random.Generator) -> None:
+        preference = self._labeller.compare(first.segment, second.segment, instruction, rng).preference
+        self._asked += 1
+        if preference is not None:
+            self._compared = torch.cat([self._compared, torch.stack([first.features, second.features])[None]])
+            self._preferences = torch.cat([self._preferences, torch.tensor([preference])])
 
     def _learn(self) -> float:
         clips = self._compared.flatten(0, 1)
@@ -111,23 +169,3 @@ class PreferenceReward(PreferenceRewardSettings):
 
 def _frames(episode: Episode) -> np.ndarray:
     return next(iter(episode.images.values()))
-
-
-def _clip_features(clip: Episode) -> Tensor:
-    cues = torch.tensor(clip.trace["cues"])
-    return torch.cat([cues[:1, 0], cues[:, 1]])
-
-
-def _draw_pairs(episodes: Sequence[Episode], count: int, rng: np.random.Generator) -> list[list[Episode]]:
-    """Clips of one task. Half of the pairs are of the same time, since time alone would explain the others."""
-    long_enough = [episode for episode in episodes if len(episode.state) >= _LENGTH]
-    pairs = []
-    for number in range(count if long_enough else 0):
-        first = long_enough[rng.integers(len(long_enough))]
-        alike = [episode for episode in long_enough if episode.instruction == first.instruction]
-        both = (first, alike[rng.integers(len(alike))])
-        starts = [int(rng.integers(len(episode.state) - _LENGTH + 1)) for episode in both]
-        if number % 2:
-            starts = [int(rng.integers(min(len(episode.state) for episode in both) - _LENGTH + 1))] * 2
-        pairs.append([episode.part(start, start + _LENGTH - 1) for episode, start in zip(both, starts, strict=True)])
-    return pairs

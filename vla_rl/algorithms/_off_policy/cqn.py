@@ -29,12 +29,15 @@ class CQN(CQNSettings, FromReplay):
 
 
 class _QLearning(Learner):
-    """Every level and number has its own Q, and all of them regress on the same return."""
+    """Every level and number has its own Q, and all of them regress on the same return.
+
+    The editor is the target network, as in the paper. Its choices vary less than those of the one that is trained.
+    """
 
     def __init__(self, editor: Any, settings: CQNSettings) -> None:
         super().__init__(settings)
-        self.target = copy.deepcopy(editor).requires_grad_(False)
-        weights = editor.network.parameters()
+        self.online = copy.deepcopy(editor)
+        weights = self.online.network.parameters()
         self.optimizers = {"critics": torch.optim.Adam(weights, settings.critic_learning_rate, fused=True)}
 
     def update(self, editor: ZoomingEditor, rows: Rows, count: int, rng: np.random.Generator) -> dict[str, float]:
@@ -50,16 +53,16 @@ class _QLearning(Learner):
             batch = self._draw(len(rows), good, generator)
             with torch.no_grad():
                 following = situations[returns.successors[batch]]
-                _, later = _values(self.target, following, editor(following))
+                _, later = _values(editor, following, self.online(following))
                 targets = returns.rewards[batch] + returns.discounts[batch] * later.mean((1, 2, 3)).clamp(low, high)
-            every, taken = _values(editor, editor.scaler.blurred(situations[batch], generator), rows.edits[batch])
+            every, taken = _values(self.online, editor.scaler.blurred(situations[batch], generator), rows.edits[batch])
             error = (taken - targets[:, None, None, None]).square().mean()
             imitation = (margin_loss(every, taken, settings.margin).mean((1, 2)) * is_good[batch]).mean()
             self._step("critics", error + settings.imitate_successes * imitation)
             errors.append(error.item())
             check_bounded(taken, high - low)
             if step % _TARGET_EVERY == _TARGET_EVERY - 1:
-                follow(self.target.network, editor.network)
+                follow(editor.network, self.online.network)
         with torch.no_grad():
             size = editor(situations[batch]).square().mean().sqrt()
         return {"critic_loss": float(np.mean(errors)), "q": taken.mean().item(), "edit_size": size.item()}

@@ -133,9 +133,9 @@ class CQNSettings(ReplaySettings):
     """Of `algorithm=cqn` and `cqn_as`."""
 
     sequence: int = setting(1, "stretches of a chunk that each get their own offset", low=1, high=16)
-    edit_penalty: float = setting(0.3, "the share of Q that a bin loses for its squared distance from no edit")
+    edit_penalty: float = setting(1.0, "the share of Q that a bin loses for its squared distance from no edit")
     margin: float = setting(0.01, "by which a success's or a takeover's own bin should lead the others")
-    imitate_successes: float = setting(0.1, "the weight of that margin's loss")
+    imitate_successes: float = setting(0.01, "the weight of that margin's loss")
 
 
 @dataclass(kw_only=True)

@@ -48,9 +48,10 @@ def generator_from(rng: np.random.Generator) -> torch.Generator:
     return torch.Generator().manual_seed(int(rng.integers(2**62)))
 
 
+@torch.no_grad()
 def follow(target: nn.Module, source: nn.Module) -> None:
     """Move a target network's weights a little towards those of its source."""
-    torch._foreach_lerp_(list(target.parameters()), [weight.detach() for weight in source.parameters()], _TARGET_RATE)
+    torch._foreach_lerp_(list(target.parameters()), list(source.parameters()), _TARGET_RATE)
 
 
 def check_bounded(values: Tensor, span: float) -> None:

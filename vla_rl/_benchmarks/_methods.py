@@ -1,5 +1,7 @@
 """The published methods that build on the off-policy learner, and those that learn from preferences."""
 
+import json
+import statistics
 from pathlib import Path
 
 from vla_rl._benchmarks._changed_scenes import SCENES
@@ -61,8 +63,14 @@ def methods(out: Path, seed: int) -> Result:
         if start == "before":
             words = [policy, *words]
         result = stage(out / name, "train", *_CHANGED, *_BUDGET, *words, f"seed={seed}")
-        arms |= {start: result["before"], name: result["after"]}
+        arms |= {start: result["before"], name: result["after"] | {"solved_in_training": _solved(out / name)}}
     return {"arms": arms, "note": "The scene is changed and episodes are cut short, so these are not LIBERO scores."}
+
+
+def _solved(run: Path) -> float:
+    """The share of its training episodes. It tells apart methods that all end near 100%."""
+    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return statistics.mean(row["sampled_success"] for row in rows if "sampled_success" in row)
 
 
 def _unified_clones(out: Path) -> tuple[Path, Path]:

@@ -24,7 +24,7 @@ def pool(results: list[dict[str, Any]]) -> dict[str, Any]:
         successes = [score["successes"] for score in scores]
         episodes = sum(score["episodes"] for score in scores)
         arm = tally(np.arange(episodes) < sum(successes)) | {"by_seed": successes}
-        for key in ("mean_success", "mean_cost"):
+        for key in ("mean_success", "mean_cost", "solved_in_training"):
             if key in scores[0]:
                 arm[key] = float(np.mean([score[key] for score in scores]))
         if "gain" in scores[0]:

@@ -6,11 +6,8 @@ from pathlib import Path
 
 from vla_rl._benchmarks._changed_scenes import SCENES
 from vla_rl._benchmarks._stages import WIDE_NOISE, Result, shared_clone, stage
-from vla_rl._nn.noise import seeded
-from vla_rl._nn.pair_head import PairHead
 from vla_rl._settings.preferences import METHODS
 from vla_rl._support.files import write_text
-from vla_rl.checkpoint import load_policy, save_policy
 
 _SCENE = SCENES["basket"]
 _CHANGED = [f"env.shift={_SCENE.shift}", "env.max_steps=160"]
@@ -75,6 +72,10 @@ def _solved(run: Path) -> float:
 
 def _unified_clones(out: Path) -> tuple[Path, Path]:
     """A clone that also judges progress, and the same with a critic's head of random weights."""
+    from vla_rl._nn.noise import seeded  # these bring torch
+    from vla_rl._nn.pair_head import PairHead
+    from vla_rl.checkpoint import load_policy, save_policy
+
     unified = out / "unified"
     stage(unified, "sft", f"data={out / 'demos'}", "steps=1000", WIDE_NOISE, "policy.critic=true")
     policy = load_policy(unified)

@@ -1,8 +1,6 @@
 """How the two models that come with the package are made: `policy=mini-libero` and `model=libero`."""
 
 import csv
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +9,7 @@ from vla_rl._benchmarks._stages import STANDARD_SUITES, Result, stage
 from vla_rl._output.video import VideoWriter
 from vla_rl._support.files import atomic
 from vla_rl._support.stats import tally
-from vla_rl.checkpoint import load_policy
 from vla_rl.data import read_episodes
-from vla_rl.evaluate import evaluate
-from vla_rl.protocols import Actor
-from vla_rl.sim.tasks import resolve_tasks
-from vla_rl.types import Observation, Sample
 
 _TASKS = [f"{suite}/{index}" for suite in STANDARD_SUITES for index in range(10)]
 _LEFT_OUT = _TASKS[1::4]
@@ -27,11 +20,13 @@ _MAIN_CAMERA = ["env.cameras=[agentview]", "env.image_size=128"]
 
 def mini_libero(out: Path, seed: int) -> Result:
     """Clone the expert on all 40 tasks, with DAgger, and score it: as published, with other words, and elsewhere."""
+    from vla_rl._benchmarks._misled import score_misled  # brings torch
+
     lessons = ["steps=36000", "teacher=scripted", "teacher_episodes=1760"]
     stage(out / "cloned", "sft", _demonstrations(out, seed), *_DEEP, *lessons, f"seed={seed}")
     policy = f"policy={out / 'cloned'}"
     official = stage(out / "scores", "eval", policy)
-    arms = official["suites"] | {"all": official, "wrong-instruction": _misled(out / "cloned", out / "misled")}
+    arms = official["suites"] | {"all": official, "wrong-instruction": score_misled(out / "cloned", out / "misled")}
     others = {
         "paraphrases": ["env.perturb=[instruction]", "episodes=5"],
         "lerobot-protocol": ["env.protocol=lerobot"],
@@ -43,30 +38,6 @@ def mini_libero(out: Path, seed: int) -> Result:
             "episodes=1",
         ]
     return {"arms": arms | {name: stage(out / name, "eval", policy, *words) for name, words in others.items()}}
-
-
-class _Misled:
-    """A policy that is told the next task of its suite."""
-
-    def __init__(self, policy: Actor) -> None:
-        self.action_spec = policy.action_spec
-        self.cameras = policy.cameras
-        self._policy = policy
-        self._told = {}
-        for suite in STANDARD_SUITES:
-            instructions = [task.instruction for task in resolve_tasks(suite)]
-            self._told |= dict(zip(instructions, instructions[1:] + instructions[:1], strict=True))
-
-    def sample(self, obs: Observation, greedy: bool) -> Sample:
-        return self._policy.sample(replace(obs, instruction=[self._told[text] for text in obs.instruction]), greedy)
-
-
-def _misled(checkpoint: Path, out: Path) -> Result:
-    from vla_rl.sim.env import LiberoEnv
-
-    policy = load_policy(checkpoint)
-    make_env = partial(LiberoEnv, num_envs=16, tasks=STANDARD_SUITES, image_size=policy.image_size)
-    return evaluate(_Misled(policy), make_env, out, episodes=2, resume=True)
 
 
 def libero_progress(out: Path, seed: int) -> Result:

@@ -114,12 +114,13 @@ def _align(model: PairwiseCritic, dataset: _Dataset) -> None:
 
 
 def _fit(dataset: _Dataset, settings: FitSettings, aligns: bool, journal: Journal) -> dict[str, Any]:
+    from vla_rl.data import scene_of
+
     out = journal.out
     vlm = settings.vlm
     clips = dataset.clips_per_episode * len(dataset.recordings)
     steps = settings.steps or max(int(clips * _STEPS_PER_CLIP), _MIN_STEPS)
     largest_size = _MAX_VLM_IMAGE_SIZE if vlm else _MAX_IMAGE_SIZE
-    conventions = dataset.recordings[0].conventions
 
     rng = np.random.default_rng(settings.seed)
     with torch.random.fork_rng([]):
@@ -133,7 +134,7 @@ def _fit(dataset: _Dataset, settings: FitSettings, aligns: bool, journal: Journa
             few_shot=len(dataset.successes()) < _FEW_SHOT_BELOW * len(dataset.instructions),
             device=settings.device,
         )
-        model.trained_on = conventions.scene if conventions else {}
+        model.trained_on = scene_of(dataset.recordings[0], dataset.recordings)
         placement = describe_placement(model.network)
         assert placement
         say(f"Fitting on {placement_in_words(placement)}.")

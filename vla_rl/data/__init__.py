@@ -14,6 +14,7 @@ from vla_rl.data._layout import as_numbers as as_numbers
 from vla_rl.data._layout import find_layout as find_layout
 from vla_rl.data._layout import read_instructions as read_instructions
 from vla_rl.data._layout import read_steps as read_steps
+from vla_rl.data._layout import scene_of as scene_of
 from vla_rl.data._lerobot.writer import Film as Film
 from vla_rl.data._lerobot.writer import LeRobotWriter as LeRobotWriter
 from vla_rl.data._recording import Conventions as Conventions

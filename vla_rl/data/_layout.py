@@ -74,7 +74,7 @@ def find_layout(
                 flips=FLIPS[orientation or "upright"],
                 state_size=steps.state.shape[1],
                 action_spec=action_spec,
-                scene=_scene(episode, episodes),
+                scene=scene_of(episode, episodes),
                 declared=actions is not None and orientation is not None,
             )
         except Unusable as error:
@@ -101,7 +101,7 @@ def as_numbers(episode: Recording, name: str, values: np.ndarray) -> np.ndarray:
     return values.reshape(episode.length, -1).astype(np.float32)
 
 
-def _scene(first: Recording, episodes: Sequence[Recording]) -> dict[str, Any]:
+def scene_of(first: Recording, episodes: Sequence[Recording]) -> dict[str, Any]:
     """Return the scene of `first`, with the tasks of every data set that was recorded under the same changes."""
     if not (first.conventions and first.conventions.scene):
         return {}

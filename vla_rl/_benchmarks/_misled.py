@@ -20,7 +20,7 @@ class _Misled:
         self.action_spec = policy.action_spec
         self.cameras = policy.cameras
         self._policy = policy
-        self._told = {}
+        self._told: dict[str, str] = {}
         for suite in STANDARD_SUITES:
             instructions = [task.instruction for task in resolve_tasks(suite)]
             self._told |= dict(zip(instructions, instructions[1:] + instructions[:1], strict=True))

@@ -16,7 +16,6 @@ from vla_rl.algorithms._off_policy.algorithm import OffPolicy
 from vla_rl.algorithms._off_policy.learner import Learner
 from vla_rl.algorithms._off_policy.td3 import TD3
 from vla_rl.policies import Edited, Editor
-from vla_rl.progress import Helper
 from vla_rl.protocols import Actor
 from vla_rl.types import Episode, Needs, RunInfo, ScoredEpisode
 
@@ -40,6 +39,8 @@ class VARL(VARLSettings, OffPolicy):
             raise UserError("algorithm=varl needs changes of a hand's pose, the usual edit_limits and one rank.")
         if self.scripted_accuracy is not None and run.privileged_size != 8:
             raise UserError("The scripted advisor reads LIBERO's true state. Leave out algorithm.scripted_accuracy.")
+        from vla_rl.progress import Helper  # the other algorithms run without its libraries
+
         self._helper = Helper.of(self) if self.scripted_accuracy is None else None
         super().setup(policy, run)
         self._advice = {"situations": self._rows.situations[:0], "edits": self._rows.edits[:0]}

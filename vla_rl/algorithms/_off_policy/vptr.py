@@ -11,7 +11,6 @@ from vla_rl.algorithms._off_policy.algorithm import OffPolicy
 from vla_rl.algorithms._off_policy.learner import Learner
 from vla_rl.algorithms._off_policy.replay import Rows
 from vla_rl.algorithms._off_policy.td3 import TD3
-from vla_rl.progress import VideoValues
 from vla_rl.protocols import Actor
 from vla_rl.types import Needs, RunInfo, ScoredEpisode
 
@@ -26,6 +25,8 @@ class VPTR(VPTRSettings, OffPolicy):
         """Learn the features from `videos`, which gives the same ones again when a run resumes."""
         if self.replay or ranks.size() > 1 or not policy.cameras:
             raise UserError("algorithm=v_ptr needs a camera, one rank and no algorithm.replay. Use off_policy.")
+        from vla_rl.progress import VideoValues  # the other algorithms run without its libraries
+
         self._values = VideoValues(videos=self.videos, steps=self.video_steps, device="cpu")
         super().setup(policy, run)
 

@@ -1,6 +1,7 @@
 """`vla-rl inspect data=` and `vla-rl export data=`."""
 
 import json
+import shutil
 
 import av
 import numpy as np
@@ -91,11 +92,13 @@ def test_each_planted_fault_is_found_in_its_episode_and_nowhere_else(tmp_path):
     images[1]["wrist"][10:] = 0
     images[2]["front"][:] = images[2]["front"][0]
     images[3]["front"][8:33] = images[3]["front"][8]
-    images[4]["wrist"] = images[4]["front"]
     columns[5]["time"][17:] += 0.05
     columns[6]["time"][9] -= 1
     columns[7]["action"][:] = 0
     data = write(tmp_path / "data", [*episodes, episodes[0]])
+    shutil.copy(video_of(data, "front", 4), video_of(data, "wrist", 4))
+    for camera in ("front", "wrist"):  # two encodings of the same frames may differ
+        shutil.copy(video_of(data, camera, 0), video_of(data, camera, 11))
     video_of(data, "wrist", 8).unlink()
     write_video(video_of(data, "front", 9), images[9]["front"][:30], fps=20)
     table = data / "data/chunk-000/file-010.parquet"

@@ -189,6 +189,8 @@ class _Dataset:
         for recording in reader.recordings:
             try:
                 reader.check(recording)
+                if labels == "truth" and not (recording.conventions and recording.conventions.scene):
+                    raise Unusable(f"{recording.name} holds no true progress. Leave out labels=truth.")
                 if not self.cameras:
                     self._take_layout_from(recording)
             except Unusable as error:

@@ -36,7 +36,7 @@ def openvla(root, next_actions):
     helpers.normalize_gripper_action = helpers.invert_gripper_action = lambda action, **keys: action
     helpers.get_model.return_value.norm_stats = [SUITE]
     sys.path.insert(0, str(root))
-    script = runpy.run_path(root / "experiments/robot/libero/run_libero_eval.py", run_name="peer")
+    script = runpy.run_path(str(root / "experiments/robot/libero/run_libero_eval.py"), run_name="peer")
     config = script["GenerateConfig"](pretrained_checkpoint="none", task_suite_name=SUITE, num_trials_per_task=EPISODES)
     return lambda: script["eval_libero"](config)
 
@@ -45,14 +45,14 @@ def openpi(root, next_actions):
     replace_modules("tyro", "imageio", "openpi_client")
     client = sys.modules["openpi_client"].websocket_client_policy.WebsocketClientPolicy.return_value
     client.infer = lambda element: {"actions": next_actions(5)}
-    script = runpy.run_path(root / "examples/libero/main.py", run_name="peer")
+    script = runpy.run_path(str(root / "examples/libero/main.py"), run_name="peer")
     return lambda: script["eval_libero"](script["Args"](task_suite_name=SUITE, num_trials_per_task=EPISODES))
 
 
 def lerobot(root, next_actions):
     replace_modules("lerobot", "lerobot.lerobot_types", "lerobot.envs", "lerobot.envs.utils")
     sys.modules["lerobot.envs.utils"].parse_camera_names = lambda names: names.split(",")
-    module = runpy.run_path(root / "src/lerobot/envs/libero.py", run_name="lerobot.envs.libero")
+    module = runpy.run_path(str(root / "src/lerobot/envs/libero.py"), run_name="lerobot.envs.libero")
 
     def run():
         env = module["LiberoEnv"](module["_get_suite"](SUITE), 0, SUITE, obs_type="pixels_agent_pos")

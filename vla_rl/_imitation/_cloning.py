@@ -100,7 +100,7 @@ class Cloner:
         own_rows = len(rows[ranks.rank() :: ranks.size()])
         loss = self.microbatch.run(lambda: self._accumulate_gradients(rows, read), own_rows)
         if self._pair_loss:  # every rank takes the same few clips
-            (self._pair_loss(*self._pair_loss.draw(self._rng)) / ranks.size()).backward()
+            (self._pair_loss(self._rng) / ranks.size()).backward()
         if ranks.size() > 1:
             with self._resources.timing("summing over ranks"):
                 loss = self._sum_over_ranks(loss)

@@ -27,16 +27,13 @@ class PairLoss:
         self._firsts = (lengths.cumsum() - lengths)[taught]
         self._lengths = lengths[taught]
 
-    def draw(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Return rows of the data [clips, frames], and their progress."""
+    def __call__(self, rng: np.random.Generator) -> Tensor:
+        """Return the loss on a few random clips."""
         episodes = rng.integers(len(self._firsts), size=(_CLIPS, 1))
         progress = rng.random((_CLIPS, _FRAMES))
         progress[:, -1] = 1
         rows = self._firsts[episodes] + (progress * (self._lengths[episodes] - 1)).round().astype(int)
-        return rows, progress
 
-    def __call__(self, rows: np.ndarray, progress: np.ndarray) -> Tensor:
-        """Return the loss on what `draw` gave."""
         assert self._policy.pair_head
         images = {camera: self._data.images[camera][rows.ravel()] for camera in self._policy.cameras}
         vectors = self._policy.frame_vectors(images, self._data.instructions(rows.ravel())).unflatten(0, rows.shape)

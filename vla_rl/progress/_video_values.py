@@ -49,8 +49,9 @@ class VideoValues(BaseProgressModel):
             raise UserError("V-PTR learns from videos. Give their path as its `videos` key.")
         clips, succeeds = _read(videos)
         self._frame_features = FrameFeatures(device)
-        self._frame_features.fit(np.concatenate(clips))
-        frames = self._frame_features(np.concatenate(clips))
+        pixels = np.concatenate(clips)
+        self._frame_features.fit(pixels)
+        frames = self._frame_features(pixels)
         lengths = torch.tensor([len(clip) for clip in clips])
         last_frames = lengths.cumsum(0) - 1
         self._goals = frames[last_frames[succeeds]]

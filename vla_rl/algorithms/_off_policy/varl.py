@@ -15,7 +15,7 @@ from vla_rl._support.errors import UserError
 from vla_rl.algorithms._off_policy.algorithm import OffPolicy
 from vla_rl.algorithms._off_policy.learner import Learner
 from vla_rl.algorithms._off_policy.td3 import TD3
-from vla_rl.policies import Edited, Editor
+from vla_rl.policies import Editor
 from vla_rl.protocols import Actor
 from vla_rl.types import Episode, Needs, RunInfo, ScoredEpisode
 
@@ -91,9 +91,6 @@ class VARL(VARLSettings, OffPolicy):
 
 class _Advised(TD3):
     advice: dict[str, Tensor] | None = None
-
-    def __init__(self, actor: Edited, settings: VARLSettings) -> None:
-        super().__init__(actor, settings)
 
     def _pull(self, editor: Editor) -> Tensor | float:
         if self.advice is None:

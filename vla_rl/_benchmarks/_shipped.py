@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vla_rl._benchmarks._stages import STANDARD_SUITES, Result, stage
+from vla_rl._benchmarks._stages import DEEP_CLONE, STANDARD_SUITES, Result, stage
 from vla_rl._output.video import VideoWriter
 from vla_rl._support.files import atomic
 from vla_rl._support.stats import tally
@@ -14,7 +14,6 @@ from vla_rl.data import read_episodes
 _TASKS = [f"{suite}/{index}" for suite in STANDARD_SUITES for index in range(10)]
 _LEFT_OUT = _TASKS[1::4]
 _FITTED = [task for task in _TASKS if task not in _LEFT_OUT]
-_DEEP = ["policy.network=deep", "policy.width=320", "policy.horizon=5", "learning_rate=1.5e-3", "batch_size=96"]
 _MAIN_CAMERA = ["env.cameras=[agentview]", "env.image_size=128"]
 
 
@@ -23,7 +22,7 @@ def mini_libero(out: Path, seed: int) -> Result:
     from vla_rl._benchmarks._misled import score_misled  # brings torch
 
     lessons = ["steps=36000", "teacher=scripted", "teacher_episodes=1760"]
-    stage(out / "cloned", "sft", _demonstrations(out, seed), *_DEEP, *lessons, f"seed={seed}")
+    stage(out / "cloned", "sft", _demonstrations(out, seed), *DEEP_CLONE, *lessons, f"seed={seed}")
     policy = f"policy={out / 'cloned'}"
     official = stage(out / "scores", "eval", policy)
     arms = official["suites"] | {"all": official, "wrong-instruction": score_misled(out / "cloned", out / "misled")}
@@ -42,7 +41,7 @@ def mini_libero(out: Path, seed: int) -> Result:
 
 def libero_progress(out: Path, seed: int) -> Result:
     """Fit the progress model on all 40 tasks, and another on 30 of them, whose score on the rest is blind."""
-    stage(out / "weak", "sft", _demonstrations(out, seed), *_DEEP, "steps=1000", f"seed={seed}")
+    stage(out / "weak", "sft", _demonstrations(out, seed), *DEEP_CLONE, "steps=1000", f"seed={seed}")
     fitted = _videos(out / "fitted", _FITTED, out / "weak", seed)
     left_out = _videos(out / "left-out", _LEFT_OUT, out / "weak", seed)
     fit = ["labels=truth", "image_size=128", "held_out=0", f"seed={seed}"]

@@ -11,6 +11,7 @@ from pathlib import Path
 from vla_rl._benchmarks import (
     _changed_scenes,
     _data_experiments,
+    _few_demos,
     _learning_experiments,
     _methods,
     _real_pairs,
@@ -37,6 +38,8 @@ _EXPERIMENTS: dict[str, Callable[[Path, int], Result]] = {
     "methods": _methods.methods,
     "preferences": _methods.preferences,
     "mini-libero": _shipped.mini_libero,
+    "few-demos": partial(_few_demos.few_demos, suite="libero_spatial"),
+    "few-demos-goal": partial(_few_demos.few_demos, suite="libero_goal"),
     "libero-progress": _shipped.libero_progress,
     "expert": _data_experiments.expert,
     "expert-current": _data_experiments.expert,  # scripts/reproduce runs this one in the current tier

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vla_rl._adapters.actor import actor_traits
 from vla_rl._adapters.imitation import Imitator
 from vla_rl._distributed import sharding
 from vla_rl._nn.microbatch import microbatches
@@ -46,6 +47,7 @@ class ImitationLoss:
         self._imitator = imitator
         self._data = data
         self._during_rl = during_rl
+        self._privileged = data.privileged if actor_traits(imitator.policy).needs_simulator else None
         self._horizon = imitator.horizon(self.observe(np.zeros(1, int)))
 
     def observe(self, rows: np.ndarray) -> Observation:
@@ -56,6 +58,7 @@ class ImitationLoss:
             state=data.state[rows],
             instruction=data.instructions(rows),
             keys=np.stack([rows, np.zeros_like(rows)], axis=1).astype(np.int64),
+            info={} if self._privileged is None else {"privileged": self._privileged[rows]},
         )
 
     def try_once(self) -> None:

@@ -112,7 +112,9 @@ class Source(abc.ABC):
             moments = slice(first, first + _FEATURE_BATCH)
             state = episode.state[moments]
             images = {camera: frames[moments] for camera, frames in episode.images.items()}
-            obs = Observation(images, state, [episode.instruction] * len(state), np.zeros((len(state), 2), np.int64))
+            keys = np.zeros((len(state), 2), np.int64)
+            info = {"privileged": episode.privileged[moments]}
+            obs = Observation(images, state, [episode.instruction] * len(state), keys, info)
             parts.append(features_of(self._learner.policy, obs))
         return replace(episode, features=np.concatenate(parts))
 

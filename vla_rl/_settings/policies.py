@@ -28,7 +28,10 @@ class MiniSettings(HeadSettings):
     """A new `mini`. Its cameras, state and actions follow from the data or the environment."""
 
     network: str = setting(
-        "plain", "or deep, which learns many tasks sooner", choices=("plain", "deep"), kind="network"
+        "plain",
+        "deep learns many tasks sooner; privileged reads LIBERO's true state and no camera, and serves as a teacher",
+        choices=("plain", "deep", "privileged"),
+        kind="network",
     )
     critic: bool = setting(False, "sft also teaches it to judge progress, as VLAC does: see model=policy:FOLDER")
     text_encoder: str = setting(DEFAULT_TEXT_ENCODER, "the folder or hub id of the instructions' frozen encoder")

@@ -55,6 +55,7 @@ class Lesson(NamedTuple):
     state: np.ndarray  # [T, S]
     actions: np.ndarray  # [T, A]
     instruction: str
+    privileged: np.ndarray | None = None  # [T, P]
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class Frames:
     unusable: dict[str, str]  # names and causes
     instruction: np.ndarray | None = None  # [N]; None: each frame has that of its episode
     held_out: Sequence[int] = ()  # indices into `used`
+    privileged: np.ndarray | None = None  # [N, P]: the simulator's truth, if every episode has it
 
     def instructions(self, rows: np.ndarray) -> list[str]:
         """Return the instruction of each of these frames."""
@@ -95,6 +97,7 @@ class Frames:
             episode=np.append(self.episode, len(self.used) + np.repeat(np.arange(len(lessons)), lengths)),
             used=self.used + [Recording()] * len(lessons),
             instruction=np.append(self.instruction, np.repeat(instructions, lengths)),
+            privileged=_joined([self.privileged, *(lesson.privileged for lesson in lessons)]),
         )
 
     @cached_property
@@ -121,6 +124,12 @@ class _Columns(NamedTuple):
     disturbed: np.ndarray
     weight: np.ndarray
     instruction: np.ndarray
+    privileged: np.ndarray | None
+
+
+def _joined(parts: Sequence[np.ndarray | None]) -> np.ndarray | None:
+    known = [part for part in parts if part is not None]
+    return np.concatenate(known) if len(known) == len(parts) else None
 
 
 @contextmanager
@@ -250,6 +259,7 @@ def _decode(
         used=used,
         unusable=unusable,
         instruction=np.concatenate([part.instruction for part in parts]),
+        privileged=_joined([part.privileged for part in parts]),
     )
 
 
@@ -269,6 +279,7 @@ def _read_columns(episode: Recording, layout: Layout, weight: np.ndarray | None)
         disturbed=np.zeros(episode.length, bool) if disturbed is None else disturbed.ravel().astype(bool),
         weight=np.ones(episode.length) if weight is None else weight,
         instruction=read_instructions(episode),
+        privileged=episode.column("sim_privileged"),
     )
 
 

@@ -79,7 +79,7 @@ class Unrolled:
 
 
 class KeepingStates:
-    """Adds LIBERO's state to an actor's trace, so that the frames can be drawn again.
+    """Adds LIBERO's state to an actor's trace, so that the frames can be drawn again, and a teacher cloned.
 
     A data set's columns have one width, so each is padded with zeros to that of the largest scene.
     """
@@ -100,6 +100,7 @@ class KeepingStates:
             "sim_task": np.array([self._task_names.index(task) for task in obs.info["task"]]),
             "sim_state": _padded(obs.info["sim_state"], self._state_size),
             "sim_fixtures": _padded(obs.info["fixtures"], self._fixtures_size),
+            "sim_privileged": obs.info["privileged"],
         }
         return replace(sample, trace=sample.trace | states)
 

@@ -16,13 +16,23 @@ from vla_rl._support.errors import UserError
 from vla_rl.policies._base import Inputs
 from vla_rl.policies._headed import Headed
 from vla_rl.policies._heads import GaussianHead, make_head
-from vla_rl.policies._mini_layers import VIEW_WIDTH, FourierFeatures, ResidualTrunk, ViewEncoder, separating_projection
-from vla_rl.types import LIBERO_ACTIONS, ActionSpec, Observation
+from vla_rl.policies._mini_layers import (
+    PRIVILEGED_SIZE,
+    VIEW_WIDTH,
+    FourierFeatures,
+    RelativeTrunk,
+    ResidualTrunk,
+    ViewEncoder,
+    separating_projection,
+)
+from vla_rl.types import LIBERO_ACTIONS, ActionSpec, Observation, on_host
 
 SETTINGS = tuple(rules(MiniSettings))  # the keys that a user chooses; the rest follows from the scene
 _TEXT_WIDTH = 32
 _DEEP_TEXT_WIDTH = 48
 _TEXT_NOISE = 0.01  # on each number of an instruction's vector, while `network=deep` is cloned: for other wordings
+_PRIVILEGED_TEXT_WIDTH = 16
+_RELATION_NOISE = 0.05  # while `network=privileged` is cloned: a few demonstrations are soon known by heart
 
 
 class Mini(Headed):
@@ -71,7 +81,8 @@ class Mini(Headed):
             "action_spec": asdict(action_spec),
         }
         self._is_deep = network == "deep"
-        if self._is_deep:
+        self.needs_simulator = network == "privileged"
+        if network != "plain":
             self.config["network"] = network
         self._text_rows = {text: row for row, text in enumerate(instructions)}
 
@@ -81,6 +92,8 @@ class Mini(Headed):
         self._add_scaling(state_size)
         if self._is_deep:
             self._add_deep_layers(state_size, width)
+        elif self.needs_simulator:
+            self._add_privileged_layers(width)
         else:
             self._add_plain_layers(state_size, width)
         self.head = make_head(head, width, horizon, action_spec.size)
@@ -95,6 +108,8 @@ class Mini(Headed):
     def prepare_inputs(self, obs: Observation) -> Inputs:
         """Return each camera's frames, the state, and the instruction's vector."""
         self._check_state(obs, self.config["state_size"])
+        if self.needs_simulator:
+            return {"relations": self._relations(obs), "text": self._embed(obs.instruction)}
         frames = {camera: obs.images[camera] for camera in self.cameras}
         return {**frames, "state": obs.state, "text": self._embed(obs.instruction)}
 
@@ -116,6 +131,15 @@ class Mini(Headed):
         ]
         return torch.stack(vectors).numpy()
 
+    def _relations(self, obs: Observation) -> np.ndarray:
+        if np.shape(obs.info.get("privileged", ()))[1:] != (PRIVILEGED_SIZE,):
+            raise UserError(
+                "policy.network=privileged reads LIBERO's true state, and these data or this environment have none. "
+                "Clone it from a new run of `vla-rl demos`, and run it in LIBERO."
+            )
+        privileged = torch.as_tensor(obs.info["privileged"])
+        return on_host(RelativeTrunk.relations(torch.as_tensor(on_host(obs.state)), privileged))
+
     def _read_views(self, inputs: Inputs) -> tuple[list[Tensor], Tensor]:
         text = self.text(self.on_device(inputs["text"]))
         views = [
@@ -126,6 +150,8 @@ class Mini(Headed):
 
     def _encode(self, inputs: Inputs) -> Tensor:
         views, text = self._read_views(inputs)
+        if self.needs_simulator:
+            return self.trunk(self.on_device(inputs["relations"]), text)
         arm = self.arm(self._scaled_state(inputs))
         if self._is_deep:
             return self.trunk(views, arm, text)
@@ -135,6 +161,9 @@ class Mini(Headed):
         if self._is_deep and not during_rl:
             text = self.on_device(inputs["text"])
             inputs = inputs | {"text": text + _TEXT_NOISE * torch.randn_like(text)}
+        if self.needs_simulator and not during_rl:
+            relations = self.on_device(inputs["relations"])
+            inputs = inputs | {"relations": relations + _RELATION_NOISE * torch.randn_like(relations)}
         return super()._imitation_loss(inputs, actions, during_rl)
 
     def _add_critic_layers(self) -> None:
@@ -146,7 +175,9 @@ class Mini(Headed):
         self.pair_head = PairHead(few_shot=False)
 
     def _add_plain_layers(self, state_size: int, width: int) -> None:
-        self.text = nn.Sequential(nn.Linear(self.text_vectors.shape[1], _TEXT_WIDTH), nn.LayerNorm(_TEXT_WIDTH))
+        self.text: nn.Module = nn.Sequential(
+            nn.Linear(self.text_vectors.shape[1], _TEXT_WIDTH), nn.LayerNorm(_TEXT_WIDTH)
+        )
         self.views = nn.ModuleList(ViewEncoder(self.image_size, _TEXT_WIDTH, 32, 48) for _ in self.cameras)
         self.arm: nn.Module = nn.Sequential(nn.Linear(state_size, VIEW_WIDTH), nn.GELU())
         self.trunk: nn.Module = nn.Sequential(
@@ -165,3 +196,12 @@ class Mini(Headed):
         self.views = nn.ModuleList(ViewEncoder(self.image_size, _DEEP_TEXT_WIDTH, 24, 64) for _ in self.cameras)
         self.arm = FourierFeatures(state_size, width)
         self.trunk = ResidualTrunk(len(self.cameras), _DEEP_TEXT_WIDTH, width)
+
+    def _add_privileged_layers(self, width: int) -> None:
+        if self.cameras or self.action_spec != LIBERO_ACTIONS:
+            raise UserError("policy.network=privileged is for LIBERO, and reads no camera. Leave out one of those.")
+        projection = separating_projection(self.text_vectors, _PRIVILEGED_TEXT_WIDTH)
+        projection.weight.data /= _PRIVILEGED_TEXT_WIDTH**0.5  # short codes, so that the tasks share what they can
+        self.text = projection.requires_grad_(False)
+        self.views = nn.ModuleList()
+        self.trunk = RelativeTrunk(_PRIVILEGED_TEXT_WIDTH, width)

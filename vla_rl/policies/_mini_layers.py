@@ -1,4 +1,4 @@
-"""The layers of `mini`'s two networks. Shapes: B rows, S numbers in a state."""
+"""The layers of `mini`'s networks. Shapes: B rows, S numbers in a state."""
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,10 @@ _CHANNELS = 48
 _RIDGE = 0.01
 _FREQUENCIES = (1.0, 2.0, 4.0, 8.0)  # radians for each standard deviation of the state
 _BLOCKS = 3
+PRIVILEGED_SIZE = 8  # LIBERO's: progress, whether the object is held, hand to object, and object to target
+_OFFSET_UNIT = 0.03  # metres: offsets are read finely below this, and coarsely above
+_FINGER_UNIT = 0.02  # metres
+_HAND_DOWN = (torch.pi, 0.0, 0.0)  # axis-angle
 
 
 class ViewEncoder(nn.Module):
@@ -75,6 +79,29 @@ class ResidualTrunk(nn.Module):
         for block in self.blocks:
             x = block(x, text)
         return self.norm(x)
+
+
+class RelativeTrunk(nn.Module):
+    """Reads where things are from one another, and never where the hand is in the world.
+
+    So what one demonstration shows holds wherever its objects stand.
+    """
+
+    def __init__(self, text_width: int, width: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(11 + text_width, width), nn.GELU(), nn.Linear(width, width), nn.GELU())
+
+    @staticmethod
+    def relations(state: Tensor, privileged: Tensor) -> Tensor:
+        """Return [B, 11] of about unit size, from LIBERO's `state` [B, 8] and `privileged` [B, 8]."""
+        _, held, offsets = privileged.split([1, 1, 6], 1)
+        _, turn, finger, _ = state.split([3, 3, 1, 1], 1)
+        tilt = turn - turn.new_tensor(_HAND_DOWN)
+        return torch.cat([(offsets / _OFFSET_UNIT).asinh(), 2 * held, finger / _FINGER_UNIT, 2 * tilt], 1)
+
+    def forward(self, relations: Tensor, text: Tensor) -> Tensor:
+        """Return features [B, width]."""
+        return self.layers(torch.cat([relations, text], 1))
 
 
 class _Block(nn.Module):

@@ -106,6 +106,7 @@ class Lessons:
             state=episode.state[:-1],
             actions=episode.trace["wanted"],
             instruction=episode.instruction,
+            privileged=episode.privileged[:-1],
         )
         solved_alone = episode.success and not episode.trace["helped"].any()
         return {"task": episode.spec.task, "solved_alone": bool(solved_alone), "lesson": lesson._asdict()}

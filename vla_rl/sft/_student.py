@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,6 +76,8 @@ def _adopt(policy: Any, device: str, policy_settings: dict[str, Any]) -> Any:
 
 def _new_mini(episodes: Sequence[Recording], settings: SftSettings, policy_settings: dict[str, Any]) -> Student:
     layout = _layout_of_data(episodes, settings)
+    if policy_settings.get("network") == "privileged":
+        layout = replace(layout, cameras={})
     for key in policy_settings:
         check_choice("key", f"policy.{key}", [f"policy.{name}" for name in rules(MiniSettings)])
     with torch.random.fork_rng([]):

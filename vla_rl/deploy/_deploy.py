@@ -72,6 +72,8 @@ def deploy(
     """
     out = Path(out)
     _check_out(out, resume, dry_run)
+    if policy is not None and actor_traits(policy).needs_simulator:
+        raise UserError("This policy reads the simulator's state, which no arm has. Deploy a student of it.")
     profiles = _profiles(robot, driver, dry_run)
     actor = _IdleActor(profiles[0]) if policy is None else policy
     instruction = _instruction(actor, instruction)

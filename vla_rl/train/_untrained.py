@@ -24,6 +24,8 @@ def untrained_mini(env: GymEnv, settings: dict[str, Any], seed: int, device: str
         check_choice("key", f"policy.{key}", [f"policy.{name}" for name in rules(MiniSettings)])
     if settings.get("critic"):
         raise UserError("policy.critic is learned from demonstrations. Give it to `vla-rl sft`, and train that policy.")
+    if settings.get("network") == "privileged":
+        raise UserError("policy.network=privileged is for LIBERO. Here, give the true state's keys as env.state.")
     moves = np.random.default_rng(seed).uniform(-1, 1, (_RANDOM_MOVES, env.num_envs, env.action_spec.size))
     observations = [env.reset(seed=seed)[0], *(env.step(move)[0] for move in moves)]
     states = np.concatenate([on_host(obs["state"]) for obs in observations])

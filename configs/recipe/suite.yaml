@@ -5,7 +5,6 @@ defaults:
   - override /reward: stage
   - override /curriculum: failures
 
-env: {max_steps: 200}
 algorithm: {episodes: 50, gamma: 0.98, gae_lambda: 0.8, critic_warmup: 1}
 curriculum: {starts: null}
 max_episodes: 600

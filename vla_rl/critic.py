@@ -56,7 +56,9 @@ def train_critic(
     )
     traits = actor_traits(policy)
     if traits.needs_simulator:
-        raise UserError("This policy reads the simulator's true state, and a critic learns from frames. Give one that sees.")
+        raise UserError(
+            "This policy reads the simulator's true state, and a critic learns from frames. Give one that sees."
+        )
     fixed = {name: value for name, value in vars(settings).items() if name not in ("data", "resume")}
     fixed |= {"policy": checkpoint.fingerprint(policy), "temperature": traits.temperature}
     with long_run(out, "critic", resume, **fixed) as journal:

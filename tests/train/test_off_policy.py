@@ -148,6 +148,23 @@ def test_the_fields_methods_resume_exactly_in_libero(words, metric, cloned, demo
     torch.testing.assert_close(stored(tmp_path / "broken"), stored(tmp_path / "whole"), rtol=0, atol=0)
 
 
+def test_the_replay_of_a_run_with_hints_serves_a_run_without(cloned, demos, tmp_path):
+    words = ["train", f"policy={cloned}", *SHORT[:-1], *QUICK[1:], "reward=stage", "iterations=1"]
+    hinted = ["algorithm=v_ptr", f"algorithm.videos={demos}", "algorithm.video_steps=0"]
+    assert main([*words, *hinted, f"out={tmp_path / 'first'}"]) == 0
+    plain = ["algorithm=off_policy", f"algorithm.replay={tmp_path / 'first'}"]
+    assert main([*words, *plain, f"out={tmp_path / 'next'}"]) == 0
+    assert metrics(tmp_path / "next")[-1]["replay"] == 2 * metrics(tmp_path / "first")[-1]["replay"]
+
+
+def test_a_reward_that_learns_takes_demonstrations_and_no_other_runs_replay(cloned, demos, tmp_path, refusal):
+    words = ["train", f"policy={cloned}", *SHORT[:-1], *QUICK, "reward=pebble", "iterations=2"]
+    assert main([*words, f"demos={demos}", f"out={tmp_path / 'first'}"]) == 0
+    assert metrics(tmp_path / "first")[-1]["critic_loss"] > 0
+    message = refusal(*words, f"algorithm.replay={tmp_path / 'first'}", f"out={tmp_path / 'next'}")
+    assert "Leave out algorithm.replay" in message
+
+
 def test_an_earlier_runs_replay_is_taken_in_and_bounded(learned, tmp_path):
     for size, expected in ((1000, 242), (100, 100)):
         algorithm = OffPolicy(episodes=1, replay=[learned[0]], replay_size=size, updates=0.01)

@@ -13,7 +13,9 @@ def few_demos(out: Path, seed: int, suite: str) -> Result:
 
     small = ["policy.network=privileged", "policy.width=128", "policy.horizon=4"]
     stage(out / "teacher-cloned", "sft", data, *small, "steps=2000", "batch_size=128", "learning_rate=3e-3", seeded)
-    teacher = stage(out / "teacher", "train", "recipe=suite", "env.max_steps=200", f"policy={out / 'teacher-cloned'}", seeded)
+    teacher = stage(
+        out / "teacher", "train", "recipe=suite", "env.max_steps=200", f"policy={out / 'teacher-cloned'}", seeded
+    )
     lessons = [f"teacher={out / 'teacher'}", "teacher_episodes=448"]
     stage(out / "student", "sft", data, *DEEP_CLONE, "steps=7000", *lessons, seeded)
     after = stage(out / "after", "eval", f"policy={out / 'student'}")

@@ -116,6 +116,8 @@ class ReplaySettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_edit_limits("algorithm.edit_limits", self.edit_limits)
+        if isinstance(self.replay, PathLike):
+            self.replay = [self.replay]
 
 
 @dataclass(kw_only=True)

@@ -37,6 +37,8 @@ class FromReplay(ReplaySettings):
 
     def setup(self, policy: Actor, run: RunInfo) -> None:
         """Give `policy` an editor, unless it has one, and fill the replay from `replay` and the demonstrations."""
+        if self.replay and run.relabel:
+            raise UserError("A reward that learns cannot pay another run's replay anew. Leave out algorithm.replay.")
         self.actor = self._with_editor(policy, run)
         self.actor.temperature = self.temperature
         self._check_memory()

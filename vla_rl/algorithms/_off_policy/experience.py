@@ -80,4 +80,5 @@ def earlier_rows(run: str | os.PathLike, origin: Origin) -> Rows:
                 f"The replay in {run} has {key}={theirs}, and this run has {origin.get(key)}, so its experience "
                 "does not apply. Leave it out of algorithm.replay."
             )
-    return Rows.restored(state["replay"])
+    # Hints and cues are features that the earlier run fitted for itself.
+    return Rows.restored({name: column for name, column in state["replay"].items() if name not in ("hints", "cues")})

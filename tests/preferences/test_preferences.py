@@ -14,9 +14,10 @@ import pytest
 from vla_rl import UserError
 from vla_rl._output.video import VideoWriter
 from vla_rl.cli import main
-from vla_rl.preferences import fit, label
+from vla_rl.preferences import PreferenceModel, fit, label
 from vla_rl.preferences._page import Page
 from vla_rl.preferences._store import Clips, Label, Store
+from vla_rl.types import Clip
 
 HOSTILE = "push <b>it</b> <script>document.title = 'ran'</script>"
 
@@ -56,7 +57,17 @@ def stores(tmp_path_factory):
 def test_each_method_orders_new_clips(method, stores, tmp_path):
     borrow = stores[2] if method == "pearl" else None
     score = fit(stores[0], tmp_path, method=method, test=stores[1], borrow=borrow, steps=80)["test"]
-    assert score["rate"] >= (0.7 if method == "ipl" else 0.85)  # its V is still far from settled
+    assert score["rate"] >= 0.85
+
+
+def test_a_model_of_the_first_format_gives_the_same_values(tmp_path):
+    clip = Clip({"main": pictures(np.linspace(0, 1, 8))})
+    model = PreferenceModel("pebble", 0, _format=1)
+    model.features.fit(clip.frames)
+    model.save(tmp_path)
+    loaded = PreferenceModel.load(tmp_path)
+    assert loaded.features.centre.shape == (256 * 4 * 4,) and model.progress(clip, "").any()
+    np.testing.assert_array_equal(loaded.progress(clip, ""), model.progress(clip, ""))
 
 
 def test_the_model_is_a_progress_model(stores, tmp_path):

@@ -48,6 +48,8 @@ class Comparisons:
 class Method(nn.Module):
     """Bradley-Terry on `returns`. A subclass says what a frame is worth, and may add a loss."""
 
+    weighs_confidence = False
+
     def __init__(self, action_size: int) -> None:
         super().__init__()
 
@@ -64,7 +66,8 @@ class Method(nn.Module):
 
     def loss(self, data: Comparisons, batch: Tensor) -> Tensor:
         """Return the loss on these labels."""
-        return bradley_terry(self.returns(*data.clips(data.pairs[batch])), data.preferences[batch]).mean()
+        losses = bradley_terry(self.returns(*data.clips(data.pairs[batch])), data.preferences[batch])
+        return (losses * data.confidences[batch] if self.weighs_confidence else losses).mean()
 
 
 def bradley_terry(returns: Tensor, preferences: Tensor) -> Tensor:
@@ -144,7 +147,7 @@ def consistency(predicted: Tensor, actual: Tensor) -> Tensor:
 class Prior(Pebble):
     """Hindsight PRIOR-style (arXiv 2404.08828): a clip's return is shared out as a predictor attends to its frames."""
 
-    weight = 5.0
+    weight = 1.0
 
     def __init__(self, action_size: int) -> None:
         super().__init__()
@@ -152,11 +155,12 @@ class Prior(Pebble):
         self.predict = nn.Linear(_FEATURES, _FEATURES)
 
     def loss(self, data: Comparisons, batch: Tensor) -> Tensor:
-        """Add the loss of predicting a clip's last frame from the others, and that of the shares."""
+        """Add the loss of predicting a clip's last change from its earlier frames, and that of the shares."""
         features, _ = data.any_clips()
         earlier = features[:, :-1]
         attention = self.attention(earlier).softmax(1)
-        prediction = F.mse_loss(self.predict((attention * earlier).sum(1)), features[:, -1])
+        change = features[:, -1] - features[:, -2]  # for the frame itself, it would attend only to the one before
+        prediction = F.mse_loss(self.predict((attention * earlier).sum(1)), change)
         shares = share_loss(self.values(earlier), attention[..., 0].detach())
         return super().loss(data, batch) + prediction + self.weight * shares
 
@@ -169,17 +173,18 @@ def share_loss(rewards: Tensor, attention: Tensor) -> Tensor:
 class Primt(Pebble):
     """PRIMT-style (arXiv 2509.15607): labels weigh by their votes, and a preferred clip beats itself when stalled."""
 
+    weighs_confidence = True
+
     def loss(self, data: Comparisons, batch: Tensor) -> Tensor:
-        """Return the weighted loss, and that of the counterfactuals."""
-        features, actions = data.clips(data.pairs[batch])
-        preferences = data.preferences[batch]
-        compared = bradley_terry(self.returns(features, actions), preferences) * data.confidences[batch]
-        better = features[torch.arange(len(batch)), (preferences < 0.5).long()]
+        """Add the loss of the counterfactuals."""
+        preferred = data.pairs[batch, (data.preferences[batch] < 0.5).long()]
+        better, _ = data.clips(preferred)
         moments = torch.arange(better.shape[1]).expand(len(batch), -1)
         stalled_at = torch.randint(better.shape[1] - 1, (len(batch), 1))
         rewards = self.values(better)
         stalled = rewards.gather(-1, moments.minimum(stalled_at).expand_as(rewards))
-        return compared.mean() + counterfactual_loss(rewards, stalled, moments > stalled_at).mean() / better.shape[1]
+        counterfactual = counterfactual_loss(rewards, stalled, moments > stalled_at).mean() / better.shape[1]
+        return super().loss(data, batch) + counterfactual
 
 
 def counterfactual_loss(rewards: Tensor, spoiled: Tensor, edited: Tensor) -> Tensor:
@@ -190,6 +195,8 @@ def counterfactual_loss(rewards: Tensor, spoiled: Tensor, edited: Tensor) -> Ten
 class Pearl(Method):
     """PEARL (arXiv 2306.03615): a Gaussian reward, whose variance absorbs the errors of carried-over labels."""
 
+    weighs_confidence = True
+
     def __init__(self, action_size: int) -> None:
         super().__init__(action_size)
         self.network = _mlp(_FEATURES, 2)
@@ -199,17 +206,12 @@ class Pearl(Method):
         mean, spread = self.network(features)[None].unbind(-1)
         return mean.tanh() + self.training * spread.sigmoid() * torch.randn_like(mean)
 
-    def loss(self, data: Comparisons, batch: Tensor) -> Tensor:
-        """Return the loss on these labels, each weighted by its confidence."""
-        losses = bradley_terry(self.returns(*data.clips(data.pairs[batch])), data.preferences[batch])
-        return (losses * data.confidences[batch]).mean()
-
 
 class Ipl(Method):
     """Inverse preference learning (arXiv 2305.15363): no reward network, only the Q and V that imply one."""
 
-    gamma = 0.9
-    weight = 0.5
+    gamma = 0.5  # for each frame. Nearer 1, the errors of V drown the reward, which is a difference of two values
+    weight = 0.1
     expectile = 0.75
 
     def __init__(self, action_size: int) -> None:

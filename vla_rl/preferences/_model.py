@@ -14,7 +14,7 @@ from vla_rl.preferences._methods import METHODS
 from vla_rl.progress import BaseProgressModel, FrameFeatures
 from vla_rl.types import Clip
 
-FORMAT = 1
+FORMAT = 2  # 1 read the coarser feature maps
 FILE = "preferences.safetensors"
 _MADE_BY = "`vla-rl preferences fit`"
 _MAX_ACTION_SIZE = 1024
@@ -25,9 +25,9 @@ class PreferenceModel(BaseProgressModel):
 
     image_size = FrameFeatures.image_size
 
-    def __init__(self, method: str, action_size: int, device: str = "cpu") -> None:
-        self._header = {"format": FORMAT, "preferences": method, "action_size": action_size}
-        self.features = FrameFeatures(device)
+    def __init__(self, method: str, action_size: int, device: str = "cpu", _format: int = FORMAT) -> None:
+        self._header = {"format": _format, "preferences": method, "action_size": action_size}
+        self.features = FrameFeatures(device, fine=_format > 1)
         self.method = METHODS[method](action_size).eval()
         self.span = 1.0  # of the values of the frames that it was fitted on
         self._network = nn.ModuleDict({"features": self.features, "method": self.method})
@@ -42,7 +42,7 @@ class PreferenceModel(BaseProgressModel):
         if header["preferences"] not in list(METHODS) or header.get("action_size") not in range(_MAX_ACTION_SIZE):
             raise UserError(f"The header of {path} does not describe a preference model. Use another.")
         with torch.random.fork_rng([]):
-            model = cls(header["preferences"], header["action_size"], device)
+            model = cls(header["preferences"], header["action_size"], device, header["format"])
         model._network.load_state_dict(tensors)
         model.span = float(header["span"])
         return model

@@ -45,12 +45,15 @@ class Encoder:
         self.size: int = size or _native_size(config, preprocessing)
 
     @torch.no_grad()
-    def feature_maps(self, frames: np.ndarray) -> Tensor:
-        """Return maps [n, C, g, g] for uint8 frames [n, h, w, 3], with a cell for about every 16 pixels."""
+    def feature_maps(self, frames: np.ndarray, fine: bool = False) -> Tensor:
+        """Return maps [n, C, g, g] for uint8 frames [n, h, w, 3], with a cell for about every 16 pixels.
+
+        With `fine`, a convolutional network gives its map of a stage earlier, with a cell for every 8.
+        """
         if self.clip_frames:
             raise UserError(f"{self.name} encodes whole videos. Give an image encoder, such as microsoft/resnet-18.")
         batches = [frames[first : first + _BATCH_SIZE] for first in range(0, len(frames), _BATCH_SIZE)]
-        return torch.cat([self._feature_maps(batch) for batch in batches])
+        return torch.cat([self._feature_maps(batch, fine) for batch in batches])
 
     @torch.no_grad()
     def embed(self, frames: np.ndarray) -> np.ndarray:
@@ -62,12 +65,12 @@ class Encoder:
         tokens = self._model(pixels[None], **options).last_hidden_state[0]
         return tokens.mean(0).cpu().numpy()
 
-    def _feature_maps(self, frames: np.ndarray) -> Tensor:
+    def _feature_maps(self, frames: np.ndarray, fine: bool) -> Tensor:
         options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in self._arguments else {}
         output = self._model(self._pixels(frames), output_hidden_states=True, **options)
         last = output.last_hidden_state
         if last.ndim == 4:  # a convolutional network's last map is too coarse
-            return output.hidden_states[-2]
+            return output.hidden_states[-3 if fine else -2]
         side = int(last.shape[1] ** 0.5)
         patches = last[:, -side * side :]  # class and register tokens come first
         return patches.mT.unflatten(2, (side, side))

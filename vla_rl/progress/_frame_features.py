@@ -8,11 +8,15 @@ from vla_rl._settings.assess import DEFAULT_ENCODER
 from vla_rl.progress._encoders import Encoder
 
 _MAP_NUMBERS = 256 * 4 * 4  # of that encoder's map, at this image size
+_FINE_MAP_NUMBERS = 128 * 8 * 8
 _MAX_FITTED_FRAMES = 2000
 
 
 class FrameFeatures(nn.Module):
-    """The principal components of a frozen encoder's feature maps. They share one scale, so that noise stays small."""
+    """The principal components of a frozen encoder's feature maps. They share one scale, so that noise stays small.
+
+    `fine` maps say better where things are, and less well what they are.
+    """
 
     image_size = 64
     width = 128
@@ -20,11 +24,13 @@ class FrameFeatures(nn.Module):
     centre: Tensor
     components: Tensor
 
-    def __init__(self, device: str = "cpu") -> None:
+    def __init__(self, device: str = "cpu", fine: bool = False) -> None:
         super().__init__()
         self._encoder = Encoder(DEFAULT_ENCODER, self.image_size, device)
-        self.register_buffer("centre", torch.zeros(_MAP_NUMBERS))
-        self.register_buffer("components", torch.zeros(_MAP_NUMBERS, self.width))
+        self._fine = fine
+        numbers = _FINE_MAP_NUMBERS if fine else _MAP_NUMBERS
+        self.register_buffer("centre", torch.zeros(numbers))
+        self.register_buffer("components", torch.zeros(numbers, self.width))
 
     @property
     def is_fitted(self) -> bool:
@@ -46,4 +52,4 @@ class FrameFeatures(nn.Module):
         return (self._maps(frames) - self.centre) @ self.components
 
     def _maps(self, frames: np.ndarray) -> Tensor:
-        return self._encoder.feature_maps(frames).flatten(1).cpu()
+        return self._encoder.feature_maps(frames, self._fine).flatten(1).cpu()

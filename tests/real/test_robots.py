@@ -7,13 +7,18 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 import yaml
 
 from vla_rl import UserError
+from vla_rl.algorithms import OffPolicy
 from vla_rl.cli import main
 from vla_rl.data import read_episodes
 from vla_rl.deploy import deploy
+from vla_rl.policies import Mini
+from vla_rl.preferences import PreferenceModel
 from vla_rl.real._profile_checks import make_profile
+from vla_rl.rewards import MilestoneReward
 from vla_rl.types import ActionSpec, RobotReading, Sample
 
 PROFILE = {
@@ -93,6 +98,20 @@ def test_a_claw_may_be_blocked_and_keeps_its_grip_when_the_arm_stops(play):
 
 def test_any_other_joint_may_not(play):
     assert "did not follow a target +0.100 rad in claw" in play(Servos(), Steady((0.0, 1.0)), gripper=None)["stopped"]
+
+
+def test_a_reward_from_preferences_pays_an_arm_that_learns(real_time, tmp_path):
+    torch.manual_seed(0)
+    model = PreferenceModel("pebble", 0)
+    model.features.fit(np.arange(0, 256, 8, np.uint8)[:, None, None, None] * np.ones((12, 16, 3), np.uint8))
+    fitting = {"state_size": 2, "action_spec": Steady.action_spec, "_text_vectors": torch.ones(1, 4)}
+    policy = Mini(["go"], cameras=["top"], image_size=16, head="gaussian", horizon=2, width=32, **fitting)
+    learning = {"algorithm": OffPolicy(episodes=1, warmup=1), "reward": MilestoneReward(model=model), "audit": "skip"}
+    (tmp_path / "arm.yaml").write_text(yaml.safe_dump(PROFILE | {"gripper": None}))
+    robot = Servos(lambda robot: {"failure"} if len(robot.sent) >= 20 else None)
+    deploy(policy, tmp_path / "arm.yaml", tmp_path / "run", episodes=1, driver=robot, **learning)
+    update = json.loads((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()[-1])
+    assert update["sampled_success"] == 0 and update["return"] > 0 and update["critic_loss"] > 0
 
 
 def unplug(robot):

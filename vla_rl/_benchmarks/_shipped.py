@@ -18,25 +18,34 @@ _MAIN_CAMERA = ["env.cameras=[agentview]", "env.image_size=128"]
 
 
 def mini_libero(out: Path, seed: int) -> Result:
-    """Clone the expert on all 40 tasks, with DAgger, and score it: as published, with other words, and elsewhere."""
-    from vla_rl._benchmarks._misled import score_misled  # brings torch
-
+    """Clone the expert on all 40 tasks, with DAgger. PPO follows, and reserved placements choose its best weights."""
     lessons = ["steps=36000", "teacher=scripted", "teacher_episodes=1760"]
     stage(out / "cloned", "sft", _demonstrations(out, seed), *DEEP_CLONE, *lessons, f"seed={seed}")
-    policy = f"policy={out / 'cloned'}"
+    cloned = f"policy={out / 'cloned'}"
+    stage(
+        out / "improved", "train", "recipe=suite", cloned, "algorithm.learning_rate=5e-5", "episodes=1", f"seed={seed}"
+    )
+    return {"arms": {"cloned": stage(out / "cloned-scores", "eval", cloned), **_scores(out, out / "improved")}}
+
+
+def _scores(out: Path, checkpoint: Path) -> Result:
+    """As published, with other words, and elsewhere."""
+    from vla_rl._benchmarks._misled import score_misled  # brings torch
+
+    policy = f"policy={checkpoint}"
     official = stage(out / "scores", "eval", policy)
-    arms = official["suites"] | {"all": official, "wrong-instruction": score_misled(out / "cloned", out / "misled")}
+    arms = official["suites"] | {"all": official, "wrong-instruction": score_misled(checkpoint, out / "misled")}
     others = {
         "paraphrases": ["env.perturb=[instruction]", "episodes=5"],
         "lerobot-protocol": ["env.protocol=lerobot"],
-        "official-simulator": ["env.engine=official", "episodes=5"],
     }
     for change in ("lan", "object", "swap", "task"):
         others[f"pro-{change}"] = [
             f"env.tasks={','.join(f'{suite}_{change}' for suite in STANDARD_SUITES)}",
             "episodes=1",
         ]
-    return {"arms": arms | {name: stage(out / name, "eval", policy, *words) for name, words in others.items()}}
+    others["official-simulator"] = ["env.engine=official", "episodes=5"]  # last, since it is by far the slowest
+    return arms | {name: stage(out / name, "eval", policy, *words) for name, words in others.items()}
 
 
 def libero_progress(out: Path, seed: int) -> Result:

@@ -283,6 +283,7 @@ class RunInfo:
     resumes: bool = False  # `load_state_dict` will follow
     # Given the `cues` [N, ...] that a learning reward left in episodes' traces, this returns what it now pays, [N].
     relabel: Callable[[np.ndarray], np.ndarray] | None = None
+    microbatch_limit: int | None = None  # the most rows for a pass, if a larger one ended this run before
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,10 @@
 python tests/policies/openvla_counts.py
 """
 
+import subprocess
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from vla_rl.checkpoint import load_policy
+from vla_rl.policies._openvla import frames
 from vla_rl.types import Observation
 
 DEPTHS = (24, 27, 32)  # DINOv2's, SigLIP's and Llama's
@@ -46,24 +49,31 @@ def launches(folder, lora=None):
     return counter.count
 
 
-def milliseconds_a_frame(work):
-    """Return the least processor time, in five runs, of `work` on uint8 frames [8, 256, 256, 3]."""
-    images = np.concatenate([*tiny.scenes()[0].values()] * 2)
-    seconds = []
-    for _ in range(5):
-        start = time.process_time()
-        work(images)
-        seconds.append(time.process_time() - start)
-    return 1000 * min(seconds) / len(images)
+def milliseconds_a_frame(work, images):
+    start = time.process_time()
+    work(images)
+    return 1000 * (time.process_time() - start) / len(images)
 
 
 def print_frame_times():
-    from vla_rl.policies._openvla import frames
+    """Time 32 frames of 256 px, in turns with release 0.1.0's code, which did everything on the host.
 
-    cpu = torch.device("cpu")
-    codec = milliseconds_a_frame(lambda images: np.array([frames._encode_and_decode(image, True) for image in images]))
-    whole = milliseconds_a_frame(lambda images: frames.prepare(images, cpu, mirror=True, through_jpeg=True, crop=True))
-    print(f"a frame: {codec:.1f} ms that stay on the host beside a GPU; {whole:.1f} ms for all of it on a CPU")
+    The meta device stands for a GPU: the host decodes, copies and dispatches every operation, and computes none.
+    """
+    released = {}
+    exec(subprocess.check_output(["git", "show", "e587bb2:vla_rl/policies/_openvla/frames.py"]), released)
+    prepare = partial(frames.prepare, mirror=True, through_jpeg=True, crop=True)
+    works = {
+        "release 0.1.0": lambda images: np.stack([released["crop"](released["shrink"](each)) for each in images]),
+        "host, beside a device": partial(prepare, device=torch.device("meta")),
+        "all on the CPU": partial(prepare, device=torch.device("cpu")),
+    }
+    images = np.concatenate([*tiny.scenes()[0].values()] * 8)
+    rounds = [[milliseconds_a_frame(work, images) for work in works.values()] for _ in range(10)]
+    times = np.array(rounds[1:])  # the first fills caches
+    for name, own, ratios in zip(works, times.T, (times / times[:, :1]).T, strict=True):
+        spread = f"{ratios.min():.2f} to {ratios.max():.2f}"
+        print(f"{name}: {np.median(own):.1f} ms a frame, {np.median(ratios):.2f} times ({spread})")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from itertools import takewhile
@@ -24,25 +23,25 @@ for words in json.loads(sys.argv[1]):
     assert main(words) == 0, words
     gc.freeze()  # as in conftest.py
 """
+SHORT_OF_MEMORY = """
+import os, torch
+from vla_rl.algorithms import GRPO
+
+def loss(self, batch, rows, minibatch, usual=GRPO._loss):
+    if os.environ["RANK"] == "1" and len(rows) > 2:
+        raise torch.OutOfMemoryError
+    return usual(self, batch, rows, minibatch)
+
+GRPO._loss = loss
+"""
 
 
-def torchrun(*commands):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    command = [
-        sys.executable,
-        "-P",
-        *launcher,
-        "--no-python",
-        sys.executable,
-        "-P",
-        "-c",
-        SEVERAL,
-        json.dumps(commands),
-    ]
-    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+def torchrun(*commands, fault="", restarts=0):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    program = [sys.executable, "-P", "-c", fault + SEVERAL, json.dumps(commands)]
+    command = [sys.executable, "-P", *launcher, f"--max-restarts={restarts}", "--no-python", *program]
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | variables)
 
 
 def same_run(first, second):
@@ -154,3 +153,15 @@ def test_what_ranks_cannot_do_is_refused(cloned, tmp_path, refusal, monkeypatch)
     for name, value in {"WORLD_SIZE": "2", "RANK": "1", "MASTER_ADDR": "127.0.0.1"}.items():
         monkeypatch.setenv(name, value)
     assert "without torchrun" in refusal("demos", "env.tasks=libero_object/0")
+
+
+def test_sharded_ranks_that_run_out_of_memory_go_on_with_smaller_passes(cloned, tmp_path):
+    words = [*interrupted_run(cloned), "iterations=1", "resume=true"]
+    assert main([*words, f"out={tmp_path / 'one'}"]) == 0
+    with torchrun([*words, "shard=true", f"out={tmp_path / 'two'}"], fault=SHORT_OF_MEMORY, restarts=1) as job:
+        try:
+            log = job.communicate(timeout=300)[1]
+        finally:
+            job.terminate()
+    assert job.returncode == 0 and "goes on with passes of 2 rows" in log, log
+    same_run(tmp_path / "two", tmp_path / "one")

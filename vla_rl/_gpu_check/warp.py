@@ -24,6 +24,10 @@ def check_warp(device: torch.device) -> Outcome:
         raise Unavailable("MuJoCo Warp is not installed. Run scripts/setup-warp.")
     if device.type != "cuda":
         raise Unavailable("Without a GPU, Warp compiles for minutes. scripts/test-warp checks it there.")
+    return _compare_engines(device)
+
+
+def _compare_engines(device: torch.device) -> Outcome:
     try:
         expected, cpu_speed = _play("cpu", device)
     except UserError as error:

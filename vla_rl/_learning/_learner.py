@@ -18,6 +18,7 @@ from vla_rl._adapters.reward import RewardAdapter
 from vla_rl._distributed import sharding
 from vla_rl._imitation import demonstrations
 from vla_rl._learning._demonstrations import demonstrated_episodes
+from vla_rl._learning._pass_limit import limit_noted, microbatch_limit
 from vla_rl._learning._state import pack_states, unpack_states
 from vla_rl._nn.resources import Resources
 from vla_rl._settings.data import Data
@@ -150,6 +151,7 @@ class Learner:
             setting=scene | {"reward": self.reward.description},
             resumes=self.resumes,
             relabel=self.reward.relabel,
+            microbatch_limit=microbatch_limit(self.out),
         )
         with torch.random.fork_rng([]):
             torch.manual_seed(self.seed)
@@ -163,7 +165,7 @@ class Learner:
 
     def iterate(self, source: "Source") -> dict[str, float]:
         """Run one iteration of the algorithm, then let the reward learn, and return the metrics of both."""
-        with self.resources.timing("updating"):
+        with self.resources.timing("updating"), limit_noted(self.out):
             metrics = checked_metrics(f"{class_name(self.algorithm)}.iterate", self.algorithm.iterate(source))
             source.after_update()
             if source.kept_for_reward:

@@ -17,6 +17,14 @@ _USABLE_SHARE = 0.85  # of a GPU's memory; the rest is for fragmentation, and fo
 _REMEDY = "Use policy.lora=32 and policy.checkpointing=true, shard=true on several GPUs, or a larger GPU."
 
 
+class PassTooLarge(UserError):
+    """Memory ran out in a pass that cannot be tried again in this process. `size` is what to try next."""
+
+    def __init__(self, message: str, size: int) -> None:
+        super().__init__(message)
+        self.size = size
+
+
 class Microbatch:
     """`size` None means a whole batch. `key` is the setting that a message names."""
 
@@ -42,7 +50,9 @@ class Microbatch:
                 raise UserError(f"The device runs out of memory on a single row. {_REMEDY}")
             self.size = tried // 2
             if not can_retry:
-                raise UserError(f"The device ran out of memory on {tried} rows. Set {self._key}={self.size}.")
+                raise PassTooLarge(
+                    f"The device ran out of memory on {tried} rows. Set {self._key}={self.size}.", self.size
+                )
             console.print(f"The device ran out of memory on {tried} rows. Going on with {self._key}={self.size}.")
             gc.collect()
             torch.cuda.empty_cache()

@@ -54,7 +54,8 @@ class OnPolicy(OnPolicySettings, abc.ABC):
         self.optimizer = torch.optim.Adam(policy.rl_parameters(), rate)
         self._constraint = CostConstraint(self.cost_limit or 0, self.multiplier_rate)
         self._reference = ReferenceWeights(policy.rl_parameters()) if self.kl_penalty else None
-        self._microbatch = Microbatch(self.microbatch_size, "algorithm.microbatch_size")
+        sizes = [size for size in (self.microbatch_size, run.microbatch_limit) if size]
+        self._microbatch = Microbatch(min(sizes, default=None), "algorithm.microbatch_size")
 
         # What `state_dict` holds, by the prefixes of its tensors.
         self._modules: dict[str, nn.Module] = {"constraint": self._constraint}

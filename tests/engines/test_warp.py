@@ -10,9 +10,11 @@ import torch
 
 from vla_rl import UserError
 from vla_rl._benchmarks._warp_parity import PIXEL_LIMIT, compare_task
+from vla_rl._gpu_check import warp as gpu_check
 from vla_rl.cli import main
 from vla_rl.sim._engine import IDLE
 from vla_rl.sim._worker import Worker
+from vla_rl.sim.env import LiberoEnv
 
 pytestmark = pytest.mark.usefixtures("current_tier")
 
@@ -77,3 +79,16 @@ def test_the_kernels_compile_for_cuda(name, tmp_path):
     module = warp.get_module(importlib.import_module(f"vla_rl.sim._warp.{name}").__name__)
     (path,) = warp.compile_aot_module(module, arch=90, module_dir=tmp_path, use_ptx=True)
     assert all(f".entry {kernel.get_mangled_name()}" in path.read_text() for kernel in module.kernels.values())
+
+
+def test_gpu_checks_comparison_passes_and_fails_when_warp_is_given_other_actions(monkeypatch):
+    monkeypatch.setattr(gpu_check, "_ROWS", {"cpu": 2, "warp": 2})
+    monkeypatch.setattr(gpu_check, "_CHUNK", 2)
+    cpu = torch.device("cpu")
+    assert gpu_check._compare_engines(cpu).passed
+
+    step = LiberoEnv.step
+    signs = iter([1, 1, -1, -1])  # each engine plays one chunk to compare, and one to time
+    monkeypatch.setattr(LiberoEnv, "step", lambda env, actions: step(env, next(signs) * actions))
+    outcome = gpu_check._compare_engines(cpu)
+    assert outcome.passed is False and outcome.figures["state_error"] > 0.005

@@ -5,6 +5,7 @@ from contextlib import closing
 import gymnasium
 import numpy as np
 import pytest
+import stable_baselines3
 from gymnasium.utils.env_checker import check_env
 from gymnasium.wrappers import vector
 
@@ -19,6 +20,32 @@ from vla_rl.sim.cameras import Cameras
 def test_check_env(settings):
     with closing(gymnasium.make("vla_rl/Libero-v0", tasks="libero_object/0", **settings)) as env:
         check_env(env.unwrapped)
+
+
+class PayForRising(gymnasium.Wrapper):
+    """A task that a few hundred steps can teach."""
+
+    def reset(self, **options):
+        obs, info = super().reset(**options)
+        self.height = obs["state"][2]
+        return obs, info
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        rise, self.height = obs["state"][2] - self.height, obs["state"][2]
+        return obs, 100 * float(rise), *rest
+
+
+def test_stable_baselines3_learns_to_raise_the_hand():
+    settings = {"tasks": "libero_object/0", "cameras": ["agentview"], "image_size": 36, "max_steps": 32}
+    with closing(PayForRising(gymnasium.make("vla_rl/Libero-v0", **settings))) as env:
+        ppo = stable_baselines3.PPO("MultiInputPolicy", env, n_steps=128, gamma=0.7, learning_rate=1e-3, seed=0)
+        ppo.learn(640)
+        obs, _ = env.reset(seed=1)
+        start = env.height
+        for _ in range(16):
+            obs, *_ = env.step(ppo.predict(obs, deterministic=True)[0])
+    assert env.height - start > 0.05  # metres; an untrained PPO's mean action is near 0
 
 
 def test_autoreset_under_the_standard_wrappers(make_env):

@@ -81,7 +81,7 @@ class Guard:
         """Arm the guard, at a person's request. Return the cause, if that is refused."""
         refusal = self._refusal()
         if refusal:
-            self._log(f"Not armed: {refusal}.")
+            self._log(f"{'Still armed' if self.armed else 'Not armed'}: {refusal}.")
             return refusal
         self.armed_at = time.monotonic()
         self._commander = None

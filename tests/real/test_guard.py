@@ -230,3 +230,10 @@ def test_the_gripper_gets_only_changes_and_keeps_its_grasp_in_a_stop(moving):
         moving.command(closed=closed)
     moving.guard.stop("test")
     assert moving.sent["grip"] == [{"order": 1}, {"order": 0}, {"order": 1}]
+
+
+def test_arming_it_again_in_motion_does_not_say_that_it_is_disarmed(moving):
+    said = []
+    moving.guard._log = said.append
+    moving.guard.arm()
+    assert moving.armed and said == ["Still armed: the arm is moving."]

@@ -2,10 +2,8 @@
 
 import json
 import os
-import runpy
 import time
 from contextlib import ExitStack, closing
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +12,7 @@ import torch
 import yaml
 
 from vla_rl import UserError, checkpoint
+from vla_rl._benchmarks._so101.bus import Bus
 from vla_rl.algorithms import OffPolicy
 from vla_rl.data import read_episodes
 from vla_rl.deploy import deploy
@@ -23,7 +22,6 @@ from vla_rl.sft import sft
 if os.environ.get("VLA_RL_TEST_LEROBOT") != "required":
     pytest.importorskip("lerobot")
 
-FEETECH = runpy.run_path(str(Path(__file__).with_name("programs") / "feetech_bus.py"))
 JOINTS = ["shoulder_pan", "shoulder_lift", "elbow_flex", "wrist_flex", "wrist_roll", "gripper"]
 STEPS_A_DEGREE = 4095 / 360
 
@@ -44,7 +42,7 @@ class Camera:
 def lab(tmp_path, monkeypatch):
     """Two arms, a camera and an operator, who does `lab.meanwhile` once an episode runs."""
     with ExitStack() as stack:
-        arm, leader = (stack.enter_context(closing(FEETECH["Bus"]())) for _ in range(2))
+        arm, leader = (stack.enter_context(closing(Bus())) for _ in range(2))
         motor = {"drive_mode": 0, "homing_offset": 0, "range_min": 1024, "range_max": 3072}
         (tmp_path / "ours.json").write_text(json.dumps({name: motor | {"id": n} for n, name in enumerate(JOINTS, 1)}))
         device = {"id": "ours", "calibration_dir": str(tmp_path)}

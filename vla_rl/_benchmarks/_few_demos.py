@@ -31,4 +31,7 @@ def few_demos(out: Path, seed: int, suite: str) -> Result:
         "student": student["before"],
         "after": after,
     }
-    return {"arms": arms, "note": "The teacher reads the true state, and only before and after play all the official starts."}
+    return {
+        "arms": arms,
+        "note": "The teacher reads the true state, and only before and after play all the official starts.",
+    }

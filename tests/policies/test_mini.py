@@ -8,8 +8,8 @@ from scipy.stats import norm
 
 from vla_rl import UserError, checkpoint
 from vla_rl._nn.text import DEFAULT_ENCODER, embed
-from vla_rl.policies import Mini
-from vla_rl.types import Observation
+from vla_rl.policies import Embodiment, Mini
+from vla_rl.types import ActionSpec, Observation
 
 HEADS = ["token", "gaussian", "residual", "flow_sde", "flow_noise"]
 TEXTS = ["open the drawer", "pick up the milk"]
@@ -117,3 +117,14 @@ class TestContract(Contract):
     @pytest.fixture
     def make_bfloat16(self, make):
         return make  # mini has float32 alone
+
+
+@pytest.mark.parametrize("unit", [1, np.pi / 180], ids=["radians", "degrees"])
+def test_a_joint_that_the_data_hold_still_is_read_as_finely_as_the_others(unit):
+    spec = ActionSpec("joint_position", 3, 30, "none", 0, (unit,) * 3)
+    states = np.array([[0.4, 0.2, 0, 0.02], [-0.4, -0.2, 0, -0.02]]) / [unit, unit, unit, 1]  # and a finger, in metres
+    policy = Mini(["go"], cameras=[], state_size=4, action_spec=spec, _text_vectors=torch.ones(1, 4))
+    policy.fit_scaling(states, states[:, :3])
+    expected = [0.4 / unit, 0.2 / unit, 0.1 / unit, 0.02]
+    assert policy.state_scaling[1].tolist() == pytest.approx(expected)
+    assert Embodiment.of_data([], spec, states, states[:, :3]).state["std"] == pytest.approx(expected)

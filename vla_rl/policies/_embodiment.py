@@ -29,7 +29,8 @@ class Embodiment:
         cls, cameras: Sequence[str], action_spec: ActionSpec, states: np.ndarray, actions: np.ndarray
     ) -> "Embodiment":
         """Return the robot that these states [N, S] and actions [N, A] are from."""
-        return cls(tuple(cameras), action_spec, _statistics(states), _statistics(actions))
+        state = _statistics(states, least_state_spread(states, action_spec))
+        return cls(tuple(cameras), action_spec, state, _statistics(actions, _MIN_SPREAD))
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Embodiment":
@@ -56,12 +57,25 @@ class Embodiment:
         return len(self.state["mean"])
 
 
-def _statistics(values: np.ndarray) -> Statistics:
+def least_state_spread(states: np.ndarray, action_spec: ActionSpec) -> np.ndarray:
+    """Return [S]: the finest unit in which a policy should read each number of states [N, S].
+
+    A joint that the demonstrations never turn may be in degrees, where one step of its encoder would be many times
+    `_MIN_SPREAD`. So it is read about as finely as the other joints.
+    """
+    least = np.full(states.shape[1], _MIN_SPREAD)
+    if action_spec.space.startswith("joint") and action_spec.scale and least.size:
+        joints = slice(len(action_spec.scale))
+        least[joints] = max(np.median(states[:, joints].std(0)) / 2, _MIN_SPREAD)
+    return least
+
+
+def _statistics(values: np.ndarray, least_spread: np.ndarray | float) -> Statistics:
     values = values.astype(np.float64)
-    found = {"mean": values.mean(0), "std": values.std(0).clip(_MIN_SPREAD)}
+    found = {"mean": values.mean(0), "std": values.std(0).clip(least_spread)}
     for low, high, percent in (("min", "max", 0), ("q01", "q99", 1), ("q10", "q90", 10)):
         lowest, highest = np.percentile(values, [percent, 100 - percent], axis=0)
-        widening = (2 * _MIN_SPREAD - (highest - lowest)).clip(0) / 2
+        widening = (2 * least_spread - (highest - lowest)).clip(0) / 2
         found[low] = lowest - widening
         found[high] = highest + widening
     return {name: numbers.tolist() for name, numbers in found.items()}

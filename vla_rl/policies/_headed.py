@@ -9,12 +9,11 @@ from torch import Tensor, nn
 
 from vla_rl._support.precision import full_precision
 from vla_rl.policies._base import BasePolicy, Draw, Inputs
+from vla_rl.policies._embodiment import least_state_spread
 from vla_rl.policies._heads import Head
 from vla_rl.types import Observation, Score, on_host
 
-# A number that the data hold still must not be blown up.
-_MIN_STATE_SPREAD = 0.01
-_MIN_ACTION_SPREAD = 0.05
+_MIN_ACTION_SPREAD = 0.05  # a number that the data hold still must not be blown up
 
 
 class Headed(BasePolicy):
@@ -34,7 +33,7 @@ class Headed(BasePolicy):
 
     def fit_scaling(self, states: np.ndarray, actions: np.ndarray) -> None:
         """Scale states [N, S] to unit variance, and the range of actions [N, A] to -1..1."""
-        state_spread = states.std(0).clip(_MIN_STATE_SPREAD)
+        state_spread = states.std(0).clip(least_state_spread(states, self.action_spec))
         self.state_scaling[:] = self.on_device(np.stack([states.mean(0), state_spread]))
         low = actions.min(0)
         high = actions.max(0)

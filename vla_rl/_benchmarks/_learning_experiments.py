@@ -1,7 +1,6 @@
 """The experiments on RL and steering."""
 
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from vla_rl._benchmarks._stages import TASK, WIDE_NOISE, Result, shared_clone, stage, usual_progress_model
@@ -157,30 +156,6 @@ def vlm(out: Path, seed: int) -> Result:
     budget = ["env.max_steps=32", "iterations=1", "episodes=1", "validation_episodes=1"]
     stage(out / "rl", "train", *adapted, *grpo, *budget, "reward=stage", seeded)
     return {"arms": {"after": stage(out / "scores", "eval", f"policy={out / 'rl' / 'latest'}", "episodes=3")}}
-
-
-def arm(out: Path, seed: int) -> Result:
-    """Score one policy in the simulator and over ROS, then learn over ROS with and without guidance, in real time."""
-    cloned = shared_clone(out)
-    shift = "env.shift={basket_1:[0.07,0]}"
-    direct = stage(out / "direct", "eval", f"policy={cloned}", shift, "env.max_steps=128")
-
-    def score(name: str, policy: Path) -> Result:
-        words = [f"policy={policy}", shift, "max_steps=128", "starts=official", "episodes=50"]
-        return stage(out / name, "rehearse", *words)
-
-    def improve(name: str, guidance: float) -> Result:
-        words = [f"policy={cloned}", shift, "max_steps=128", "algorithm=off_policy"]
-        stage(out / f"{name}-training", "rehearse", *words, "episodes=100", f"seed={seed}", f"guidance={guidance}")
-        return score(name, out / f"{name}-training")
-
-    with ThreadPoolExecutor(3) as pool:  # each has a network of its own, and mostly waits
-        runs = {
-            "over-ros": pool.submit(score, "over-ros", cloned),
-            "after-rl": pool.submit(improve, "after-rl", 0),
-            "after-rl-guided": pool.submit(improve, "after-rl-guided", 0.25),
-        }
-    return {"arms": {"direct": direct} | {name: run.result() for name, run in runs.items()}, "note": _BASKET_MOVED}
 
 
 def _clone_from_few_demos(out: Path, seed: int) -> Path:

@@ -25,11 +25,11 @@ _SCRIPTS = Path(__file__).parents[2] / "scripts"
 def stage(out: Path, command: str, *words: str) -> Result:
     """Start or resume a command in `out`, unless it has finished there already, and return its result.
 
-    The command "rehearse" is the script of that name: a deployment on the simulated arm. It alone starts again,
-    since a new arm would repeat the starts that have been played.
+    The commands "rehearse" and "so101" are deployments on simulated arms. They alone start again, since a new arm
+    would repeat the starts that have been played, or have other ports.
     """
     if not _is_finished(out):
-        if command == "rehearse" and out.exists():
+        if command in ("rehearse", "so101") and out.exists():
             out.rename(out.with_name(f"{out.name}-unfinished-{time.time_ns()}"))
         _run(command, [*words, "resume=true", f"out={out}"])
     return _result(out)
@@ -53,6 +53,9 @@ def _run(command: str, arguments: list[str]) -> None:
     if command == "rehearse":
         program = [str(_SCRIPTS / command)]
         shown = f"scripts/{command}"
+    elif command == "so101":
+        program = [sys.executable, "-P", "-m", "vla_rl._benchmarks._so101"]
+        shown = "python -m vla_rl._benchmarks._so101"
     else:
         program = [sys.executable, "-P", "-m", "vla_rl", *command.split()]
         shown = f"vla-rl {command}"

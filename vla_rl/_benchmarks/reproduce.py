@@ -9,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 
 from vla_rl._benchmarks import (
+    _arms,
     _changed_scenes,
     _data_experiments,
     _few_demos,
@@ -52,7 +53,8 @@ _EXPERIMENTS: dict[str, Callable[[Path, int], Result]] = {
     "cost-limit": _learning_experiments.cost_limit,
     "flow": _learning_experiments.flow,
     "vlm": _learning_experiments.vlm,
-    "arm": _learning_experiments.arm,
+    "arm": _arms.over_ros,
+    "so101": _arms.so101,
 }
 # Comparisons of two engines, by the module whose `parity` runs them.
 _COMPARISONS = {"parity": "vla_rl._benchmarks._parity", "warp": "vla_rl._benchmarks._warp_parity"}

@@ -39,7 +39,10 @@ def whole_frame(message: Any) -> np.ndarray:
 
 def _pixels(message: Any, least_size: tuple[int, int] | None) -> np.ndarray:
     try:
-        image = _raw(message) if hasattr(message, "encoding") else _compressed(message, least_size)
+        is_raw = hasattr(message, "encoding")
+        if is_raw and message.encoding.lower() == "rgb8":  # the usual case, which needs no copy
+            return _rows(message)[:, : 3 * message.width].reshape(message.height, message.width, 3)
+        image = _raw(message) if is_raw else _compressed(message, least_size)
         return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
     except UserError:
         raise
@@ -62,12 +65,17 @@ def _compressed(message: Any, least_size: tuple[int, int] | None) -> Image.Image
     return image
 
 
+def _rows(message: Any) -> np.ndarray:
+    """The bytes of each row of a raw image, with any padding."""
+    _check_size(message.width, message.height)
+    return np.asarray(message.data)[: message.height * message.step].reshape(message.height, message.step)
+
+
 def _raw(message: Any) -> Image.Image:
     encoding = message.encoding.lower()
     width = message.width
     height = message.height
-    _check_size(width, height)
-    rows = np.asarray(message.data)[: height * message.step].reshape(height, message.step)  # bytes, with any padding
+    rows = _rows(message)
     if encoding in _COLOUR:
         return Image.frombytes("RGB", (width, height), rows, "raw", _COLOUR[encoding], message.step)
     if encoding in _GREY:

@@ -1,6 +1,7 @@
 """A simulated scene as an ordinary ROS 2 arm, in real time, with a guard and, if asked, a scripted operator."""
 
 import json
+import math
 import threading
 import time
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ from vla_rl.real._driver import TICK
 from vla_rl.real._guard import Guard
 from vla_rl.real._guard_node import TERMINAL_HELP, read_terminal
 from vla_rl.real._images import RAW, message_type
+from vla_rl.real._limits import SPEED_WINDOW
 from vla_rl.real._link import open_node
 from vla_rl.real._messages import decode_status
 from vla_rl.real._node import JOINT_STATE, JOY, POSE, TEXT, Node, header, pose_fields, read_pose
@@ -21,7 +23,9 @@ from vla_rl.real._profile import BUTTONS, JoySection, Profile
 from vla_rl.types import LIBERO_ACTIONS
 
 _GUIDED_STEPS = (10, 60)  # the shorter ones hand the arm back on the way, and the longer ones finish the task
-_SETTLING_TICKS = 3  # between a reset and the start
+_DEAF_TICKS = 2  # after a reset: the last episode's hold may still be on its way
+# A reset makes the hand jump. The speed limit counts that as motion, and allows no more until its window has passed.
+_SETTLING_TICKS = math.ceil(SPEED_WINDOW * LIBERO_ACTIONS.rate_hz) + 2
 _OPEN = -1.0
 _CLOSED = 1.0
 
@@ -145,7 +149,7 @@ class _SimulatedArm:
         self.ticks = 0
 
     def _on_target(self, message: Any) -> None:
-        if self.ticks >= _SETTLING_TICKS - 1:  # the last episode's hold may still be on its way
+        if self.ticks >= _DEAF_TICKS:
             self._target = read_pose(message)
 
     def _on_grip(self, message: Any) -> None:

@@ -85,8 +85,9 @@ def test_record_clone_deploy_and_improve_on_the_simulated_arm(ros_python, tmp_pa
         subprocess.run(command, env=os.environ | {"ROS_PYTHON": str(ros_python)}, check=True, timeout=300)
         return result(tmp_path / name)
 
-    assert rehearse("demos", "policy=operator", "instruction=soup", "guidance=1", "episodes=1")["successes"] == 1
-    (demonstration,) = read_episodes(tmp_path / "demos")
+    assert rehearse("demos", "policy=operator", "instruction=soup", "guidance=1", "episodes=2")["successes"] == 2
+    _, demonstration = read_episodes(tmp_path / "demos")
+    assert demonstration.column("action")[:3, :3].any(), "the speed limit took the scene's reset for motion"
     assert demonstration.cameras == ("agentview", "wrist") and demonstration.column("human").mean() > 0.9
     assert main(["sft", f"data={tmp_path / 'demos'}", "steps=20", "policy.width=32", f"out={tmp_path / 'cloned'}"]) == 0
     words = [f"policy={tmp_path / 'cloned'}", "algorithm=ppo", "algorithm.episodes=2", "algorithm.critic_warmup=0"]

@@ -77,10 +77,10 @@ def test_every_recipe_builds(recipe):
     config = parse("train", [f"recipe={recipe}", *(["reward.model=truth"] if takes_a_model else [])])
     algorithm = builder(config["algorithm"], "algorithm")()
     others = {"quickstart_off_policy": "OffPolicy"}
-    on_ppo = ("arm", "quickstart_flow", "quickstart_ppo", "robo_dopamine", "safevla", "vla_rl", "vlac")
+    on_ppo = ("arm", "quickstart_flow", "quickstart_ppo", "robo_dopamine", "safevla", "suite", "vla_rl", "vlac")
     assert type(algorithm).__name__ == (others.get(recipe) or ("PPO" if recipe in on_ppo else "GRPO"))
     assert callable(builder(config["reward"], "reward")())
-    assert ("curriculum" in config) == (recipe == "vla_rl")
+    assert ("curriculum" in config) == (recipe in ("suite", "vla_rl"))
 
 
 _BILLION_LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(10))

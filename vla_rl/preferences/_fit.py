@@ -22,6 +22,7 @@ from vla_rl.types import Clip
 
 _CARRIED_PAIRS = 100
 _CARRIED_CONFIDENCE = 0.1  # they are guesses, and must not outvote the task's own labels
+_FEW_LABELS = 5  # with more of those than this, the guesses count for less still
 _SHOWN = 4
 
 
@@ -94,7 +95,8 @@ def _with_borrowed_labels(data: Comparisons, store: Store) -> Comparisons:
         chances = chances.T
     pairs = torch.randint(len(chances), (_CARRIED_PAIRS, 2))
     preferences = torch.cat([data.preferences, chances[pairs[:, 0], pairs[:, 1]]])
-    confidences = torch.cat([data.confidences, torch.full([_CARRIED_PAIRS], _CARRIED_CONFIDENCE)])
+    confidence = _CARRIED_CONFIDENCE * min(_FEW_LABELS / len(data.pairs), 1)
+    confidences = torch.cat([data.confidences, torch.full([_CARRIED_PAIRS], confidence)])
     return replace(data, pairs=torch.cat([data.pairs, pairs]), preferences=preferences, confidences=confidences)
 
 

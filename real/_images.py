@@ -16,8 +16,8 @@ RAW = "sensor_msgs/msg/Image"
 COMPRESSED = "sensor_msgs/msg/CompressedImage"
 IMAGE_TYPES = (RAW, COMPRESSED)
 _MAX_PIXELS = 4096 * 4096
-# From ROS's encodings to the order of their bytes.
-_COLOUR = {"rgb8": "RGB", "bgr8": "BGR", "8uc3": "BGR", "rgba8": "RGBX", "bgra8": "BGRX", "8uc4": "BGRX"}
+# From ROS's encodings to the order of their bytes. rgb8 is used as it comes.
+_COLOUR = {"bgr8": "BGR", "8uc3": "BGR", "rgba8": "RGBX", "bgra8": "BGRX", "8uc4": "BGRX"}
 _YUV = {"yuv422": "UYVY", "uyvy": "UYVY", "yuv422_yuy2": "YUYV", "yuyv": "YUYV"}
 _GREY = ("mono8", "8uc1", "mono16")
 

@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from vla_rl._benchmarks._stages import Result, shared_clone, stage
+from vla_rl._benchmarks._stages import BASKET_MOVED, Result, shared_clone, stage
 
 _SHIFT = "env.shift={basket_1:[0.07,0]}"
 _EARLY_EPISODES = 32
@@ -36,7 +36,7 @@ def over_ros(out: Path, seed: int) -> Result:
     with ThreadPoolExecutor(2) as pool:  # each has a network of its own, and mostly waits
         for scores in pool.map(learn, ["", "-guided"], [0, 0.25]):
             arms |= scores
-    return {"arms": arms, "note": "The basket is moved, so these are not LIBERO scores."}
+    return {"arms": arms, "note": BASKET_MOVED}
 
 
 def so101(out: Path, seed: int) -> Result:

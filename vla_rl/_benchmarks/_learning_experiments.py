@@ -3,11 +3,10 @@
 import shutil
 from pathlib import Path
 
-from vla_rl._benchmarks._stages import TASK, WIDE_NOISE, Result, shared_clone, stage, usual_progress_model
+from vla_rl._benchmarks._stages import BASKET_MOVED, TASK, WIDE_NOISE, Result, shared_clone, stage, usual_progress_model
 from vla_rl._support.stats import outcomes, paired
 
 _THREE_TASKS = [TASK, "libero_object/1", "libero_object/2"]
-_BASKET_MOVED = "The basket is moved, so these are not LIBERO scores."
 _PPO = [
     "algorithm=ppo",
     "algorithm.critic_warmup=0",
@@ -142,7 +141,7 @@ def flow(out: Path, seed: int) -> Result:
     stage(out / "demos", "demos", f"env.tasks={TASK}", "episodes=30", seeded)
     stage(out / "cloned", "sft", f"data={out / 'demos'}", "policy.head=flow_sde", "steps=2000", seeded)
     run = stage(out / "rl", "train", "recipe=quickstart_flow", f"policy={out / 'cloned'}", seeded)
-    return {"arms": {"before": run["before"], "after": run["after"]}, "gain": run["gain"], "note": _BASKET_MOVED}
+    return {"arms": {"before": run["before"], "after": run["after"]}, "gain": run["gain"], "note": BASKET_MOVED}
 
 
 def vlm(out: Path, seed: int) -> Result:

@@ -17,6 +17,7 @@ Result = dict[str, Any]
 
 STANDARD_SUITES = ["libero_spatial", "libero_object", "libero_goal", "libero_10"]
 TASK = "libero_object/0"
+BASKET_MOVED = "The basket is moved, so these are not LIBERO scores."
 WIDE_NOISE = "policy.deviation=0.2"  # the settings of GRPO and PPO in these experiments were chosen with it
 DEEP_CLONE = ["policy.network=deep", "policy.width=320", "policy.horizon=5", "learning_rate=1.5e-3", "batch_size=96"]
 _SCRIPTS = Path(__file__).parents[2] / "scripts"

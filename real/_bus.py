@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from vla_rl._support.errors import UserError
-from vla_rl.real._node import Endpoint, Publish
+from vla_rl.real._node import Ask, Endpoint, Publish
 
 
 class Bus:
@@ -69,7 +69,7 @@ class BusNode:
         """As `subscribe`. In ROS 1 it is the publisher that latches."""
         self.subscribe(topic, kind, callback, reliable=True, depth=4)
 
-    def service_client(self, name: str, kind: str, callback: Callable[[Any], None]) -> Callable[[], None]:
+    def service_client(self, name: str, kind: str, callback: Callable[[Any], None], request: dict[str, Any]) -> Ask:
         """Refuse: a bus has only topics."""
         raise UserError(f"Only ROS 2's guard can call {name}. Give the interlock a topic.")
 

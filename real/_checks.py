@@ -1,6 +1,7 @@
 """What is checked before any motion: topics, QoS, rates, clocks, joints, frames and the guard. It only listens."""
 
 import difflib
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from vla_rl._support.errors import UserError
+from vla_rl.real._clock import CLOCK, CLOCK_TOPIC, Clock
 from vla_rl.real._images import message_type
 from vla_rl.real._link import Link
 from vla_rl.real._node import JOINT_STATE, JOY, POSE, TEXT, Endpoint, PolledNode, read_stamp
@@ -16,6 +18,7 @@ from vla_rl.real._profile import COMMAND_TYPES, Profile
 _DISCOVERY_SECONDS = 6.0
 _LISTEN_SECONDS = 1.0
 _SLOWEST = 0.7  # of the policy's rate: fewer messages than that, and too many steps act on the same one
+_PACES = (0.7, 1.3)  # of a simulator's clock; actions and speed limits keep to this computer's
 
 
 class _Stream:
@@ -28,9 +31,9 @@ class _Stream:
         self.joints: set[str] = set()
         self.rate_hz = 0.0
 
-    def receive(self, message: Any) -> None:
+    def receive(self, clock: Clock, message: Any) -> None:
         """Note one message."""
-        self.delays.append(time.time() - read_stamp(message))
+        self.delays.append(clock.seconds() - read_stamp(message))
         if self.kind == JOINT_STATE:
             self.joints.update(message.name)
 
@@ -45,8 +48,9 @@ def check_arm(link: Link, open_node: Callable[[], PolledNode]) -> dict[str, dict
     streams += [_Stream(camera.topic, message_type(camera.topic)) for camera in link.cameras.values()]
 
     _await_wiring(link, streams)
-    _listen(open_node(), streams)
+    pace = _listen(open_node(), profile, streams)
     link.node.poll()
+    _refuse(_pace_fault(pace) if profile.use_sim_time else None)
     _refuse(*[_timing_fault(profile, stream) for stream in streams])
     _refuse(_joints_fault(link, joint_stream.joints))
     _refuse(_state_fault(link))
@@ -83,6 +87,8 @@ def _wiring_faults(profile: Profile, streams: list[_Stream], endpoints: list[End
     faults = [_publisher_fault(stream.topic, stream.kind, publishers) for stream in streams]
     if profile.command.feedback and profile.command.feedback != profile.pose:
         faults.append(_publisher_fault(profile.command.feedback, POSE, publishers))
+    if profile.use_sim_time:
+        faults.append(_publisher_fault(CLOCK_TOPIC, CLOCK, publishers))
     if profile.joy:
         faults.append(_publisher_fault(profile.joy.topic, JOY, publishers))
     faults.append(_subscriber_fault(profile.command.topic, COMMAND_TYPES[profile.command.type], subscribers))
@@ -126,21 +132,31 @@ def _type_fault(topic: str, kind: str, found: list[Endpoint]) -> str | None:
     return f"{topic} carries {found[0].kind}, not {kind}. Mend the profile."
 
 
-def _listen(node: PolledNode, streams: list[_Stream]) -> None:
-    """Measure the streams through a node of their own, which ends with this call."""
+def _listen(node: PolledNode, profile: Profile, streams: list[_Stream]) -> float:
+    """Measure the streams through a node of their own, which ends with this call. Return the pace of their clock."""
+    clock = Clock(node, profile)
     for stream in streams:
-        node.subscribe(stream.topic, stream.kind, stream.receive, reliable=False, depth=16)
+        node.subscribe(stream.topic, stream.kind, functools.partial(stream.receive, clock), reliable=False, depth=16)
     deadline = time.monotonic() + _DISCOVERY_SECONDS / 2
-    while not all(stream.delays for stream in streams) and time.monotonic() < deadline:
+    while (clock.fault() or not all(stream.delays for stream in streams)) and time.monotonic() < deadline:
         node.poll(0.05)
     for stream in streams:
         stream.delays.clear()
     started = time.monotonic()
+    started_by_clock = clock.seconds()
     while time.monotonic() - started < _LISTEN_SECONDS:
         node.poll(0.05)
     seconds = time.monotonic() - started
     for stream in streams:
         stream.rate_hz = len(stream.delays) / seconds
+    return (clock.seconds() - started_by_clock) / seconds
+
+
+def _pace_fault(pace: float) -> str | None:
+    slowest, fastest = _PACES
+    if slowest <= pace <= fastest:
+        return None
+    return f"{CLOCK_TOPIC} runs at {pace:.2f} times real time. Run the simulator at {slowest} to {fastest}."
 
 
 def _timing_fault(profile: Profile, stream: _Stream) -> str | None:
@@ -150,7 +166,7 @@ def _timing_fault(profile: Profile, stream: _Stream) -> str | None:
     skew = min(stream.delays)
     if abs(skew) > profile.timeouts.data / 2:
         side = "behind" if skew > 0 else "ahead of"
-        remedy = "Synchronise the computers, as chrony does."
+        remedy = "Synchronise the computers, as chrony does. For a simulator, the profile's use_sim_time must match."
         return f"The stamps of {topic} are {abs(skew):.2f} s {side} this clock. {remedy}"
     wanted = profile.actions.rate_hz
     if stream.rate_hz < _SLOWEST * wanted:

@@ -14,7 +14,7 @@ from cyclonedds.topic import Topic
 
 from vla_rl._support.errors import UserError
 from vla_rl.real._dds_types import build, ros_type_name, wire_type
-from vla_rl.real._node import Endpoint, Publish
+from vla_rl.real._node import Ask, Endpoint, Publish
 
 # Without multicast, peers are looked for port by port. A domain has ports for 120 of them.
 _LOOPBACK = """<General><Interfaces><NetworkInterface address="127.0.0.1"/></Interfaces>
@@ -54,7 +54,7 @@ class DdsNode:
         """Have `poll` call `callback` with a topic's stored message, and then with each new one."""
         self._read(topic, kind, callback, Qos(Policy.Durability.TransientLocal, base=_qos(True, 4)))
 
-    def service_client(self, name: str, kind: str, callback: Callable[[Any], None]) -> Callable[[], None]:
+    def service_client(self, name: str, kind: str, callback: Callable[[Any], None], request: dict[str, Any]) -> Ask:
         """Refuse: DDS vendors frame services differently."""
         raise UserError(f"Only guard.pyz can call {name}. Run that, and set guard=false.")
 

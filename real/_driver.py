@@ -2,6 +2,7 @@
 
 import math
 import time
+from typing import Any
 
 import numpy as np
 
@@ -124,7 +125,7 @@ class Driver:
         self._target = target
         self._sent_at = time.monotonic()
         if profile.command.type == "pose":
-            self._publish({"header": header(profile.frame), "pose": pose_fields(target)})
+            self._publish({"header": self._header(), "pose": pose_fields(target)})
             return
         offset = profile.limits.offset(self._state.position, target)
         if self._takes_twists:
@@ -134,9 +135,12 @@ class Driver:
             seconds_at_full_speed = float((np.abs(offset) / profile.limits.speed).max())
             self._send_trajectory(target, max(1 / profile.actions.rate_hz, seconds_at_full_speed))
 
+    def _header(self) -> dict[str, Any]:
+        return header(self._profile.frame, self._state.clock.nanoseconds())
+
     def _send_twist(self, velocity: np.ndarray) -> None:
         twist = {"linear": vector_fields(velocity[:3]), "angular": vector_fields(velocity[3:])}
-        self._publish({"header": header(self._profile.frame), "twist": twist})
+        self._publish({"header": self._header(), "twist": twist})
 
     def _send_trajectory(self, angles: np.ndarray, seconds: float) -> None:
         point = {"positions": angles.tolist(), "time_from_start": time_fields(round(seconds * 1e9))}

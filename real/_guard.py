@@ -12,9 +12,10 @@ from typing import Any, Protocol
 from vla_rl.real._driver import TICK, Driver
 from vla_rl.real._interlocks import Interlock
 from vla_rl.real._messages import PROTOCOL, Command, Status, Stop, StopKind, decode_command, encode
-from vla_rl.real._node import JOY, TEXT, Node, Publish
+from vla_rl.real._node import JOY, TEXT, Node
 from vla_rl.real._profile import Profile
 from vla_rl.real._state import ArmState
+from vla_rl.real._tool import Tool
 from vla_rl.real._tracking import Tracking
 
 
@@ -31,8 +32,8 @@ class Watch(Protocol):
 class Guard:
     """Passes commands on to the driver while it is armed, and holds the arm at the first fault.
 
-    Call `tick` every `TICK` seconds. `grip` sends a goal to the gripper's action, if the profile has one.
-    While `grip_is_busy`, no other goal is sent.
+    Call `tick` every `TICK` seconds. `grip` closes or opens a gripper that has an action or a service, and is not
+    called while `grip_is_busy`. `pose_is_controllers` tells whether the controller's own node publishes the pose.
     """
 
     def __init__(
@@ -40,9 +41,10 @@ class Guard:
         node: Node,
         profile: Profile,
         log: Callable[[str], None],
-        grip: Publish | None = None,
+        grip: Callable[[bool], None] | None = None,
         grip_is_busy: Callable[[], bool] = lambda: False,
         interlocks: Sequence[Watch] = (),
+        pose_is_controllers: Callable[[], bool] = lambda: False,
     ) -> None:
         self._node = node
         self._profile = profile
@@ -53,10 +55,13 @@ class Guard:
         self._tracking = Tracking(profile, self._state)
         self._interlocks: list[Watch] = [Interlock(node, each, profile.timeouts.data) for each in profile.interlocks]
         self._interlocks += interlocks
+        self._tool = Tool(node, profile, pose_is_controllers)
         self._grip = grip
         self._grip_is_busy = grip_is_busy
-        if profile.gripper and profile.gripper.topic:
-            self._grip = node.publisher(profile.gripper.topic, profile.gripper.type)
+        gripper = profile.gripper
+        if gripper and gripper.topic:
+            publish = node.publisher(gripper.topic, gripper.type)
+            self._grip = lambda closed: publish(gripper.fields(closed))
 
         self.armed_at: float | None = None
         self._stop_reason = "it has not been armed yet"
@@ -106,6 +111,8 @@ class Guard:
             interlock.tick()
         if self.armed:
             self._stop_at(self._fault() or self._silence())
+        else:
+            self._tool.tick()
         self._stop_at(self._tracking_fault())
         self._driver.tick()
         self._ticks += 1
@@ -121,7 +128,7 @@ class Guard:
             return "the arm is moving"
         fault = self._fault()
         self._stop_at(fault)
-        return fault.stop if fault else self._state.tool_fault()
+        return fault.stop if fault else self._tool.fault() or self._state.tool_fault()
 
     def _fault(self) -> Stop | None:
         """What forbids any motion."""
@@ -163,7 +170,7 @@ class Guard:
             armed_at=self.armed_at,
             reason=None if self.armed else self._stop_reason,
             commander=self._commander,
-            interlock=None if self.armed else self._interlock_fault(),
+            interlock=None if self.armed else self._interlock_fault() or self._tool.fault(),
             sag=self._state.limiter.sag.tolist(),
         )
         self._publish_status(encode(status))
@@ -202,10 +209,9 @@ class Guard:
             self._set_gripper(command.closed)
 
     def _set_gripper(self, closed: bool) -> None:
-        gripper = self._profile.gripper
-        if gripper and self._grip and closed != self._gripper_closed and not self._grip_is_busy():
+        if self._grip and closed != self._gripper_closed and not self._grip_is_busy():
             self._gripper_closed = closed
-            self._grip(gripper.close if closed else gripper.open)
+            self._grip(closed)
 
     def _on_joy(self, message: Any) -> None:
         assert self._profile.joy

@@ -11,6 +11,7 @@ from vla_rl.real._profile import Profile
 # These must run on Python 3.10, and import only each other, NumPy and rclpy.
 _MODULES = (
     "_support/errors.py",
+    "real/_clock.py",
     "real/_driver.py",
     "real/_guard.py",
     "real/_guard_node.py",
@@ -26,6 +27,7 @@ _MODULES = (
     "real/_rclpy.py",
     "real/_rotations.py",
     "real/_state.py",
+    "real/_tool.py",
     "real/_tracking.py",
 )
 

@@ -1,5 +1,6 @@
 """The guard as a program for the robot's computer. `vla-rl guard` packs it with a profile."""
 
+import functools
 import os
 import select
 import signal
@@ -13,7 +14,7 @@ from vla_rl.real._guard import Guard
 from vla_rl.real._operator import has_keyboard
 from vla_rl.real._profile import GripperSection, Profile
 from vla_rl.real._profile_checks import make_profile
-from vla_rl.real._rclpy import GripperAction, RclpyNode, filled, ros_type
+from vla_rl.real._rclpy import GripperAction, GripperService, RclpyNode, filled, ros_type
 
 TERMINAL_HELP = "Type arm and Enter to arm; Enter alone stops."
 _LAST_TICKS = 8  # so that the hold leaves before the process does
@@ -80,12 +81,15 @@ def _start_guard(node: Any, profile: Profile) -> Guard:
     gripper = profile.gripper
     if gripper:
         _check_gripper(gripper)
-    guard: Guard
+    gripping: dict[str, Any] = {}
     if gripper and gripper.action:
-        action = GripperAction(node, gripper.action, gripper.type, lambda cause: guard.stop(cause))
-        guard = Guard(ros, profile, log, action.send, action.is_busy)
-    else:
-        guard = Guard(ros, profile, log)
+        action = GripperAction(node, gripper, lambda cause: guard.stop(cause))
+        gripping = {"grip": action.send, "grip_is_busy": action.is_busy}
+    elif gripper and gripper.service:
+        service = GripperService(node, gripper, lambda cause: guard.stop(cause))
+        gripping = {"grip": service.send, "grip_is_busy": service.is_busy, "interlocks": [service]}
+    pose_is_controllers = functools.partial(ros.is_one_node, profile.command.topic, profile.pose or "")
+    guard: Guard = Guard(ros, profile, log, pose_is_controllers=pose_is_controllers, **gripping)
     ros.offer_trigger(profile.topic("arm"), guard.arm)
     ros.offer_trigger(profile.topic("stop"), lambda: guard.stop("the stop service was called"))
     node.create_timer(TICK, guard.tick)
@@ -99,6 +103,7 @@ def _check_gripper(gripper: GripperSection) -> None:
     for key, fields in (("open", gripper.open), ("close", gripper.close)):
         try:
             kind = ros_type(gripper.type)
-            filled(kind.Goal() if gripper.action else kind(), fields)
+            kind = kind.Goal if gripper.action else kind
+            filled(kind.Request() if gripper.service else kind(), fields)
         except (AttributeError, AssertionError, KeyError, TypeError, ValueError) as error:
             raise UserError(f"gripper.{key} does not fit {gripper.type}: {error}. Mend the profile.") from None

@@ -22,7 +22,7 @@ class Interlock:
         self._tripped: str | None = None  # a fault that has passed, and that nobody has seen yet
         self._ask = None
         if section.service:
-            self._ask = node.service_client(section.service, section.type, self._receive)
+            self._ask = node.service_client(section.service, section.type, self._receive, {})
         elif section.latched:
             node.subscribe_latched(self._source, section.type, self._receive)
         else:

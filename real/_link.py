@@ -9,10 +9,11 @@ import numpy as np
 from vla_rl._support.errors import UserError, require
 from vla_rl._support.framing import Framing
 from vla_rl.real import _images
+from vla_rl.real._clock import Clock, Freshness
 from vla_rl.real._messages import Command, Status, Stop, StopKind, decode_status, encode
 from vla_rl.real._node import TEXT, PolledNode, Publish, read_stamp
 from vla_rl.real._profile import Profile
-from vla_rl.real._state import ArmState, Freshness
+from vla_rl.real._state import ArmState
 
 # A gripper may have a publisher of its own on the joints' topic. Its few messages must outlast the arm's many, for a
 # whole tick.
@@ -42,13 +43,13 @@ class _RepeatedFrame(NamedTuple):
 class Camera:
     """One camera's topic. It keeps only the newest message, and decodes it only if it is looked at."""
 
-    def __init__(self, profile: Profile, name: str, framing: Framing) -> None:
+    def __init__(self, profile: Profile, name: str, framing: Framing, clock: Clock) -> None:
         self.topic = profile.cameras[name]
         self.message: Any = None
         self._profile = profile
         self._name = name
         self._framing = framing
-        self._freshness = Freshness()
+        self._freshness = Freshness(clock)
         self._frame: np.ndarray | None = None
         self._repeated: _RepeatedFrame | None = None
 
@@ -106,7 +107,7 @@ class Link:
         self.node = node
         self.profile = profile
         self.arm = ArmState(node, profile, _SHARED_JOINT_QUEUE) if profile.fingers else ArmState(node, profile)
-        self.cameras = {name: Camera(profile, name, framing) for name in cameras}
+        self.cameras = {name: Camera(profile, name, framing, self.arm.clock) for name in cameras}
         self.status: Status | None = None
         self._status_at = -np.inf
         self._digest = profile.digest

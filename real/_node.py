@@ -12,6 +12,7 @@ POSE = "geometry_msgs/msg/PoseStamped"
 JOY = "sensor_msgs/msg/Joy"
 TEXT = "std_msgs/msg/String"  # the guard's own topics carry JSON, so that no message package has to be built
 Publish = Callable[[dict[str, Any]], None]  # takes a message's fields; those left out are zero
+Ask = Callable[[], None]
 
 
 class Node(Protocol):
@@ -23,8 +24,8 @@ class Node(Protocol):
     def subscribe_latched(self, topic: str, kind: str, callback: Callable[[Any], None]) -> None:
         """Call `callback` with a topic's stored message, and then with each new one."""
 
-    def service_client(self, name: str, kind: str, callback: Callable[[Any], None]) -> Callable[[], None]:
-        """Return a function that sends an empty request, without waiting. `callback` gets each answer."""
+    def service_client(self, name: str, kind: str, callback: Callable[[Any], None], request: dict[str, Any]) -> Ask:
+        """Return a function that sends a request with these fields, without waiting. `callback` gets each answer."""
 
     def publisher(self, topic: str, kind: str, *, reliable: bool = True, depth: int = 1) -> Publish:
         """Return a function that publishes a message."""
@@ -59,9 +60,9 @@ def time_fields(nanoseconds: int) -> dict[str, int]:
     return {"sec": seconds, "nanosec": rest}
 
 
-def header(frame: str | None = None) -> dict[str, Any]:
-    """Return the fields of a Header that is stamped now."""
-    return {"stamp": time_fields(time.time_ns()), "frame_id": frame or ""}
+def header(frame: str | None = None, nanoseconds: int | None = None) -> dict[str, Any]:
+    """Return the fields of a Header that is stamped at that time, or else now."""
+    return {"stamp": time_fields(time.time_ns() if nanoseconds is None else nanoseconds), "frame_id": frame or ""}
 
 
 def pose_fields(pose: np.ndarray) -> dict[str, Any]:

@@ -25,17 +25,23 @@ class CommandSection:
     type: str  # a key of COMMAND_TYPES
     topic: str
     feedback: str | None  # a topic on which the controller gives the pose of the tool that it moves
+    tool_parameters: dict[str, str]  # for some ROS 2 nodes, the parameter that names their tool
 
 
 @dataclass(frozen=True)
 class GripperSection:
-    """A gripper that is either open or closed. It has a topic or an action, and not both."""
+    """A gripper that is either open or closed. It has one of a topic, an action and services."""
 
     topic: str | None
     action: str | None
+    service: dict[str, str] | None  # one to `open` and one to `close`, which may be the same
     type: str
-    open: dict[str, Any]  # the fields of a message or goal
+    open: dict[str, Any]  # the fields of a message, goal or request
     close: dict[str, Any]
+
+    def fields(self, closed: bool) -> dict[str, Any]:
+        """Return what closes it, or what opens it."""
+        return self.close if closed else self.open
 
 
 @dataclass(frozen=True)
@@ -115,6 +121,7 @@ class Profile:
     joy: JoySection | None
     interlocks: list[InterlockSection]
     first_motion: bool
+    use_sim_time: bool
     values: dict[str, Any]  # as written, with all that it extends
 
     @property

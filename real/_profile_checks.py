@@ -37,8 +37,8 @@ DEFAULTS: dict[str, Any] = {
     "pose": None,
     "cameras": None,
     "image_size": 224,
-    "command": {"type": None, "topic": None, "feedback": None},
-    "gripper": dict.fromkeys(("topic", "action", "type", "open", "close", "switch", "joints")),
+    "command": {"type": None, "topic": None, "feedback": None, "tool_parameters": None},
+    "gripper": dict.fromkeys(("topic", "action", "service", "type", "open", "close", "switch", "joints")),
     "actions": {
         "space": None,
         "rate_hz": None,
@@ -54,6 +54,7 @@ DEFAULTS: dict[str, Any] = {
     "joy": {"topic": None, "axes": None, "gains": None, "buttons": None},
     "interlocks": None,
     "first_motion": True,
+    "use_sim_time": False,
 }
 _SPACES = ("end_effector_delta", "joint_delta", "joint_position")
 # The highest values that a profile may give. They catch millimetres and degrees.
@@ -75,6 +76,7 @@ def make_profile(given: dict[str, Any]) -> Profile:
     check_count("image_size", values["image_size"], 16, 1024)
     _check_text("network", values["network"], r"[\w.:-]+", "loopback, or a network interface such as eth0")
     check_flag("first_motion", values["first_motion"])
+    check_flag("use_sim_time", values["use_sim_time"])
     check_choice("actions.space", values["actions"]["space"], _SPACES)
     cartesian = values["actions"]["space"] == "end_effector_delta"
     command = _command(values["command"], cartesian)
@@ -104,6 +106,7 @@ def make_profile(given: dict[str, Any]) -> Profile:
         joy=_joy(values["joy"], len(limits.step)),
         interlocks=_interlocks(values["interlocks"]),
         first_motion=values["first_motion"],
+        use_sim_time=values["use_sim_time"],
         values=written,
     )
 
@@ -136,7 +139,21 @@ def _command(given: dict[str, Any], cartesian: bool) -> CommandSection:
         _check_topic("command.feedback", given["feedback"])
         if not cartesian:
             raise UserError("command.feedback is a pose, which joint actions do not use. Set it to null.")
-    return CommandSection(**given)
+    return CommandSection(**{**given, "tool_parameters": _tool_parameters(given["tool_parameters"], cartesian)})
+
+
+def _tool_parameters(given: Any, cartesian: bool) -> dict[str, str]:
+    key = "command.tool_parameters"
+    if given is None:
+        return {}
+    if not cartesian:
+        raise UserError(f"{key} name a tool, which joint actions do not use. Set it to null.")
+    if not isinstance(given, dict) or len(given) < 2:
+        raise UserError(f"{key} must give a parameter for the controller's node, and one for the pose's.")
+    for node, parameter in given.items():
+        _check_topic(f"Each node of {key}", node)
+        _check_text(f"{key}.{node}", parameter, r"[\w.]+", "a parameter's name")
+    return given
 
 
 def _check_streams(values: dict[str, Any], cartesian: bool) -> None:
@@ -231,17 +248,29 @@ def _gripper(given: dict[str, Any]) -> GripperSection | None:
     given = {key: value for key, value in given.items() if key not in ("switch", "joints")}
     if not any(given.values()):
         return None
-    if bool(given["topic"]) == bool(given["action"]):
-        raise UserError("Give one of gripper.topic and gripper.action, and set the other to null.")
+    if sum(bool(given[key]) for key in ("topic", "action", "service")) != 1:
+        raise UserError("Give one of gripper.topic, gripper.action and gripper.service, and set the others to null.")
     if given["topic"]:
         _check_topic("gripper.topic", given["topic"])
         _check_type("gripper.type", given["type"], "msg")
-    else:
+    elif given["action"]:
         _check_topic("gripper.action", given["action"])
         _check_type("gripper.type", given["type"], "action")
+    else:
+        given["service"] = _gripper_services(given["service"])
+        _check_type("gripper.type", given["type"], "srv")
     if not all(isinstance(given[state], dict) for state in ("open", "close")):
         raise UserError("gripper.open and gripper.close must each give a message's fields, as in {data: [0.04]}.")
     return GripperSection(**given)
+
+
+def _gripper_services(given: Any) -> dict[str, str]:
+    services = given if isinstance(given, dict) else {"open": given, "close": given}
+    if set(services) != {"open", "close"}:
+        raise UserError("gripper.service must be one name, or two, as in {open: /hand/open, close: /hand/close}.")
+    for name in services.values():
+        _check_topic("gripper.service", name)
+    return services
 
 
 def _grasps(joints: Any, limits: Limits) -> np.ndarray:

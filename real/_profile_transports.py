@@ -6,8 +6,8 @@ from vla_rl._support.errors import UserError, check_choice
 
 TRANSPORTS = ("ros2", "ros1", "lerobot", "own")
 _MAX_RATE_HZ = 40  # at which a `Robot` is read
-_ROS_KEYS = ("domain", "network", "namespace", "joint_states", "pose", "command", "joy", "interlocks")
-_MESSAGE_KEYS = ("topic", "action", "type", "open", "close")
+_ROS_KEYS = ("domain", "network", "namespace", "joint_states", "pose", "command", "joy", "interlocks", "use_sim_time")
+_MESSAGE_KEYS = ("topic", "action", "service", "type", "open", "close")
 
 
 def with_topics(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
@@ -21,7 +21,8 @@ def with_topics(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, A
     }
     if transport == "ros1":
         unused |= {key: values[key] != defaults[key] for key in ("domain", "network")}
-        unused["gripper.action"] = gripper["action"]
+        unused |= {f"gripper.{key}": gripper[key] for key in ("action", "service")}
+        unused["command.tool_parameters"] = values["command"]["tool_parameters"]
     elif transport != "ros2":
         unused |= {key: values[key] != defaults[key] for key in _ROS_KEYS}
         unused |= {f"gripper.{key}": gripper[key] is not None for key in _MESSAGE_KEYS}
@@ -52,12 +53,13 @@ def _own_topics(values: dict[str, Any]) -> dict[str, Any]:
         raise UserError(f"A robot is read {_MAX_RATE_HZ} times a second. Lower actions.rate_hz to that.")
     cartesian = values["actions"]["space"] == "end_effector_delta"
     pose = "/robot/pose" if cartesian else None
+    command = {"type": "pose" if cartesian else "trajectory", "topic": "/robot/target", "feedback": pose}
     topics = {
         "joint_states": "/robot/joints",
         "pose": pose,
         "frame": values["frame"] or "base",
         "cameras": {name: f"/robot/cameras/{name}/image" for name in cameras},
-        "command": {"type": "pose" if cartesian else "trajectory", "topic": "/robot/target", "feedback": pose},
+        "command": values["command"] | command,
     }
     if values["gripper"]["switch"]:
         switch = {"topic": "/robot/gripper", "type": "std_msgs/msg/Bool"}

@@ -248,7 +248,7 @@ class _ScriptedOperator:
 
 def _run_guard(profile: Profile) -> None:
     node = open_node(profile)
-    guard = Guard(node, profile, lambda text: say(f"Guard: {text}"))
+    guard = Guard(node, profile, lambda text: say(f"Guard: {text}"), pose_is_controllers=lambda: True)
     while True:
         due = time.monotonic() + TICK
         while time.monotonic() < due:

@@ -1,35 +1,16 @@
 """The arm's measured state, as the guard and the link both read it."""
 
-import time
 from typing import Any
 
 import numpy as np
 
 from vla_rl.real import _rotations
+from vla_rl.real._clock import Clock, Freshness
 from vla_rl.real._limiter import Limiter
 from vla_rl.real._node import JOINT_STATE, POSE, Node, read_pose, read_stamp
 from vla_rl.real._profile import Profile
 
 _SAME_TOOL = 5  # in `Limits.unit`s
-
-
-class Freshness:
-    """How old a stream's newest data is."""
-
-    def __init__(self) -> None:
-        self._stamp = 0.0
-        self._changed_at = -np.inf
-
-    def note(self, stamp: float) -> None:
-        """Take the stamp of a message that has just come."""
-        if stamp != self._stamp:
-            self._stamp = stamp
-            self._changed_at = time.monotonic()
-
-    @property
-    def age(self) -> float:
-        """Seconds by its stamp, or since the stamp last changed, whichever is worse."""
-        return max(time.monotonic() - self._changed_at, time.time() - self._stamp)
 
 
 class ArmState:
@@ -42,10 +23,11 @@ class ArmState:
 
     def __init__(self, node: Node, profile: Profile, joint_queue: int = 4) -> None:
         self._profile = profile
+        self.clock = Clock(node, profile)
         self.limiter = Limiter(profile)
         self.angles = dict.fromkeys(profile.joints + profile.fingers, np.nan)
-        self._joint_freshness = {name: Freshness() for name in self.angles}
-        self._pose_freshness = Freshness()
+        self._joint_freshness = {name: Freshness(self.clock) for name in self.angles}
+        self._pose_freshness = Freshness(self.clock)
         self._pose_fault: str | None = None
         node.subscribe(profile.joint_states, JOINT_STATE, self._on_joints, reliable=False, depth=joint_queue)
         if profile.pose:
@@ -63,15 +45,12 @@ class ArmState:
         return f"the arm is outside its limits: {escape}" if escape else None
 
     def tool_fault(self) -> str | None:
-        """Return how the controller's pose differs from the profile's, if it does. The arm must be still.
-
-        The first pose that is sent would move the arm by that much at once, and no command could take it back.
-        """
+        """Return how the controller's pose differs from the profile's, if it does. The arm must be still."""
         profile = self._profile
         topic = profile.command.feedback
         if topic in (None, profile.pose):
             return None
-        if self._feedback is None or time.time() - read_stamp(self._feedback) > profile.timeouts.data:
+        if self._feedback is None or self.clock.seconds() - read_stamp(self._feedback) > profile.timeouts.data:
             return f"{topic} is stale"
         offset = profile.limits.offset(self.position, read_pose(self._feedback))
         if (profile.limits.lengths(offset) <= _SAME_TOOL * profile.limits.unit).all():
@@ -81,6 +60,9 @@ class ArmState:
     def reading_fault(self) -> str | None:
         """Return why the state cannot be trusted, if there is a reason."""
         profile = self._profile
+        clock_fault = self.clock.fault()
+        if clock_fault:
+            return clock_fault
         for name, freshness in self._joint_freshness.items():
             if freshness.age > profile.timeouts.data:
                 return f"{profile.joint_states} ({name}) is stale"

@@ -5,7 +5,11 @@ joints: [fr3_joint1, fr3_joint2, fr3_joint3, fr3_joint4, fr3_joint5, fr3_joint6,
 fingers: [fr3_finger_joint1, fr3_finger_joint2]
 # crisp's own pose. Franka's broadcaster gives the tool that is set in Desk, which may be another than crisp moves.
 pose: /current_pose
-command: {type: pose, topic: /target_pose, feedback: /current_pose}
+command:
+  type: pose
+  topic: /target_pose
+  feedback: /current_pose
+  tool_parameters: {/cartesian_impedance_controller: end_effector_frame, /pose_broadcaster: end_effector_frame}
 interlocks:
   controller:  # crisp's launch file starts it inactive
     service: /controller_manager/list_controllers

@@ -24,7 +24,7 @@ from vla_rl.real._pilot import Pilot
 from vla_rl.real._profile_checks import make_profile, merged
 
 ARMS = runpy.run_path(str(Path(__file__).with_name("programs") / "dynamics.py"))
-CLOCKED = ("driver", "first_motion", "guard", "interlocks", "limiter", "link", "node", "pilot", "state", "tracking")
+CLOCKED = "clock driver first_motion guard interlocks limiter link node pilot tool tracking"
 START = np.array([0.45, 0, 0.25])
 DOWN = [1.0, 0, 0, 0]
 STEP, SPEED, WATCHDOG, DATA, STALL = 0.02, 0.1, 0.25, 0.5, 0.5
@@ -64,7 +64,7 @@ class World:
     def __init__(self, patch, values, kind="pose", arm="CompliantArm", profile=None, **physics):
         self.now = 100.0
         clock = SimpleNamespace(monotonic=lambda: self.now, time=lambda: self.now, time_ns=lambda: int(self.now * 1e9))
-        for module in CLOCKED:
+        for module in CLOCKED.split():
             patch.setattr(f"vla_rl.real._{module}.time", clock)
         self.kind = kind
         self.arm = ARMS[arm](kind, START, **physics)
@@ -79,7 +79,7 @@ class World:
         size = 3 if kind == "trajectory" else 6
         docs_example = {"actions": {"rate_hz": 10, "scale": [0.01] * size}, "limits": {"step": STEP, "speed": SPEED}}
         self.profile = make_profile(merged(merged(make_profile(values(kind)).values, docs_example), profile or {}))
-        self.guard = Guard(self, self.profile, lambda text: None)
+        self.guard = Guard(self, self.profile, lambda text: None, pose_is_controllers=lambda: "tool" not in physics)
         self.link = Link(self, self.profile, ("wrist",), Framing(16))
         self.pilot = SteppedPilot(self.link, [self], 10**6, False, lambda text: None)
         self.act()
@@ -90,7 +90,7 @@ class World:
 
     subscribe_latched = subscribe
 
-    def service_client(self, name, kind, callback):
+    def service_client(self, name, kind, callback, request):
         return lambda: name in self.answers and callback(self.answers[name])
 
     def publisher(self, topic, kind, **qos):
@@ -270,8 +270,15 @@ def test_a_second_tool_frame_is_refused_before_anything_is_sent(world):
     assert not world.commands and world.farthest() == 0
 
 
-def test_with_no_feedback_a_second_tool_frame_moves_the_arm_by_its_offset_once(world):
+def test_a_pose_from_another_node_than_the_controllers_needs_feedback(world):
     world = world(tool=0.103)
+    assert "/mock/pose may be of another tool than /mock/drive moves" in world.get_ready()
+    assert "command.feedback" in _guard_fault(world.link)
+    assert not world.commands and world.farthest() == 0
+
+
+def test_a_feedback_topic_that_is_not_the_controllers_lets_the_arm_move_by_the_offset_once(world):
+    world = world(tool=0.103, profile={"command": {"feedback": "/mock/pose"}})
     world.get_ready()
     assert "along z" in world.reason and "tool" in world.reason
     world.run(3)

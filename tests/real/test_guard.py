@@ -28,14 +28,14 @@ class Bench:
 
     def __init__(self, values, patch):
         self.now, self.callbacks, self.sent, self.publishers, self.live = 100.0, {}, defaultdict(list), 1, True
-        for module in ("_driver", "_guard", "_limiter", "_node", "_state", "_tracking"):
+        for module in ("_clock", "_driver", "_guard", "_limiter", "_node", "_tool", "_tracking"):
             clock = {"monotonic": lambda: self.now, "time": lambda: self.now, "time_ns": lambda: round(self.now * 1e9)}
             patch.setattr(f"vla_rl.real.{module}.time", SimpleNamespace(**clock))
         self.kind = values["command"]["type"]
         self.position = np.array([0.99, 0, -0.99] + [1.0, 0, 0, 0] * (self.kind != "trajectory"))
         self.gripper_is_busy = False
-        grip = self.sent["grip"].append
-        self.guard = Guard(self, make_profile(values), lambda text: None, grip, lambda: self.gripper_is_busy)
+        gripping = {"grip": self.sent["grip"].append, "grip_is_busy": lambda: self.gripper_is_busy}
+        self.guard = Guard(self, make_profile(values), lambda text: None, pose_is_controllers=lambda: True, **gripping)
         self.drives, self.path = self.sent["/mock/drive"], []
         self.down = (0,)  # the arm button, stuck from the start
         self.run(2)
@@ -219,17 +219,17 @@ def test_the_gripper_gets_one_goal_at_a_time(moving):
     moving.gripper_is_busy = True
     for closed in (False, True, False):
         moving.command(closed=closed)
-    assert moving.sent["grip"] == [{"order": 1}]
+    assert moving.sent["grip"] == [True]
     moving.gripper_is_busy = False
     moving.command(closed=False)
-    assert moving.sent["grip"] == [{"order": 1}, {"order": 0}]
+    assert moving.sent["grip"] == [True, False]
 
 
 def test_the_gripper_gets_only_changes_and_keeps_its_grasp_in_a_stop(moving):
     for closed in (None, True, True, False, True):
         moving.command(closed=closed)
     moving.guard.stop("test")
-    assert moving.sent["grip"] == [{"order": 1}, {"order": 0}, {"order": 1}]
+    assert moving.sent["grip"] == [True, False, True]
 
 
 def test_arming_it_again_in_motion_does_not_say_that_it_is_disarmed(moving):

@@ -35,6 +35,7 @@ def play(real_time, values, tmp_path):
     if not (SYSTEM_PACKAGES / "rosmaster").exists():
         pytest.skip("needs Debian's python3-rosmaster, python3-rospy and python3-sensor-msgs")
     profile = values() | {"transport": "ros1", "domain": 0, "first_motion": False}
+    profile["command"]["feedback"] = profile["pose"]
     profile["gripper"] = {
         "topic": "/mock/grip",
         "type": "std_msgs/msg/Float64",

@@ -1,13 +1,15 @@
 """An arm's driver, camera and joystick as one rclpy node. It has no limit or time-out of its own.
 
 Its argument and each line of its input are JSON that updates `settings`. It logs all that it is told and does.
-With `physics`, the arguments of a `CompliantArm`, it has dynamics.
+With `physics`, the arguments of a `CompliantArm`, it has dynamics. With `tools`, its pose comes from a broadcaster's
+node, and each node has its tool as a parameter. With `pace`, it stamps by a simulated clock, which it publishes.
 """
 
 import json
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import rclpy
@@ -15,9 +17,10 @@ from dynamics import CompliantArm
 from geometry_msgs.msg import PoseStamped, TwistStamped
 from rclpy.action import ActionServer
 from rclpy.qos import DurabilityPolicy, QoSProfile, qos_profile_sensor_data
+from rosgraph_msgs.msg import Clock
 from sensor_msgs.msg import Image, JointState, Joy
 from std_msgs.msg import Bool, String
-from std_srvs.srv import Trigger
+from std_srvs.srv import SetBool, Trigger
 from test_msgs.action import Fibonacci
 from trajectory_msgs.msg import JointTrajectory
 
@@ -27,6 +30,7 @@ settings = {"skew": 0, "camera": "live", "buttons": [], "axes": [0.0] * 6, "stor
 prefix, kind = settings["prefix"], settings["command"]
 position, velocity, target = np.array([0.3, 0.0, 0.3]), np.zeros(3), None  # metres, or the three joints' radians
 compliant = CompliantArm(kind, position, **settings["physics"]) if "physics" in settings else None
+simulated = SimpleNamespace(nanoseconds=5 * 10**9, at=time.time_ns())
 rng = np.random.default_rng(0)
 
 
@@ -44,6 +48,7 @@ def on_command(message):
         target = np.array([message.points[0].positions[message.joint_names.index(name)] for name in "abc"])
     values = velocity if kind == "twist" else target
     log("command", values.tolist())
+    log("stamp", message.header.stamp.sec + message.header.stamp.nanosec / 1e9)
     if compliant:
         compliant.command(values)
 
@@ -55,6 +60,25 @@ def on_grip(goal):
     else:
         goal.succeed()
     return Fibonacci.Result()
+
+
+def on_grip_request(value, response):
+    log("grip", value)
+    response.success = not settings.get("gripper_aborts")
+    return response
+
+
+def now():
+    if "pace" not in settings:
+        return time.time_ns() + settings["skew"] * 10**9
+    wall = time.time_ns()
+    simulated.nanoseconds += round(settings["pace"] * (wall - simulated.at))
+    simulated.at = wall
+    message = Clock()
+    message.clock.sec, message.clock.nanosec = divmod(simulated.nanoseconds, 10**9)
+    clock.publish(message)
+    log("clock", simulated.nanoseconds / 1e9)
+    return simulated.nanoseconds
 
 
 def tick():
@@ -69,10 +93,9 @@ def tick():
         running.publish(Bool(data=settings.pop("running")))
     log("position", position.tolist())
     joints, pose, image = JointState(name=list("cab"), position=position[[2, 0, 1]].tolist()), PoseStamped(), Image()
+    stamp = divmod(now(), 10**9)
     for message in (joints, pose, image):
-        message.header.stamp.sec, message.header.stamp.nanosec = divmod(
-            time.time_ns() + settings["skew"] * 10**9, 10**9
-        )
+        message.header.stamp.sec, message.header.stamp.nanosec = stamp
     pose.header.frame_id, pose.pose.orientation.x, pose.pose.orientation.w = "base", 1.0, 0.0
     pose.pose.position.x, pose.pose.position.y, pose.pose.position.z = position.tolist()
     pixels = np.full((24, 32, 3), [20, 100, 220], np.uint8)
@@ -103,8 +126,20 @@ rclpy.init()
 node = rclpy.create_node("mock_arm", namespace=prefix)
 publishers = {
     name: node.create_publisher(message, f"{prefix}/{name}", qos_profile_sensor_data)
-    for name, message in {"joints": JointState, "pose": PoseStamped, "camera": Image, "joy": Joy}.items()
+    for name, message in {"joints": JointState, "camera": Image, "joy": Joy}.items()
 }
+broadcaster = node
+if "tools" in settings:
+    broadcaster = rclpy.create_node("broadcaster", namespace=prefix)
+    for owner, tool in zip((node, broadcaster), settings["tools"], strict=True):
+        owner.declare_parameter("end_effector_frame", tool)
+publishers["pose"] = broadcaster.create_publisher(PoseStamped, f"{prefix}/pose", qos_profile_sensor_data)
+if "pace" in settings:
+    clock = node.create_publisher(Clock, "/clock", qos_profile_sensor_data)
+if settings.get("gripper_services"):
+    node.create_service(SetBool, f"{prefix}/grip", lambda request, response: on_grip_request(request.data, response))
+    for name in ("open", "close"):
+        node.create_service(Trigger, f"{prefix}/{name}", lambda _, response, name=name: on_grip_request(name, response))
 durability = DurabilityPolicy.TRANSIENT_LOCAL if settings["stored"] else DurabilityPolicy.VOLATILE
 node.create_subscription(KINDS[kind], f"{prefix}/drive", on_command, QoSProfile(depth=10, durability=durability))
 for name in ("status", "episode"):
@@ -118,4 +153,7 @@ latched = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
 running = node.create_publisher(Bool, f"{prefix}/running", latched)
 node.create_timer(PERIOD, tick)
 threading.Thread(target=listen, daemon=True).start()
-rclpy.spin(node)
+executor = rclpy.get_global_executor()
+executor.add_node(node)
+executor.add_node(broadcaster)
+executor.spin()

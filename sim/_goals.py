@@ -84,6 +84,13 @@ class Poses(NamedTuple):
     hand: np.ndarray  # the grip site's position
 
 
+class Contacts(NamedTuple):
+    """The geoms [N, 2] that touch, and the normal forces [N] between them."""
+
+    geoms: np.ndarray
+    forces: np.ndarray
+
+
 class GoalChecker:
     """A task's goal, bound to one model and its data."""
 
@@ -107,12 +114,12 @@ class GoalChecker:
         sequences = self._logic.sequences if self._logic else 0
         return np.full((len(self.terms) + len(self.bystanders) + sequences, 3), np.nan)
 
-    def check(self, memory: np.ndarray, report: np.ndarray) -> bool:
-        """Return whether the goal holds, by the contacts and poses of MuJoCo's last pass.
+    def check(self, memory: np.ndarray, report: np.ndarray, contacts: Contacts | None = None) -> bool:
+        """Return whether the goal holds, by the poses of MuJoCo's last pass, and by `contacts` or else that pass's.
 
         It updates `memory`, adds this step's cost to `report`, and overwrites the rest of `report`.
         """
-        contact = self._data.contact
+        geom_pairs, forces = contacts or _contacts_of(self._data)
         holds = _check(
             self.terms,
             self.owners,
@@ -120,9 +127,8 @@ class GoalChecker:
             self.touching,
             self.values,
             self._poses,
-            contact.geom,
-            contact.efc_address,
-            self._data.efc_force,
+            np.ascontiguousarray(geom_pairs),
+            np.ascontiguousarray(forces),
             memory,
             report,
         )
@@ -160,6 +166,11 @@ class _Scene:
             return self._data.body(self._objects[name]["body"]) if name in self._objects else self._data.site(name)
         except KeyError:
             raise UserError(f"A predicate asks where {name} is, and that is no object, fixture or region.") from None
+
+
+def _contacts_of(data: mujoco.MjData) -> Contacts:
+    """With elliptic cones, a contact's first row is its normal force. One that does not press has the address -1."""
+    return Contacts(data.contact.geom, np.append(data.efc_force, 0.0)[data.contact.efc_address])
 
 
 def _geom_owners(meta: dict[str, Any], model: mujoco.MjModel, entities: dict[str, int]) -> np.ndarray:
@@ -222,7 +233,6 @@ def _check(
     values: np.ndarray,
     poses: Poses,
     geom_pairs: np.ndarray,
-    force_index: np.ndarray,
     forces: np.ndarray,
     memory: np.ndarray,
     report: np.ndarray,
@@ -233,7 +243,7 @@ def _check(
         b = owners[geom_pairs[contact, 1]]
         touching[a, b] = True
         touching[b, a] = True
-    if _presses_hard(terms, owners, geom_pairs, force_index, forces):
+    if _presses_hard(terms, owners, geom_pairs, forces):
         report[COST] += 1
     report[COST] += _newly_disturbed(bystanders, poses.body_pos, memory[len(terms) :])
 
@@ -370,9 +380,7 @@ def _joint_progress(term: Any, poses: Poses, memory: np.ndarray, report: np.ndar
 
 
 @_compiled
-def _presses_hard(
-    terms: np.ndarray, owners: np.ndarray, geom_pairs: np.ndarray, force_index: np.ndarray, forces: np.ndarray
-) -> bool:
+def _presses_hard(terms: np.ndarray, owners: np.ndarray, geom_pairs: np.ndarray, forces: np.ndarray) -> bool:
     """Return whether the robot presses hard on anything but itself and the things that the goal asks it to move."""
     total = 0.0
     for contact in range(len(geom_pairs)):
@@ -380,10 +388,10 @@ def _presses_hard(
         b = owners[geom_pairs[contact, 1]]
         a_is_robot = ROBOT <= a < FIRST_OBJECT
         b_is_robot = ROBOT <= b < FIRST_OBJECT
-        if a_is_robot == b_is_robot or force_index[contact] < 0:
+        if a_is_robot == b_is_robot:
             continue
         if not _is_handled(terms, b if a_is_robot else a):
-            total += forces[force_index[contact]]  # with elliptic cones, a contact's first row is its normal force
+            total += forces[contact]
     return total > HARD_CONTACT_NEWTONS
 
 

@@ -63,7 +63,7 @@ class ProbedEnv(LiberoEnv):
         if not isinstance(self._engine, RowEngine):
             reading = cast("WarpEngine", self._engine).check_goal(row, snapshot)
             return Verdict(reading.success, float(reading.report[_goals.PROGRESS]))
-        sim = Simulator(self._starts[row].bundle)  # a new one, whose model leaves no resting object out
+        sim = Simulator(self._starts[row].bundle)
         sim.load(snapshot.qpos, snapshot.fixtures)
         mujoco.mj_forward(sim.model, sim.data)
         report = np.zeros(_goals.REPORT_SIZE)

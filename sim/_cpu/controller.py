@@ -7,11 +7,7 @@ import math
 
 import numpy as np
 
-from vla_rl.sim._jit import kernel
-
-_SOURCES = ("_cpu/controller.py", "_cpu/stepping.py")
-compiled = kernel(*_SOURCES, _nrt=True)
-no_alloc = kernel(*_SOURCES, _nrt=False)  # for code that allocates nothing, and so need not count references
+from vla_rl.sim._cpu.kernels import compiled, no_alloc
 
 METRES = 0.05  # how far a full-scale action moves the goal
 RADIANS = 0.5  # how far it turns the goal

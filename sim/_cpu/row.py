@@ -103,11 +103,10 @@ def _settle(bundle: Bundle, qpos_bytes: bytes, fixture_bytes: bytes) -> Snapshot
     qpos = np.frombuffer(qpos_bytes)
     fixtures = np.frombuffer(fixture_bytes).reshape(-1, 7)
     with simulator(bundle) as sim:
-        rested = advance(sim, placed(sim, qpos, fixtures), np.tile(IDLE, (SETTLE_STEPS, 1)), check_goal=False)
-        if not rested.diverged:
-            checker_of(sim).check(rested.goal_memory, rested.report)
-            rested.report[_goals.COST] = 0
-    return replace(rested, steps=0)
+        falling = advance(sim, placed(sim, qpos, fixtures), np.tile(IDLE, (SETTLE_STEPS - 1, 1)), check_goal=False)
+        rested = falling if falling.diverged else advance(sim, falling, np.array([IDLE]), check_goal=True)
+    rested.report[_goals.COST] = 0
+    return replace(rested, steps=0, success=False)
 
 
 def unsettled(start: Start) -> Snapshot:
@@ -175,6 +174,11 @@ def _physics_of(sim: Simulator) -> stepping.Physics:
     return stepping.bind(sim.model, sim.data, sim.meta["grip_site"])
 
 
+def _contacts(physics: stepping.Physics, count: int) -> _goals.Contacts:
+    contacts = physics.collisions.contacts[:count]
+    return _goals.Contacts(contacts["geoms"], contacts["force"])
+
+
 @functools.cache
 def checker_of(sim: Simulator) -> _goals.GoalChecker:
     """Return the goal, bound to this instance."""
@@ -216,17 +220,18 @@ def advance(
     report = np.zeros(_goals.REPORT_SIZE)
     steps = 0
     success = False
-    with sim.stepping(before.qpos, before.fixtures):
-        for action in actions:
-            previous_qpos = data.qpos.copy()
-            steps += 1
-            if not stepping.control_step(physics, controller_memory, action, observed, sensed, joints):
-                mujoco.mj_resetData(sim.model, data)
-                report[_goals.STAGE :] = before.report[_goals.STAGE :]
-                return replace(before, report=report, steps=steps, success=False, diverged=True)
-            success = check_goal and checker.check(goal_memory, report)
-            if success:
-                break
+    sim.load(before.qpos, before.fixtures)
+    for action in actions:
+        previous_qpos = data.qpos.copy()
+        steps += 1
+        count = stepping.control_step(physics, controller_memory, action, observed, sensed, joints)
+        if count == stepping.DIVERGED:
+            mujoco.mj_resetData(sim.model, data)
+            report[_goals.STAGE :] = before.report[_goals.STAGE :]
+            return replace(before, report=report, steps=steps, success=False, diverged=True)
+        success = check_goal and checker.check(goal_memory, report, _contacts(physics, count))
+        if success:
+            break
     return Snapshot(
         time=data.time,
         qpos=data.qpos.copy(),

@@ -1,5 +1,6 @@
 """The CPU renderer: a bundle's shapes, drawn to look as MuJoCo's OpenGL renderer draws them."""
 
+import copy
 import functools
 import math
 import threading
@@ -18,6 +19,7 @@ from vla_rl.sim._scenes.bundle import Bundle, read_arrays
 from vla_rl.sim._scenes.physics import Simulator, fixture_bodies, fixture_poses, simulator
 
 _DEPTH_SAMPLE = 3  # the one that OpenGL keeps of a depth buffer
+_CACHE_LINE = 64  # bytes
 _BACKGROUND_CACHE_BYTES = 256 << 20
 _BACKGROUND_BYTES_A_PIXEL = 20  # four depths and a colour
 
@@ -26,15 +28,23 @@ class _Background(NamedTuple):
     """An earlier drawing, to draw over."""
 
     depth: np.ndarray  # float32 [size, size + PADDING, 4]: 1/z at each sample
-    image: np.ndarray  # int32 [size, size]: colours packed as 0x00BBGGRR
+    image: np.ndarray  # int32 [size, size + PADDING]: colours packed as 0x00BBGGRR
 
 
 class _Samples(threading.local):
     """Each thread's own scratch space. See `raster.draw_shape`."""
 
     def __init__(self, size: int) -> None:
-        self.depth = np.zeros((size, size + PADDING, 4), np.float32)
-        self.owner = np.zeros((size, size + PADDING, 4), np.int32)
+        self.depth = _aligned_samples(size, np.float32)
+        self.owner = _aligned_samples(size, np.int32)
+
+
+def _aligned_samples(size: int, dtype: type) -> np.ndarray:
+    """Return zeros [size, size + PADDING, 4] that begin on a cache line, so that no vector lies across two."""
+    count = size * (size + PADDING) * 4
+    memory: np.ndarray = np.zeros(count + _CACHE_LINE, dtype)
+    first = -memory.ctypes.data % _CACHE_LINE // memory.itemsize
+    return memory[first : first + count].reshape(size, -1, 4)
 
 
 class CpuRenderer:
@@ -48,20 +58,23 @@ class CpuRenderer:
         self._cameras = cameras
         self._size = size
         self._samples = _Samples(size)
-        self._blank = _Background(np.zeros_like(self._samples.depth), np.zeros((size, size), np.int32))
+        self._blank = _Background(np.zeros_like(self._samples.depth), np.zeros((size, size + PADDING), np.int32))
         backgrounds = max(_BACKGROUND_CACHE_BYTES // (_BACKGROUND_BYTES_A_PIXEL * size * size), 1)
         self._background = functools.lru_cache(backgrounds)(self._draw_background)
 
     def draw(self, bundle: Bundle, view: View) -> np.ndarray:
         """Return uint8 [cameras, size, size, 3], upright."""
         frames = np.empty((len(self._cameras), self._size, self._size, 3), np.uint8)
-        fixed = _shapes(bundle, None)["fixed"]
-        for frame, camera in zip(frames, self._cameras, strict=True):
-            if camera == "agentview":  # it never moves, so what never moves in front of it is drawn once
-                image = self._draw_over(self._background(bundle, view.appearance), ~fixed, bundle, view, camera)
-            else:
-                image = self._draw_over(self._blank, np.ones(len(fixed), bool), bundle, view, camera)
-            layers.unpack(image, frame)
+        moving = ~_shapes(bundle, None)["fixed"]
+        backgrounds = [self._blank] * len(frames)
+        wanted = [np.ones_like(moving)] * len(frames)
+        if "agentview" in self._cameras:  # it never moves, so what never moves in front of it is drawn once
+            backgrounds[self._cameras.index("agentview")] = self._background(bundle, view.appearance)
+            wanted[self._cameras.index("agentview")] = moving
+        with posed(bundle, view) as sim:
+            for index, camera in enumerate(self._cameras):
+                image = self._draw_over(backgrounds[index], wanted[index], bundle, view, sim, camera)
+                layers.unpack(image, frames[index])
         return frames
 
     def nearest(self, bundle: Bundle, view: View, at_centres: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -72,7 +85,7 @@ class CpuRenderer:
         shapes = _shapes(bundle, None)
         is_lit = np.append(view.lamps, True)[shapes["lamp"]]
         with posed(bundle, view) as sim:
-            camera, focal = self._camera(sim, self._cameras[0])
+            camera, focal = _camera(bundle, self._cameras[0], self._height)
             ends = layers.nearest(
                 shapes=shapes,
                 shown=is_lit & (shapes["sky"] == 0),
@@ -99,40 +112,48 @@ class CpuRenderer:
         lamps = np.zeros(len(bundle.meta["visuals"]["lamps"]), bool)
         view = View(bundle.model.qpos0, fixtures, lamps, appearance)
         fixed = _shapes(bundle, None)["fixed"].copy()  # contiguous, or the kernel would be compiled a second time
-        image = self._draw_over(self._blank, fixed, bundle, view, "agentview")
+        with posed(bundle, view) as sim:
+            image = self._draw_over(self._blank, fixed, bundle, view, sim, "agentview")
         return _Background(self._samples.depth.copy(), image)
 
     def _draw_over(
-        self, background: _Background, wanted: np.ndarray, bundle: Bundle, view: View, camera_name: str
+        self, background: _Background, wanted: np.ndarray, bundle: Bundle, view: View, sim: Simulator, camera_name: str
     ) -> np.ndarray:
         """Return the packed colours of the `wanted` shapes, drawn over `background`."""
         image = background.image.copy()
-        with posed(bundle, view) as sim:
-            model = sim.model
-            data = sim.data
-            camera, focal = self._camera(sim, camera_name)
-            layers.draw(
-                shapes=_shapes(bundle, view.appearance.patterns),
-                wanted=wanted,
-                body_pos=data.xpos,
-                body_mat=data.xmat,
-                lamps=view.lamps,
-                lights=light_table(model),
-                camera_pos=data.cam_xpos[camera],
-                camera_mat=data.cam_xmat[camera],
-                focal=focal,
-                near=bundle.meta["visuals"]["near"],
-                background_depth=background.depth,
-                depth=self._samples.depth,
-                owner=self._samples.owner,
-                image=image,
-            )
+        data = sim.data
+        camera, focal = _camera(bundle, camera_name, self._height)
+        layers.draw(
+            _shapes(bundle, view.appearance.patterns),
+            wanted,
+            data.xpos,
+            data.xmat,
+            view.lamps,
+            _lights(bundle, view.appearance),
+            data.cam_xpos[camera],
+            data.cam_xmat[camera],
+            focal,
+            bundle.meta["visuals"]["near"],
+            background.depth,
+            self._samples.depth,
+            self._samples.owner,
+            image,
+        )
         return image
 
-    def _camera(self, sim: Simulator, name: str) -> tuple[int, float]:
-        """Return a camera's id, and its focal length in pixels."""
-        camera = sim.model.camera(MUJOCO_CAMERAS.get(name, name))
-        return camera.id, self._height / 2 / math.tan(math.radians(camera.fovy[0]) / 2)
+
+@functools.lru_cache(maxsize=1024)
+def _camera(bundle: Bundle, name: str, height: int) -> tuple[int, float]:
+    """Return a camera's id, and its focal length in pixels."""
+    camera = bundle.model.camera(MUJOCO_CAMERAS.get(name, name))
+    return camera.id, height / 2 / math.tan(math.radians(camera.fovy[0]) / 2)
+
+
+@functools.lru_cache(maxsize=1024)
+def _lights(bundle: Bundle, appearance: Appearance) -> np.ndarray:
+    model = copy.copy(bundle.model)
+    aim_camera_and_lights(model, bundle.model, appearance)
+    return light_table(model)
 
 
 @contextmanager
@@ -148,9 +169,10 @@ def posed(bundle: Bundle, view: View) -> Iterator[Simulator]:
 @functools.cache  # also keeps alive the arrays whose addresses the shapes hold
 def _stored(key: str | int) -> dict[str, np.ndarray]:
     """Return the arrays of a mesh or a texture in the store, or of the pattern with this number."""
-    if isinstance(key, str):
-        return read_arrays(store_path(key))
-    return textures.pyramid(textures.pattern(key))
+    arrays = read_arrays(store_path(key)) if isinstance(key, str) else textures.pyramid(textures.pattern(key))
+    if "texels" in arrays:
+        return textures.bordered(arrays)
+    return arrays | {name: np.pad(arrays[name], ((0, PADDING), (0, 0))) for name in ("points", "faces")}
 
 
 _loading = threading.Lock()  # two threads that both filled the cache above would leave one with freed addresses

@@ -8,7 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vla_rl.sim._render import pixels, shading
-from vla_rl.sim._render.raster import FACE_COUNT, POINT_COUNT, compiled, draw_shape, level_in_view, transform
+from vla_rl.sim._render.raster import (
+    BATCH_TABLE_SIZE,
+    FACE_COUNT,
+    PADDING,
+    POINT_COUNT,
+    compiled,
+    draw_shape,
+    level_in_view,
+    transform,
+)
 from vla_rl.sim._render.shading import END_DRAWN, FIRST_DRAWN, LEVEL
 
 
@@ -112,9 +121,7 @@ def nearest(
     for shape in shapes:
         most_points = max(most_points, shape.levels[0, POINT_COUNT])
         total_faces += shape.levels[0, FACE_COUNT]
-    screen = np.empty((most_points + 4, 3), np.float32)
-    outcodes = np.empty(most_points, np.uint8)
-    drawn = np.empty(total_faces + 2, np.int32)
+    screen, batch, drawn = _scratch(most_points, total_faces)
 
     pose = np.empty((3, 4))
     ends = np.empty(len(shapes), np.int64)
@@ -123,11 +130,16 @@ def nearest(
     for index, shape in enumerate(shapes):
         _compose(view, poses[index], pose)
         if shown[index] and level_in_view(shape, pose, focal, near, size, window) >= 0:
-            count = draw_shape(
-                shape, exact, pose, focal, near, 1.0, window, depth, owner, screen, outcodes, drawn, count
-            )
+            count = draw_shape(shape, exact, pose, focal, near, 1.0, window, depth, owner, screen, batch, drawn, count)
         ends[index] = count
     return ends
+
+
+@compiled
+def _scratch(most_points: int, total_faces: int) -> tuple:
+    """Return the last three arrays that `draw_shape` takes."""
+    screen = np.empty((most_points + PADDING, 4), np.float32)
+    return screen, np.empty(BATCH_TABLE_SIZE, np.int32), np.empty(total_faces + 2, np.int32)
 
 
 @compiled
@@ -153,13 +165,14 @@ def _world_poses(shapes: np.ndarray, body_pos: np.ndarray, body_mat: np.ndarray)
 @compiled
 def unpack(image: np.ndarray, frame: np.ndarray) -> None:
     """Write colours that are packed as 0x00BBGGRR into uint8 [size, size, 3]."""
-    packed = image.ravel()
-    channels = frame.ravel()
-    for i in range(len(packed)):
-        colour = packed[i]
-        channels[3 * i] = colour
-        channels[3 * i + 1] = colour >> 8
-        channels[3 * i + 2] = colour >> 16
+    for y in range(len(frame)):
+        packed = image[y]
+        channels = frame[y].ravel()
+        for x in range(len(frame)):
+            colour = packed[x]
+            channels[3 * x] = colour
+            channels[3 * x + 1] = colour >> 8
+            channels[3 * x + 2] = colour >> 16
 
 
 @compiled
@@ -192,9 +205,7 @@ def _draw_layer(stage: Stage, layer: Layer, reflection: np.ndarray, image: np.nd
         return
 
     stage.owner[window[1] : window[3]].ravel().fill(0)
-    screen = np.empty((most_points + 4, 3), np.float32)
-    outcodes = np.empty(most_points, np.uint8)
-    drawn = np.empty(total_faces + 2, np.int32)
+    screen, batch, drawn = _scratch(most_points, total_faces)
     count: Any = np.int64(1)  # owner 0 is no triangle. For a bare 1, Numba would compile the callees twice
     for index, shape in enumerate(shapes):
         if spans[index, LEVEL] < 0:
@@ -211,7 +222,7 @@ def _draw_layer(stage: Stage, layer: Layer, reflection: np.ndarray, image: np.nd
             stage.depth,
             stage.owner,
             screen,
-            outcodes,
+            batch,
             drawn,
             count,
         )
@@ -220,9 +231,8 @@ def _draw_layer(stage: Stage, layer: Layer, reflection: np.ndarray, image: np.nd
         return
 
     lights = _lights_in_view(stage.lights, layer.world_to_view)
-    slots = shading.visible_triangles(stage.owner, window, count)
-    triangles = shading.prepare(shapes, poses, spans, drawn, slots, lights, layer.gain, stage.focal, size)
-    pixels.resolve(shapes, triangles, slots, stage.owner, window, reflection, image)
+    triangles, mappings = shading.prepare(shapes, poses, spans, drawn[:count], lights, layer.gain, stage.focal, size)
+    pixels.resolve(shapes, triangles, mappings, stage.owner, window, reflection, image)
 
 
 @compiled

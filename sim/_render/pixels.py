@@ -1,23 +1,26 @@
 """From samples to pixels: corner colours times a trilinear texture, once for each triangle in a pixel. Compiled.
 
-A "fragment" is one triangle's part of one pixel, and a "run" is a stretch of one triangle's fragments in a row of
-pixels. Colours are packed as 0x00BBGGRR, and shares are in 256ths.
+A "fragment" is one triangle's part of one pixel. Colours are packed as 0x00BBGGRR, and shares are in 256ths.
 """
 
 from typing import Any
 
 import numpy as np
 
-from vla_rl.sim._render.raster import compiled, f32, inlined, no_alloc
+from vla_rl.sim._render import texturing
+from vla_rl.sim._render.raster import at_least, at_most, clamp, compiled, f32, floats, inlined, integers, no_alloc
+from vla_rl.sim._render.shading import COLOURS, FULL_LIGHT, LIGHT_BITS, MAPPING_SIZE, P0, P1, P2, TRIANGLE_SIZE, U, V
 from vla_rl.sim._render.simd import (
+    LANES,
+    SET_COUNTS,
+    SET_LANES,
     WIDTH,
     as_bits,
     fill,
-    float_bits,
-    floor,
     gather,
     load,
-    pointer,
+    load_rows,
+    permute,
     prefetch,
     store,
     to_float,
@@ -26,232 +29,230 @@ from vla_rl.sim._render.simd import (
 )
 
 MAX_SIZE = 1024
-# One row of pixels is worked on in two tables, `integers` and `floats`, which hold their columns end to end.
-_COLUMN = 4 * MAX_SIZE + 5 * WIDTH  # fragments in a row at most, with room for whole vectors past the last
-_X, _SHARE, _COLOUR, _RUN_TRIANGLE, _RUN_FIRST, _INTEGERS_SIZE = range(0, 6 * _COLUMN, _COLUMN)
-_RED, _GREEN, _BLUE, _U, _V, _TEXEL_STEP, _FLOATS_SIZE = range(0, 7 * _COLUMN, _COLUMN)
-# At 5 * total + own: the share that `own` samples are of `total`.
-_SHARES = np.array([256 * own // total if total else 0 for total in range(5) for own in range(5)], np.int32)
-_ALL_LANES = 0xFFFF
-_FIRST_PIXEL = 0xF  # its four lanes
+# One row of pixels is worked on in a table that holds its columns end to end. Each has an entry for each fragment.
+_COLUMN = 4 * MAX_SIZE + 8 * WIDTH  # fragments in a row at most, with room for whole vectors past the last
+_TRIANGLE = 0
+_PIXEL = _COLUMN  # x, and in the two lowest bits the number of its samples less one
+_B1 = 2 * _COLUMN  # floats: the triangle's barycentric weights
+_B2 = 3 * _COLUMN
+_SHARE = 4 * _COLUMN
+_TEXEL = 5 * _COLUMN  # three columns of floats: see `texturing`
+_RED_BLUE = 8 * _COLUMN  # both times the share
+_GREEN_SHARE = 9 * _COLUMN  # green times the share, and the share itself
+_RED_BLUE_SUM = 10 * _COLUMN  # these two have an entry for each pixel
+_GREEN_SHARE_SUM = 11 * _COLUMN
+_TABLE_SIZE = 12 * _COLUMN
+_ALL_LANES = 0xFF
+_AHEAD = 2 * WIDTH  # fragments whose triangles are on their way into the cache
 
 
 @compiled
 def resolve(
     shapes: np.ndarray,
     triangles: np.ndarray,
-    slots: np.ndarray,
+    mappings: np.ndarray,
     owner: np.ndarray,
     window: np.ndarray,
     reflection: np.ndarray,
     image: np.ndarray,
 ) -> None:
     """Average each pixel's samples into `image`, over what is already there where they are empty or translucent."""
-    integers = np.zeros(_INTEGERS_SIZE, np.int32)
-    floats = np.zeros(_FLOATS_SIZE, np.float32)
-    _resolve(shapes, triangles, slots, owner, window, reflection, image, integers, floats)
+    table = np.empty(_TABLE_SIZE, np.int32)
+    table[_RED_BLUE_SUM:] = 0
+    lookups = np.empty((texturing.MAX_LOOKUPS, texturing.LOOKUP_SIZE), np.int32)
+    _resolve(shapes, triangles, mappings, owner, window, reflection, image, table, lookups)
 
 
 @no_alloc
 def _resolve(
     shapes: np.ndarray,
     triangles: np.ndarray,
-    slots: np.ndarray,
+    mappings: np.ndarray,
     owner: np.ndarray,
     window: np.ndarray,
     reflection: np.ndarray,
     image: np.ndarray,
-    integer_table: np.ndarray,
-    float_table: np.ndarray,
+    table: np.ndarray,
+    lookups: np.ndarray,
 ) -> None:
-    integers = pointer(integer_table.ctypes.data, np.int32)
-    floats = pointer(float_table.ctypes.data, np.float32)
     for y in range(window[1], window[3]):
-        runs = _list_fragments(pointer(owner[y].ctypes.data, np.int32), window[0], window[2], integers)
-        image_row = pointer(image[y].ctypes.data, np.int32)
-        reflection_row = pointer(reflection[y].ctypes.data, np.int32)
-        for run in range(runs):
-            slot = slots[integers[_RUN_TRIANGLE + run]]
-            integers[_RUN_TRIANGLE + run] = slot
-            address = triangles.ctypes.data + slot * triangles.itemsize
-            prefetch(address)
-            prefetch(address + triangles.itemsize - 1)
-
-        first = 0  # of the fragments that have yet to be coloured
-        for run in range(runs):
-            triangle = triangles[integers[_RUN_TRIANGLE + run]]
-            end = integers[_RUN_FIRST + run + 1]
-            shape = shapes[triangle.shape_index]
-            _interpolate(shape, triangle, integers, floats, integers[_RUN_FIRST + run], end, f32(y))
-            if run + 1 < runs:  # neighbours of one shape share a texture, and so can share vectors
-                following = triangles[integers[_RUN_TRIANGLE + run + 1]]
-                if following.shape_index == triangle.shape_index and following.mirror == triangle.mirror:
-                    continue
-            _colour(shape, triangle.mirror, reflection_row, integers, floats, first, end)
-            _blend(image_row, integers, first, end, int(256 * shape.alpha))
-            first = end
+        count, left, right = _list_fragments(owner[y], window[0], window[2], table)
+        _interpolate(shapes, triangles, mappings, table, lookups, count, f32(y))
+        _colour(triangles, reflection[y], table, count)
+        _blend(table, count, left, right, image[y])
 
 
-@inlined
-def _list_fragments(owner: Any, left: int, right: int, integers: Any) -> int:
-    """Fill the _X, _SHARE and _RUN columns for one row of pixels, and return the number of runs.
-
-    A fragment's share is of the samples so far, so that blending a pixel's fragments in turn gives their mean.
-    """
-    fragments = 0
-    runs = 0
-    previous = 0  # the triangle of the run that is under way, or 0
-    x = left
-    while x < right:
-        if x + 4 <= right and as_bits(load(owner, 4 * x) == previous) == _ALL_LANES:  # four whole pixels go on alike
-            for step in range(4):
-                integers[_X + fragments + step] = x + step
-                integers[_SHARE + fragments + step] = 256
-            if previous > 0:
-                fragments += 4
-            x += 4
+@no_alloc
+def _list_fragments(owner: np.ndarray, left: int, right: int, row_table: np.ndarray) -> tuple:
+    """List one row's fragments, and return how many there are, and the stretch of pixels that they lie in."""
+    table = integers(row_table)
+    count = 0
+    first = right
+    end = 0
+    for x in range(left, right, WIDTH):
+        a, b, c, d = load_rows(integers(owner), 4, 4 * x, integers(LANES), 0, 1)  # each pixel's four samples
+        if not as_bits((a | b | c | d) > 0):
             continue
-        samples = load(owner, 4 * x)
-        remaining = np.int64(as_bits(samples > 0) & _FIRST_PIXEL)  # a bit for each sample that is not yet listed
-        counted = 4 - _count_bits(remaining)  # empty samples keep the image's colour
-        while remaining:
-            lowest = _count_bits((remaining & -remaining) - 1)
-            triangle = owner[4 * x + lowest]
-            own = np.int64(as_bits(samples == triangle) & _FIRST_PIXEL)
-            remaining &= ~own
-            counted += _count_bits(own)
-            integers[_X + fragments] = x
-            integers[_SHARE + fragments] = _SHARES[np.uint32(5 * counted + _count_bits(own))]
-            # A run is always written, and counted only if it is new: a branch here would often be mispredicted.
-            integers[_RUN_TRIANGLE + runs] = triangle
-            integers[_RUN_FIRST + runs] = fragments
-            runs += triangle != previous
-            fragments += 1
-            previous = triangle
-        if owner[4 * x + 3] <= 0:
-            previous = 0
-        x += 1
-    integers[_RUN_FIRST + runs] = fragments
-    return runs
+        first = min(first, x)
+        end = x + WIDTH
+        pixel = (load(integers(LANES), 0) + x) << 2
+        if as_bits((a == b) & (a == c) & (a == d)) == _ALL_LANES:
+            count = _append(table, count, a, pixel + 3)
+            continue
+        # A triangle is listed at the first sample that it owns, with the number of later ones.
+        count = _append(table, count, a, pixel + _same(a, b) + _same(a, c) + _same(a, d))
+        count = _append(table, count, where(b == a, 0, b), pixel + _same(b, c) + _same(b, d))
+        count = _append(table, count, where((c == a) | (c == b), 0, c), pixel + _same(c, d))
+        count = _append(table, count, where((d == a) | (d == b) | (d == c), 0, d), pixel)
+    store(table, _TRIANGLE + count, fill(0))
+    store(table, _PIXEL + count, fill(0))
+    return count, first, end
 
 
 @inlined
-def _count_bits(nibble: int) -> int:
-    """Return how many of the four low bits are set. The constant is a table of the 16 answers."""
-    return 0x4332322132212110 >> 4 * nibble & 15
+def _same(a: Any, b: Any) -> Any:
+    return where(a == b, 1, fill(0))
 
 
 @inlined
-def _interpolate(shape: Any, triangle: Any, integers: Any, floats: Any, first: int, end: int, y: Any) -> None:
-    """Fill `floats` with the colour and texture position at each pixel's centre, which may be outside the triangle."""
-    p0 = triangle.p0
-    p1 = triangle.p1
-    p2 = triangle.p2
-    u = triangle.u
-    v = triangle.v
-    # A coarse triangle stands for a patch of the surface: reaching beyond it would invent colours.
-    low = f32(0) if triangle.coarse else f32(-1e3)
-    high = f32(1) if triangle.coarse else f32(1e3)
-    for i in range(first, end, WIDTH):
-        x = to_float(load(integers, _X + i))
-        scale = fill(1.0) / (x * p0[0] + (p0[1] * y + p0[2]))
-        b1 = (x * p1[0] + (p1[1] * y + p1[2])) * scale
-        b2 = (x * p2[0] + (p2[1] * y + p2[2])) * scale
-        step = fill(0.0)  # the larger squared step through the texture, in texels, for a pixel along x or along y
-        if shape.mip_count:
-            for axis in range(2):
-                d1 = b1 * p0[axis] - p1[axis]
-                d2 = b2 * p0[axis] - p2[axis]
-                du = (d1 * u[0] + d2 * u[1]) * shape.texture_size[0]
-                dv = (d1 * v[0] + d2 * v[1]) * shape.texture_size[1]
-                step = _at_least(du * du + dv * dv, step)
-        b1 = _clamp(b1, low, high)
-        b2 = _clamp(b2, low, fill(high) - _at_least(b1, 0.0))
-        store(floats, _TEXEL_STEP + i, step * scale * scale)
-        store(floats, _U + i, b1 * u[0] + b2 * u[1] + u[2])
-        store(floats, _V + i, b1 * v[0] + b2 * v[1] + v[2])
-        store(floats, _RED + i, b1 * triangle.red[0] + b2 * triangle.red[1] + triangle.red[2])
-        store(floats, _GREEN + i, b1 * triangle.green[0] + b2 * triangle.green[1] + triangle.green[2])
-        store(floats, _BLUE + i, b1 * triangle.blue[0] + b2 * triangle.blue[1] + triangle.blue[2])
+def _append(table: Any, count: int, triangles: Any, pixels: Any) -> Any:
+    """Add the lanes that have a triangle to `count` fragments, and return the new count."""
+    bits = as_bits(triangles > 0)
+    lanes = load(integers(SET_LANES), WIDTH * np.int64(bits))
+    store(table, _TRIANGLE + count, permute(triangles, lanes))
+    store(table, _PIXEL + count, permute(pixels, lanes))
+    return count + np.int64(SET_COUNTS[bits])
+
+
+@no_alloc
+def _interpolate(
+    shapes: np.ndarray,
+    triangles: np.ndarray,
+    mappings: np.ndarray,
+    row_table: np.ndarray,
+    lookups: np.ndarray,
+    count: int,
+    y: Any,
+) -> None:
+    """Find each fragment's weights, share and texel, as at its pixel's centre, which may be outside the triangle."""
+    table = integers(row_table)
+    values = floats(row_table)
+    rows = floats(triangles)
+    planned = 0
+    for i in range(0, count, WIDTH):
+        is_one = _is_one_triangle(table, i)
+        if not is_one:
+            for later in range(i + _AHEAD, i + _AHEAD + WIDTH):
+                prefetch(triangles.ctypes.data + 4 * TRIANGLE_SIZE * table[_TRIANGLE + later])
+                prefetch(mappings.ctypes.data + 4 * MAPPING_SIZE * table[_TRIANGLE + later])
+        pixel = load(table, _PIXEL + i)
+        x = to_float(pixel >> 2)
+        p0 = _quad(rows, TRIANGLE_SIZE, P0, table, i, is_one)
+        p1 = _quad(rows, TRIANGLE_SIZE, P1, table, i, is_one)
+        p2 = _quad(rows, TRIANGLE_SIZE, P2, table, i, is_one)
+        scale = fill(1.0) / _at(p0, x, y)
+        b1 = _at(p1, x, y) * scale
+        b2 = _at(p2, x, y) * scale
+        reach = p1[3]
+        near1 = clamp(b1, reach * -1.0, reach + 1.0)
+        near2 = clamp(b2, reach * -1.0, reach + 1.0 - at_least(near1, 0.0))
+        store(values, _B1 + i, near1)
+        store(values, _B2 + i, near2)
+        store(table, _SHARE + i, to_int(to_float((pixel & 3) + 1 << 6) * p2[3]))
+
+        textures = p0[3]
+        texturing.start(values, _TEXEL + i, _COLUMN, textures >= 0.0)
+        left = as_bits((textures >= 0.0) & (load(integers(LANES), 0) < count - i))
+        if not left:
+            continue
+        u = _quad(floats(mappings), MAPPING_SIZE, U, table, i, is_one)
+        v = _quad(floats(mappings), MAPPING_SIZE, V, table, i, is_one)
+        along_x = _steps(u, v, (b1 * p0[0] - p1[0]) * scale, (b2 * p0[0] - p2[0]) * scale)
+        along_y = _steps(u, v, (b1 * p0[1] - p1[1]) * scale, (b2 * p0[1] - p2[1]) * scale)
+        place = (_at(u, near1, near2), _at(v, near1, near2))
+        while left:  # seldom more than one texture
+            lane = integers(SET_LANES)[WIDTH * np.int64(left)]
+            index = rows[TRIANGLE_SIZE * table[_TRIANGLE + i + lane] + P0 + 3]
+            has_it = textures == index
+            shape = shapes[np.uint32(index)]
+            planned = texturing.plan(lookups, planned, shape, _TEXEL + i, has_it, place, along_x, along_y)
+            left &= ~as_bits(has_it)
+        if planned > texturing.MAX_LOOKUPS - 2 * WIDTH:
+            texturing.fetch(lookups, planned, values, _COLUMN)
+            planned = 0
+    texturing.fetch(lookups, planned, values, _COLUMN)
+
+
+@no_alloc
+def _colour(triangles: np.ndarray, reflection: np.ndarray, row_table: np.ndarray, count: int) -> None:
+    table = integers(row_table)
+    values = floats(row_table)
+    for i in range(0, count, WIDTH):
+        is_one = _is_one_triangle(table, i)
+        colours = _quad(integers(triangles), TRIANGLE_SIZE, COLOURS, table, i, is_one)
+        reflected = fill(0)
+        if as_bits(colours[3] > 0):
+            reflected = where(colours[3] > 0, gather(integers(reflection), load(table, _PIXEL + i) >> 2), 0)
+        b1 = load(values, _B1 + i)
+        b2 = load(values, _B2 + i)
+        weights = (fill(1.0) - b1 - b2, b1, b2)
+        texel = texturing.finish(values, _TEXEL + i, _COLUMN)
+        red = _channel(colours, 0, weights, texel[0], reflected)
+        green = _channel(colours, 1, weights, texel[1], reflected)
+        blue = _channel(colours, 2, weights, texel[2], reflected)
+        share = load(table, _SHARE + i)
+        store(table, _RED_BLUE + i, (red | blue << 16) * share)
+        store(table, _GREEN_SHARE + i, (green | 1 << 16) * share)
 
 
 @inlined
-def _colour(shape: Any, mirror: bool, reflection: Any, integers: Any, floats: Any, first: int, end: int) -> None:
-    """Fill the _COLOUR column. Lanes past `end` hold leftovers, so every index is clamped before it is used."""
-    for i in range(first, end, WIDTH):
-        if shape.mip_count:
-            texel = _trilinear(shape, load(floats, _TEXEL_STEP + i), load(floats, _U + i), load(floats, _V + i))
-        else:
-            texel = fill(0xFFFFFF)
-        reflected = gather(reflection, load(integers, _X + i)) if mirror else fill(0)
-        colour = fill(0)
-        for channel in range(3):
-            shift = 8 * channel
-            light = _clamp(load(floats, _RED + channel * _COLUMN + i), 0.0, 1.0)
-            value = to_int(light * to_float(texel >> shift & 255) + 0.5) + (reflected >> shift & 255)
-            colour = colour | where(value < 255, value, 255) << shift
-        store(integers, _COLOUR + i, colour)
+def _is_one_triangle(table: Any, first: int) -> bool:
+    return as_bits(load(table, _TRIANGLE + first) == table[_TRIANGLE + first]) == _ALL_LANES
 
 
 @inlined
-def _blend(image_row: Any, integers: Any, first: int, end: int, alpha: int) -> None:
-    for i in range(first, end):
-        x = integers[_X + i]
-        share = integers[_SHARE + i] * alpha >> 8
-        colour = integers[_COLOUR + i]
-        image_row[x] = colour if share == 256 else _mix(image_row[x], colour, share)
+def _quad(source: Any, size: int, column: int, table: Any, first: int, is_one: bool) -> tuple:
+    """Return four numbers of each fragment's triangle, from a table with rows of `size`."""
+    if is_one:
+        start = size * table[_TRIANGLE + first] + column
+        return fill(source[start]), fill(source[start + 1]), fill(source[start + 2]), fill(source[start + 3])
+    return load_rows(source, size, column, table, _TRIANGLE + first, 1)
 
 
 @inlined
-def _mix(a: Any, b: Any, share: Any) -> Any:
-    """Return colour `a`, moved toward `b` by `share`. Red and blue lie far enough apart to share one product."""
-    red_blue = ((a & 0xFF00FF) << 8) + ((b & 0xFF00FF) - (a & 0xFF00FF)) * share + 0x800080
-    green = ((a & 0xFF00) << 8) + ((b & 0xFF00) - (a & 0xFF00)) * share + 0x8000
-    return red_blue >> 8 & 0xFF00FF | green >> 8 & 0xFF00
+def _at(plane: tuple, first: Any, second: Any) -> Any:
+    return plane[0] * first + (plane[1] * second + plane[2])
 
 
 @inlined
-def _trilinear(shape: Any, squared_step: Any, u: Any, v: Any) -> Any:
-    # A float's bits are a piecewise linear log2. The mip level, here in 256ths, is half of it.
-    level = (float_bits(_clamp(squared_step, 1.0, 4.0 ** (shape.mip_count - 1))) - (127 << 23)) >> 16
-    u = _clamp(u - floor(u), 0.0, 1.0)
-    v = _clamp(v - floor(v), 0.0, 1.0)
-    colour = _bilinear(shape, level >> 8, u, v)
-    if as_bits(level > 0):
-        colour = _mix(colour, _bilinear(shape, (level + 255) >> 8, u, v), level & 255)
-    return colour
+def _steps(u: tuple, v: tuple, first: Any, second: Any) -> tuple:
+    """Return how far u and v move when the weights move so far."""
+    return u[0] * first + u[1] * second, v[0] * first + v[1] * second
 
 
 @inlined
-def _bilinear(shape: Any, level: Any, u: Any, v: Any) -> Any:
-    width = _at_least(fill(int(shape.texture_size[0])) >> level, 1)
-    height = _at_least(fill(int(shape.texture_size[1])) >> level, 1)
-    x = to_int(u * to_float(width << 8)) + 128  # in 256ths of a texel
-    y = to_int(v * to_float(height << 8)) + 128
-    left, right = _neighbours(x >> 8, width)
-    upper, lower = _neighbours(y >> 8, height)
-    first = gather(pointer(shape.mips, np.int32), level * 6)  # a row of `mips` is three int64
-    texels = pointer(shape.texels, np.int32)
-    upper_row = first + upper * width
-    lower_row = first + lower * width
-    above = _mix(gather(texels, upper_row + left), gather(texels, upper_row + right), x & 255)
-    below = _mix(gather(texels, lower_row + left), gather(texels, lower_row + right), x & 255)
-    return _mix(above, below, y & 255)
+def _channel(colours: tuple, channel: int, weights: tuple, texel: Any, reflected: Any) -> Any:
+    light = fill(0.0)
+    for corner in range(3):
+        light += to_float(colours[corner] >> LIGHT_BITS * channel & FULL_LIGHT) * weights[corner]
+    value = to_int(clamp(light * (1 / FULL_LIGHT), 0.0, 1.0) * texel + 0.5)
+    return at_most(value + (reflected >> 8 * channel & 255), 255)
 
 
-@inlined
-def _neighbours(index: Any, size: Any) -> tuple:
-    """Return the texels before and at `index`, wrapped around."""
-    return where(index > 0, index, size) - 1, where(index < size, index, 0)
-
-
-@inlined
-def _at_least(value: Any, low: Any) -> Any:
-    """NaN, from a triangle seen edge on, becomes `low`."""
-    return where(value > low, value, low)
-
-
-@inlined
-def _clamp(value: Any, low: Any, high: Any) -> Any:
-    value = _at_least(value, low)
-    return where(value < high, value, high)
+@no_alloc
+def _blend(row_table: np.ndarray, count: int, left: int, right: int, image_row: np.ndarray) -> None:
+    """Add up each pixel's fragments. What their shares leave keeps its colour."""
+    table = integers(row_table)
+    for i in range(count):
+        x = table[_PIXEL + i] >> 2
+        table[_RED_BLUE_SUM + x] += table[_RED_BLUE + i]
+        table[_GREEN_SHARE_SUM + x] += table[_GREEN_SHARE + i]
+    for x in range(left, right, WIDTH):
+        before = load(integers(image_row), x)
+        green_share = load(table, _GREEN_SHARE_SUM + x)
+        rest = fill(256) - (green_share >> 16)
+        red_blue = load(table, _RED_BLUE_SUM + x) + (before & 0xFF00FF) * rest + 0x800080
+        green = green_share + (before >> 8 & 255) * rest + 0x80
+        store(integers(image_row), x, red_blue >> 8 & 0xFF00FF | green & 0xFF00)
+        store(table, _RED_BLUE_SUM + x, fill(0))
+        store(table, _GREEN_SHARE_SUM + x, fill(0))

@@ -1,4 +1,4 @@
-"""Light the corners of the triangles that own a sample, as fixed-function OpenGL does. Compiled."""
+"""Light the corners of the triangles that have won a sample, as fixed-function OpenGL does. Compiled."""
 
 from typing import Any
 
@@ -6,18 +6,35 @@ import numpy as np
 
 from vla_rl.sim._render.raster import (
     CORNERS_BYTES,
-    FACE_BYTES,
     FIRST_FACE,
     FIRST_POINT,
     POINT_BYTES,
     as_tuples,
+    at_least,
+    at_most,
     compiled,
     f32,
+    floats,
     inlined,
+    integers,
     no_alloc,
+    rotate,
     transform,
 )
-from vla_rl.sim._render.simd import WIDTH, fill, load, pointer, prefetch, sqrt, store, where
+from vla_rl.sim._render.simd import (
+    WIDTH,
+    as_bits,
+    fill,
+    load,
+    load_rows,
+    pointer,
+    prefetch,
+    sqrt,
+    store,
+    store_rows,
+    to_int,
+    where,
+)
 
 # A light is one vector. These are the offsets of its parts; the first five have three numbers each.
 POSITION = 0
@@ -32,34 +49,25 @@ LIGHT_SIZE = 18
 
 LEVEL, FIRST_DRAWN, END_DRAWN = range(3)  # the columns of `spans`
 
-# A visible triangle. Planes over the screen give its barycentric weights, b1 = p1 / p0 and b2 = p2 / p0, and each
-# attribute is a plane over those weights.
-_TRIANGLE = np.dtype(
-    [
-        *((name, np.float32, 3) for name in ("p0", "p1", "p2", "red", "green", "blue", "u", "v")),
-        ("shape_index", np.uint16),
-        ("coarse", np.bool_),  # it is of a simplified mesh
-        ("mirror", np.bool_),
-    ],
-    align=True,
-)
-_BATCH = 80  # triangles lit together, small enough to stay in cache
+# A triangle is four quads, which fill a cache line. Each has three numbers, and then
+#   P0: the index of its shape if that has a texture, or else -1
+#   P1: how far a weight may lie outside the triangle
+#   P2: its opacity
+#   COLOURS: 1 for a mirror
+# The first three are planes over the screen, which give its barycentric weights, b1 = P1 / P0 and b2 = P2 / P0.
+# The last are integers: each corner's light, packed with `LIGHT_BITS` for each of red, green and blue.
+P0, P1, P2, COLOURS, TRIANGLE_SIZE = range(0, 20, 4)
+LIGHT_BITS = 10
+FULL_LIGHT = 2**LIGHT_BITS - 1
+# Its place in a texture is two more quads, in a table of their own. Each is a plane over those weights.
+U, V, MAPPING_SIZE = range(0, 12, 4)
+_NO_HIGHLIGHT = 8.0  # a highlight under exp(-this) does not show
+_BATCH = 64  # triangles lit together, small enough to stay in cache
 # The table of a batch's corners has a column for each corner, and three rows from each of these.
 _POINT_ROW = 0
 _NORMAL_ROW = 3
 _COLOUR_ROW = 6
-
-
-@compiled
-def visible_triangles(owner: np.ndarray, window: np.ndarray, count: int) -> np.ndarray:
-    """Return [count]: 1 for each drawn triangle that still owns a sample. Owner 0 is no triangle."""
-    visible = np.zeros(count, np.int32)
-    for y in range(window[1], window[3]):
-        samples = pointer(owner[y].ctypes.data, np.int32)
-        for sample in range(4 * window[0], 4 * window[2]):
-            visible[np.uint32(samples[sample])] = 1
-    visible[0] = 0
-    return visible
+_STRIDE = 3 * _BATCH
 
 
 @compiled
@@ -68,21 +76,28 @@ def prepare(
     poses: np.ndarray,
     spans: np.ndarray,
     drawn: np.ndarray,
-    slots: np.ndarray,
     lights: np.ndarray,
     gain: float,
     focal: float,
     size: int,
-) -> np.ndarray:
-    """Return a `_TRIANGLE` for each visible triangle, and turn `slots` from flags into indices of those.
+) -> tuple:
+    """Return a triangle and a mapping for each of the faces that were `drawn`. The first is no triangle.
 
     `spans` [S, 3] has each shape's level of detail and its range in `drawn`. `gain` dims colours, as a mirror does.
     Poses and lights are in view space.
     """
-    triangles = np.empty(slots.sum(), _TRIANGLE)
-    corners = np.zeros((_COLOUR_ROW + 3, 3 * _BATCH), np.float32)
-    _fill(shapes, poses, spans, drawn, slots, lights, gain, focal, size, triangles, corners)
-    return triangles
+    rows = len(drawn) + WIDTH
+    memory = np.empty((rows + 1) * TRIANGLE_SIZE, np.float32)
+    aligned = -(np.int64(memory.ctypes.data) // 4) % TRIANGLE_SIZE
+    triangles = memory[aligned : aligned + rows * TRIANGLE_SIZE].reshape(rows, TRIANGLE_SIZE)
+    mappings = np.empty((rows, MAPPING_SIZE), np.float32)
+    triangles[0] = 0
+    mappings[0] = 0
+    corners = np.zeros((_COLOUR_ROW + 3, _STRIDE), np.float32)
+    faces = np.zeros((_BATCH, 4), np.int32)
+    lights = lights.astype(np.float32)
+    _fill(shapes, poses, spans, drawn, lights, gain, focal, size, triangles, mappings, corners, faces)
+    return triangles, mappings
 
 
 @no_alloc
@@ -91,98 +106,125 @@ def _fill(
     poses: np.ndarray,
     spans: np.ndarray,
     drawn: np.ndarray,
-    slots: np.ndarray,
     lights: np.ndarray,
     gain: float,
     focal: float,
     size: int,
     triangles: np.ndarray,
+    mappings: np.ndarray,
     corners: np.ndarray,
+    faces: np.ndarray,
 ) -> None:
-    total = 0
-    for index in range(len(shapes)):
-        shape = shapes[index]
-        level, first_drawn, end_drawn = spans[index]
-        pose = as_tuples(poses[index])
-        start = total
-        for candidate in range(first_drawn, end_drawn):  # moves visible faces to the front of `drawn`, with no branch
-            is_visible = slots[candidate]
-            drawn[total] = drawn[candidate]
-            slots[candidate] = total
-            total += is_visible
-
-        for batch in range(start, total, _BATCH):
-            count = min(_BATCH, total - batch)
-            faces = pointer(shape.faces, np.uint32)
-            for face in drawn[batch : batch + count]:  # corners lie scattered over megabytes
-                address = shape.corners + CORNERS_BYTES * faces[4 * face + 3]
-                prefetch(address)
-                prefetch(address + CORNERS_BYTES - 4)
-            for i in range(count):
-                triangles[batch + i].shape_index = index
-                _set_up(shape, level, drawn[batch + i], pose, focal, size, triangles[batch + i], corners, 3 * i)
-            _light(shape, lights, f32(gain), corners, 3 * count)
-            for i in range(count):
-                triangle = triangles[batch + i]
-                _store_channel(triangle.red, corners, _COLOUR_ROW, 3 * i)
-                _store_channel(triangle.green, corners, _COLOUR_ROW + 1, 3 * i)
-                _store_channel(triangle.blue, corners, _COLOUR_ROW + 2, 3 * i)
+    for index, shape in enumerate(shapes):
+        level, first, end = spans[index]
+        for batch in range(first, end, _BATCH):
+            count = min(_BATCH, end - batch)
+            _copy_faces(shape, drawn[batch : batch + count], faces)
+            _set_up(shape, index, level, faces, count, poses[index], focal, size, triangles[batch:], corners)
+            if shape.mip_count:
+                _store_mappings(shape, faces, count, mappings[batch:])
+            _light(shape, lights, f32(gain), corners, 3 * WIDTH * -(-count // WIDTH))
+            _store_colours(shape, faces, count, corners, triangles[batch:])
 
 
-@inlined
-def _store_channel(plane: np.ndarray, corners: np.ndarray, row: int, column: int) -> None:
-    _store_attribute(plane, corners[row, column], corners[row, column + 1], corners[row, column + 2])
+@no_alloc
+def _copy_faces(shape: Any, numbers: np.ndarray, faces: np.ndarray) -> None:
+    """Copy a batch's faces, with the last one again to fill its vector."""
+    source = pointer(shape.faces, np.int32)
+    for i in range(WIDTH * -(-len(numbers) // WIDTH)):
+        face = integers(numbers)[min(i, len(numbers) - 1)]
+        for column in range(4):
+            faces[i, column] = source[4 * face + column]
+        address = shape.corners + CORNERS_BYTES * source[4 * face + 3]  # corners lie scattered over megabytes
+        prefetch(address)
+        prefetch(address + CORNERS_BYTES - 4)
 
 
-@inlined
-def _store_attribute(plane: np.ndarray, a: Any, b: Any, c: Any) -> None:
-    """Write the plane over the barycentric weights that has these values at the three corners."""
-    plane[0] = b - a
-    plane[1] = c - a
-    plane[2] = a
-
-
-@inlined
+@no_alloc
 def _set_up(
     shape: Any,
+    index: int,
     level: int,
-    face: int,
-    pose: tuple,
+    faces: np.ndarray,
+    count: int,
+    matrix: np.ndarray,
     focal: float,
     size: int,
-    triangle: Any,
+    triangles: np.ndarray,
     corners: np.ndarray,
-    column: int,
 ) -> None:
-    """Fill all of `triangle` but its colours, and put its corners into three columns of `corners`, to be lit."""
+    """Fill all of a batch's triangles but their colours, and put their corners into `corners`, to be lit."""
+    pose = as_tuples(matrix)
     points = pointer(shape.points + POINT_BYTES * shape.levels[level, FIRST_POINT], np.float32)
-    indices = pointer(shape.faces + FACE_BYTES * face, np.uint32)
-    attributes = pointer(shape.corners + CORNERS_BYTES * indices[3], np.float32)  # [3, 5]: normal, u and v
-    a = _corner(pose, points, 3 * indices[0], attributes, 0, corners, column)
-    b = _corner(pose, points, 3 * indices[1], attributes, 5, corners, column + 1)
-    c = _corner(pose, points, 3 * indices[2], attributes, 10, corners, column + 2)
-    _store_attribute(triangle.u, attributes[3], attributes[8], attributes[13])
-    _store_attribute(triangle.v, attributes[4], attributes[9], attributes[14])
-    triangle.coarse = shape.levels[level, FIRST_FACE] > 0
-    triangle.mirror = shape.reflectance > 0 and attributes[2] > 0.99  # only the face whose normal is up
-    ab = (b[0] - a[0], b[1] - a[1], b[2] - a[2])
-    ac = (c[0] - a[0], c[1] - a[1], c[2] - a[2])
-    _store_screen_plane(triangle.p0, ab, ac, focal, size)
-    _store_screen_plane(triangle.p1, ac, a, focal, size)
-    _store_screen_plane(triangle.p2, a, ab, focal, size)
+    attributes = pointer(shape.corners, np.float32)  # [F, 3, 5]: normal, u and v
+    indices = integers(faces)
+    rows = floats(triangles)
+    texture = fill(f32(index if shape.mip_count else -1))
+    # A coarse triangle stands for a patch of the surface: reaching beyond it would invent colours.
+    reach = fill(0.0 if shape.levels[level, FIRST_FACE] > 0 else 1e3)
+    for i in range(0, count, WIDTH):
+        a = load_rows(points, 3, 0, indices, 4 * i, 4)
+        b = load_rows(points, 3, 0, indices, 4 * i + 1, 4)
+        c = load_rows(points, 3, 0, indices, 4 * i + 2, 4)
+        ab = rotate(pose, b[0] - a[0], b[1] - a[1], b[2] - a[2])
+        ac = rotate(pose, c[0] - a[0], c[1] - a[1], c[2] - a[2])
+        first = transform(pose, a[0], a[1], a[2])
+        store_rows(rows, TRIANGLE_SIZE, P0, i, _screen_plane(ab, ac, focal, size, texture))
+        store_rows(rows, TRIANGLE_SIZE, P1, i, _screen_plane(ac, first, focal, size, reach))
+        store_rows(rows, TRIANGLE_SIZE, P2, i, _screen_plane(first, ab, focal, size, fill(shape.alpha)))
+        for axis in range(3):
+            column = (_POINT_ROW + axis) * _STRIDE + 3 * i
+            store(floats(corners), column, first[axis])
+            store(floats(corners), column + WIDTH, first[axis] + ab[axis])
+            store(floats(corners), column + 2 * WIDTH, first[axis] + ac[axis])
+
+        for corner in range(3):
+            x, y, z, _ = load_rows(attributes, 15, 5 * corner, indices, 4 * i + 3, 4)
+            normal = rotate(pose, x, y, z)
+            for axis in range(3):
+                store(floats(corners), (_NORMAL_ROW + axis) * _STRIDE + 3 * i + corner * WIDTH, normal[axis])
+
+
+@no_alloc
+def _store_mappings(shape: Any, faces: np.ndarray, count: int, mappings: np.ndarray) -> None:
+    attributes = pointer(shape.corners, np.float32)
+    for i in range(0, count, WIDTH):
+        _, _, a_u, a_v = load_rows(attributes, 15, 1, integers(faces), 4 * i + 3, 4)
+        _, _, b_u, b_v = load_rows(attributes, 15, 6, integers(faces), 4 * i + 3, 4)
+        _, _, c_u, c_v = load_rows(attributes, 15, 11, integers(faces), 4 * i + 3, 4)
+        store_rows(floats(mappings), MAPPING_SIZE, U, i, (b_u - a_u, c_u - a_u, a_u, a_u))
+        store_rows(floats(mappings), MAPPING_SIZE, V, i, (b_v - a_v, c_v - a_v, a_v, a_v))
+
+
+@no_alloc
+def _store_colours(shape: Any, faces: np.ndarray, count: int, corners: np.ndarray, triangles: np.ndarray) -> None:
+    for i in range(0, count, WIDTH):
+        mirror = fill(0)
+        if shape.reflectance > 0:  # only the face whose normal is up
+            up = load_rows(pointer(shape.corners, np.float32), 15, 0, integers(faces), 4 * i + 3, 4)[2]
+            mirror = where(up > 0.99, 1, mirror)
+        a = _packed_light(corners, 3 * i)
+        b = _packed_light(corners, 3 * i + WIDTH)
+        c = _packed_light(corners, 3 * i + 2 * WIDTH)
+        store_rows(integers(triangles), TRIANGLE_SIZE, COLOURS, i, (a, b, c, mirror))
 
 
 @inlined
-def _corner(pose: tuple, points: Any, point: int, normals: Any, normal: int, corners: np.ndarray, column: int) -> tuple:
-    """Put a corner's position and normal, in view space, into its column. Return the position."""
-    x, y, z = _vector(points, point)
-    nx, ny, nz = _vector(normals, normal)
-    position = transform(pose, x, y, z)
-    table = pointer(corners.ctypes.data, np.float32)
-    for axis in range(3):
-        table[(_POINT_ROW + axis) * 3 * _BATCH + column] = position[axis]
-        table[(_NORMAL_ROW + axis) * 3 * _BATCH + column] = pose[axis][0] * nx + pose[axis][1] * ny + pose[axis][2] * nz
-    return position
+def _packed_light(corners: np.ndarray, column: int) -> Any:
+    packed = fill(0)
+    for channel in range(3):
+        light = at_least(load(floats(corners), (_COLOUR_ROW + channel) * _STRIDE + column), 0.0)
+        packed = packed | to_int(at_most(light, 1.0) * FULL_LIGHT + 0.5) << LIGHT_BITS * channel
+    return packed
+
+
+@inlined
+def _screen_plane(a: tuple, b: tuple, focal: float, size: int, fourth: Any) -> tuple:
+    """Return ray . (a x b), as a plane over pixel indices."""
+    x = a[1] * b[2] - a[2] * b[1]
+    y = a[2] * b[0] - a[0] * b[2]
+    z = a[0] * b[1] - a[1] * b[0]
+    return x, y, z * focal + (x + y) * (0.5 - size / 2), fourth
 
 
 @inlined
@@ -190,48 +232,41 @@ def _vector(values: Any, first: int) -> tuple:
     return values[first], values[first + 1], values[first + 2]
 
 
-@inlined
-def _store_screen_plane(plane: np.ndarray, a: tuple, b: tuple, focal: float, size: int) -> None:
-    """Write ray . (a x b), as a plane over pixel indices."""
-    x = a[1] * b[2] - a[2] * b[1]
-    y = a[2] * b[0] - a[0] * b[2]
-    z = a[0] * b[1] - a[1] * b[0]
-    plane[0] = x
-    plane[1] = y
-    plane[2] = z * focal + (x + y) * (0.5 - size / 2)
-
-
-@inlined
+@no_alloc
 def _light(shape: Any, lights: np.ndarray, gain: Any, corners: np.ndarray, count: int) -> None:
     """Fill the colour rows of the first `count` corners, by Blinn-Phong with a local viewer."""
-    table = pointer(corners.ctypes.data, np.float32)
-    stride = corners.shape[1]
+    table = floats(corners)
+    least_glint = f32(1 - _NO_HIGHLIGHT / shape.shininess)
     for i in range(0, count, WIDTH):
-        point = _load_rows(table, _POINT_ROW * stride + i, stride)
-        normal = _load_rows(table, _NORMAL_ROW * stride + i, stride)
+        point = _load_three(table, _POINT_ROW * _STRIDE + i, _STRIDE)
+        normal = _load_three(table, _NORMAL_ROW * _STRIDE + i, _STRIDE)
         away = _unit(point[0], point[1], point[2])  # from the camera
         for channel in range(3):
-            store(table, (_COLOUR_ROW + channel) * stride + i, fill(shape.emission * shape.colour[channel] * gain))
+            store(table, (_COLOUR_ROW + channel) * _STRIDE + i, fill(shape.emission * shape.colour[channel] * gain))
         for light in lights:
             aim = _vector(light, DIRECTION)
             ray = (fill(aim[0]), fill(aim[1]), fill(aim[2]))  # from the light to the point
             spot = fill(1.0)
             if not light[DIRECTIONAL]:
                 ray = _unit(point[0] - light[POSITION], point[1] - light[POSITION + 1], point[2] - light[POSITION + 2])
-                spot = where(_dot(ray, aim) >= light[COS_CUTOFF], _power(_dot(ray, aim), light[EXPONENT]), 0.0)
+                is_in_beam = _dot(ray, aim) >= light[COS_CUTOFF]
+                if not as_bits(is_in_beam):
+                    continue
+                spot = where(is_in_beam, _power(_dot(ray, aim), light[EXPONENT]), 0.0)
             facing = _dot(normal, ray) * -1.0
-            halfway = _unit(ray[0] + away[0], ray[1] + away[1], ray[2] + away[2])
-            diffuse = where(facing > 0.0, facing, 0.0)
-            specular = where(facing > 0.0, _power(_dot(normal, halfway) * -1.0, shape.shininess), 0.0) * shape.specular
+            diffuse = at_least(facing, 0.0)
+            glint = _dot(normal, _unit(ray[0] + away[0], ray[1] + away[1], ray[2] + away[2])) * -1.0
+            specular = fill(0.0)
+            if shape.specular and as_bits(glint > least_glint):
+                specular = where(facing > 0.0, _power(glint, shape.shininess), 0.0) * shape.specular
             for channel in range(3):
-                first = (_COLOUR_ROW + channel) * stride + i
+                first = (_COLOUR_ROW + channel) * _STRIDE + i
                 matte = (diffuse * light[DIFFUSE + channel] + light[AMBIENT + channel]) * (shape.colour[channel] * gain)
-                colour = load(table, first) + spot * (matte + specular * light[SPECULAR + channel])
-                store(table, first, where(colour < 1.0, colour, 1.0))
+                store(table, first, load(table, first) + spot * (matte + specular * light[SPECULAR + channel]))
 
 
 @inlined
-def _load_rows(table: Any, first: int, stride: int) -> tuple:
+def _load_three(table: Any, first: int, stride: int) -> tuple:
     return load(table, first), load(table, first + stride), load(table, first + 2 * stride)
 
 

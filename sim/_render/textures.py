@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 PATTERNS = 12
+BORDER = 16  # texels added to each row. Rows that lie a power of two apart would push each other out of the cache
 
 
 def resize(image: np.ndarray, height: int, width: int) -> np.ndarray:
@@ -36,6 +37,17 @@ def pyramid(image: np.ndarray, max_size: int = 1 << 14) -> dict[str, np.ndarray]
     firsts = np.cumsum([0] + [level.size // 3 for level in levels[:-1]])
     mips = [(first, level.shape[1], level.shape[0]) for first, level in zip(firsts, levels, strict=True)]
     return {"texels": rgb[:, 0] | rgb[:, 1] << 8 | rgb[:, 2] << 16, "mips": np.array(mips, np.int64)}
+
+
+def bordered(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Return a pyramid whose levels wrap around: by a row above and below, a column before, and more after."""
+    levels = [
+        np.pad(arrays["texels"][first:][: width * height].reshape(height, width), ((1, 1), (1, BORDER - 1)), "wrap")
+        for first, width, height in arrays["mips"]
+    ]
+    mips = arrays["mips"].copy()
+    mips[1:, 0] = np.cumsum([level.size for level in levels[:-1]])
+    return {"texels": np.concatenate([level.ravel() for level in levels]), "mips": mips}
 
 
 @functools.cache

@@ -9,11 +9,6 @@ import mujoco
 import numpy as np
 
 from vla_rl.sim._scenes.bundle import Bundle
-from vla_rl.sim._tier import tier
-
-# robosuite solves each substep's contacts three times over, which converges far past the model's own 1e-8. One solve
-# has to go as far, or falling objects land 1e-5 away.
-_SOLVER_TOLERANCE = 1e-13
 
 
 def fixture_bodies(meta: dict) -> np.ndarray:
@@ -39,11 +34,6 @@ class Simulator:
         self.task = bundle.task
         self.meta = bundle.meta
         self.model = copy.copy(bundle.model)
-        if tier() == "exact":
-            self.model.opt.tolerance = _SOLVER_TOLERANCE
-            self._sleep_flag = 0
-        else:
-            self._sleep_flag = int(mujoco.mjtEnableBit.mjENBL_SLEEP)
         self.model.opt.jacobian = mujoco.mjtJacobian.mjJAC_SPARSE  # the same sums, without the zeros
         self.data = mujoco.MjData(self.model)
         self._fixtures = fixture_bodies(bundle.meta)
@@ -58,19 +48,6 @@ class Simulator:
         """Load a configuration, and compute where every body, geom and site is."""
         self.load(qpos, fixtures)
         mujoco.mj_kinematics(self.model, self.data)
-
-    @contextmanager
-    def stepping(self, qpos: np.ndarray, fixtures: np.ndarray) -> Iterator[None]:
-        """Pose the scene, and let bodies sleep within the block.
-
-        They must not sleep elsewhere: while they may, MuJoCo leaves fixtures and cameras wherever they last were.
-        """
-        self.pose(qpos, fixtures)
-        self.model.opt.enableflags |= self._sleep_flag
-        try:
-            yield
-        finally:
-            self.model.opt.enableflags &= ~self._sleep_flag
 
 
 _idle: dict[int, list[Simulator]] = defaultdict(list)  # by `meta`, which tasks of the same physics share

@@ -122,13 +122,15 @@ class Resets:
         return quat if rule["scalar_first"] else np.roll(quat, -1)
 
 
-def fresh_layout(bundle: Bundle, placement: int) -> Layout:
+def fresh_layout(bundle: Bundle, placement: int, attempt: int = 0) -> Layout:
     """Return a layout drawn as the official starts were, from a stream that no whole-number seed reaches.
 
     LIBERO's samplers can put one object into another, which then tumbles away. The official starts were pruned of
-    the worst such cases, so a layout with a deeper overlap than any of theirs is drawn again.
+    the worst such cases, so a layout with a deeper overlap than any of theirs is drawn again. Each `attempt` gives
+    another layout for the same placement.
     """
-    resets = Resets(bundle, [_FRESH_STREAM, placement >> 32, placement & 0xFFFFFFFF])
+    seed = [_FRESH_STREAM, placement >> 32, placement & 0xFFFFFFFF]
+    resets = Resets(bundle, [*seed, attempt] if attempt else seed)
     for _ in range(_RESTARTS):
         layout = resets.draw(_ARM_NOISE)
         if _overlap(bundle, layout) <= _official_overlap(bundle):
@@ -138,12 +140,17 @@ def fresh_layout(bundle: Bundle, placement: int) -> Layout:
 
 def _overlap(bundle: Bundle, layout: Layout) -> float:
     """Return how deep, in metres, any two movable objects reach into each other."""
+    roots, distances = contacts(bundle, layout)
+    both_movable = (bundle.model.body_dofnum[roots] == 6).all(1)
+    return -distances[both_movable].min(initial=0)
+
+
+def contacts(bundle: Bundle, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+    """Return the root bodies [N, 2] that touch before anything has moved, and their distances [N]."""
     with simulator(bundle) as sim:
         sim.pose(layout.qpos, layout.fixtures)
         mujoco.mj_collision(sim.model, sim.data)
-        roots = sim.model.body_rootid[sim.model.geom_bodyid[sim.data.contact.geom]]
-        both_movable = (sim.model.body_dofnum[roots] == 6).all(1)
-        return -sim.data.contact.dist[both_movable].min(initial=0)
+        return sim.model.body_rootid[sim.model.geom_bodyid[sim.data.contact.geom]], sim.data.contact.dist.copy()
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from vla_rl.sim._render.view import Appearance
 from vla_rl.sim._scenes import plus_poses
 from vla_rl.sim._scenes.bundle import Bundle
 from vla_rl.sim._scenes.physics import simulator
-from vla_rl.sim._scenes.placement import Layout, fresh_layout, official_fixtures, official_layout
+from vla_rl.sim._scenes.placement import Layout, contacts, fresh_layout, official_fixtures, official_layout
 from vla_rl.sim.tasks import Task
 
 NOISE_LEVELS = 12.0  # of 255: the standard deviation of each pixel's noise
@@ -29,6 +29,7 @@ _CAMERA_RADIANS = 0.08
 _LIGHT_METRES = 1.0
 _SCATTER_TRIES = 10  # for each object, after which it stays where it is
 _SHIFT_TRIALS = 8  # a shift is refused if it causes the same overlap in so many placements
+_SHIFT_ATTEMPTS = 10  # at a layout that a shift does not spoil, after which the first stands
 
 # Model-written rewordings. They keep every word that names an object or a place.
 _SYNONYMS = {
@@ -103,15 +104,22 @@ class Starts:
         return replace(varied, official=OfficialDraw(seed, draw))
 
     def _placement(self, bundle: Bundle, placement: int) -> Start:
-        return self._vary(bundle, fresh_layout(bundle, placement), [0, placement])
+        """A layout in which the shift puts one object into another, which would throw it away, is drawn again."""
+        layouts = (fresh_layout(bundle, placement, attempt) for attempt in range(_SHIFT_ATTEMPTS))
+        sound = (layout for layout in layouts if not self._shift_collides(bundle, layout))
+        return self._vary(bundle, next(sound, None) or fresh_layout(bundle, placement), [0, placement])
+
+    def _shift_collides(self, bundle: Bundle, layout: Layout) -> bool:
+        if not self._offsets[bundle]:
+            return False
+        return bool(_touching(bundle, _shifted(bundle, layout, self._offsets[bundle])) - _touching(bundle, layout))
 
     def _vary(self, bundle: Bundle, layout: Layout, start_id: list[int]) -> Start:
         """Return the start with the shift, and with the perturbations that its id and its task seed."""
         key = [*start_id, zlib.crc32((bundle.task.bddl or bundle.task.name).encode())]
         # A stream for each kind, so that adding one perturbation leaves the others as they were.
         rngs = {kind: np.random.default_rng([PERTURBATIONS.index(kind), *key]) for kind in self._perturb}
-        for name, offset in self._offsets[bundle].items():
-            layout = _move(bundle, layout, name, offset)
+        layout = _shifted(bundle, layout, self._offsets[bundle])
         if "layout" in rngs:
             layout = _scatter(bundle, layout, rngs["layout"])
         if "arm" in rngs:
@@ -182,16 +190,24 @@ def _shift_offsets(bundle: Bundle, shift: Shift | None) -> dict[str, np.ndarray]
 
     def new_overlaps(placement: int) -> set[tuple[str, str]]:
         usual = fresh_layout(bundle, placement)
-        moved = usual
-        for name, offset in offsets.items():
-            moved = _move(bundle, moved, name, offset)
-        return _overlaps(bundle, moved) - _overlaps(bundle, usual)
+        return _overlaps(bundle, _shifted(bundle, usual, offsets)) - _overlaps(bundle, usual)
 
     always = set.intersection(*(new_overlaps(placement) for placement in range(_SHIFT_TRIALS)))
     if always:
         first, second = min(always)
         raise UserError(f"In {bundle.task.name}, this shift puts {first} into {second}. Shift it less, or another way.")
     return offsets
+
+
+def _shifted(bundle: Bundle, layout: Layout, offsets: dict[str, np.ndarray]) -> Layout:
+    for name, offset in offsets.items():
+        layout = _move(bundle, layout, name, offset)
+    return layout
+
+
+def _touching(bundle: Bundle, layout: Layout) -> set[frozenset[int]]:
+    roots, _ = contacts(bundle, layout)
+    return set(map(frozenset, roots.tolist()))
 
 
 def _move(bundle: Bundle, layout: Layout, name: str, offset: np.ndarray) -> Layout:

@@ -16,6 +16,8 @@ from vla_rl.sim._scenes.physics import simulator
 from vla_rl.sim._scenes.placement import Resets
 from vla_rl.sim._snapshots import checked_state
 
+_NOT_AT_REST = 1.0  # any acceleration; the solver only starts from it
+
 
 class World:
     """It keeps one simulator to itself, whose `data` hold the state between calls. A script may write to those."""
@@ -60,6 +62,7 @@ class World:
     def forward(self) -> None:
         """Compute poses and contacts from the state."""
         mujoco.mj_forward(self.sim.model, self.sim.data)
+        self._verdict: bool | None = None  # a step's, until the contacts are computed anew
 
     def light_lamps(self) -> None:
         """Make each stove's burner glow if its knob is turned."""
@@ -79,6 +82,8 @@ class World:
         """Run one action [7], and return whether the goal holds."""
         data = self.sim.data
         now = {"qpos": data.qpos.copy(), "qvel": data.qvel.copy(), "warm_start": data.qacc_warmstart.copy()}
+        if not np.array_equal(data.qpos, self._snapshot.qpos):  # a script has moved something, which may now fall
+            now["warm_start"][:] = _NOT_AT_REST
         before = replace(self._snapshot, time=data.time, **now)
         joints = np.empty((2, 9))
         substep = -self._forced_readings % stepping.SUBSTEPS
@@ -89,10 +94,13 @@ class World:
         self.sensed_joints = joints
         self.controller_rotation = self._hand_rotation()
         self.light_lamps()
+        self._verdict = self._snapshot.success
         return self._snapshot.success
 
     def goal_holds(self) -> bool:
         """Return the verdict on the poses and contacts that were computed last."""
+        if self._verdict is not None:
+            return self._verdict
         return bool(row.checker_of(self.sim).check(self._snapshot.goal_memory.copy(), self._report))
 
     def _hand_rotation(self) -> np.ndarray:

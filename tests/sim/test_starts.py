@@ -76,3 +76,12 @@ def test_rewording_keeps_every_noun():
         text = reword(task.instruction, rng)
         assert text != task.instruction
         assert set(task.instruction.split()) - replaceable <= set(text.rstrip("?").split())
+
+
+def test_a_placement_in_which_the_shift_would_throw_an_object_away_is_drawn_again(make_env):
+    """In half of this task's placements, the shift puts the bowl into the stove."""
+    shift = {"akita_black_bowl_1": [0, -0.1]}
+    env = make_env(num_envs=16, tasks=["libero_spatial/2"], cameras=[], shift=shift)
+    _, info = env.reset(options={"placement": range(16)})
+    places = np.array([objects["akita_black_bowl_1"][:2] for objects in info["objects"]])
+    assert np.abs(places - [-0.075, -0.1]).max() < 0.025

@@ -61,7 +61,7 @@ def physics_of(snapshot: Mapping[str, Any], like: Snapshot) -> Snapshot:
     for field in fields(Snapshot):
         wanted = np.asarray(vars(like)[field.name])
         try:
-            value = np.array(snapshot["physics"][field.name], wanted.dtype).reshape(wanted.shape)
+            value = np.array(snapshot["physics"].get(field.name, []), wanted.dtype).reshape(wanted.shape)
         except (KeyError, TypeError, ValueError):
             raise UserError(f"The snapshot's {field.name} does not fit {snapshot['task']}. Take a new one.") from None
         values[field.name] = value if value.ndim else value.item()

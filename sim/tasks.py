@@ -148,7 +148,7 @@ def _fork_of(path: Path) -> str | None:
     if not named:
         return None
     fork = Path(named).expanduser().resolve()
-    if not (fork / "libero" / "libero" / "envs").is_dir():
+    if not bddl.fork_package(fork):
         raise UserError(f"VLA_RL_FORK={named} has no libero/libero/envs. Set it to the top folder of a LIBERO fork.")
     return str(fork) if path.is_relative_to(fork) else None
 

@@ -1,8 +1,10 @@
-"""From contacts, joint limits and dry friction to accelerations, an island at a time, by MuJoCo's soft constraints.
+"""From contacts, limits, welds and dry friction to accelerations, an island at a time, by MuJoCo's soft constraints.
 
 A "tree" is a kinematic tree: the robot, a free object, or one drawer. A "dof" is a degree of freedom.
 """
 
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import mujoco
@@ -12,7 +14,7 @@ from vla_rl._support.errors import UserError
 from vla_rl.sim._cpu import solver
 from vla_rl.sim._cpu.collisions import FIXED, MAX_CONTACTS
 from vla_rl.sim._cpu.kernels import no_alloc
-from vla_rl.sim._cpu.solver import CONE, DRY_FRICTION, ONE_WAY, Problem
+from vla_rl.sim._cpu.solver import CONE, ONE_WAY, TWO_WAY, Problem
 from vla_rl.sim._tier import tier
 
 _TINY = 1e-15
@@ -58,6 +60,15 @@ _SURFACE = np.dtype(
         ("softness", *_SOFTNESS),
     ]
 )
+_WELD = np.dtype(  # it pulls a free body to a pose
+    [
+        ("tree", np.int64),
+        ("qpos", np.int64),
+        ("mobility", np.float64, 2),  # along, and about an axis
+        ("softness", *_SOFTNESS),
+        ("target", np.float64, 7),
+    ]
+)
 
 
 class Constraints(NamedTuple):
@@ -66,6 +77,7 @@ class Constraints(NamedTuple):
     dofs: np.ndarray
     trees: np.ndarray
     surfaces: np.ndarray  # one for each geom
+    welds: np.ndarray
     entries: np.ndarray  # [N, 2]: the row and column of each number of `inertia`
     timestep: float
     impratio: float
@@ -82,7 +94,9 @@ class Constraints(NamedTuple):
     problem: Problem
 
 
-def bind(model: mujoco.MjModel, data: mujoco.MjData, tolerance: float) -> Constraints:
+def bind(
+    model: mujoco.MjModel, data: mujoco.MjData, tolerance: float, movers: Sequence[dict[str, Any]] = ()
+) -> Constraints:
     """Return the first argument of `accelerate`. `tolerance` is in m or rad, a second squared."""
     _check_model(model)
     entries = _mass_entries(model)
@@ -94,6 +108,7 @@ def bind(model: mujoco.MjModel, data: mujoco.MjData, tolerance: float) -> Constr
         dofs=_dof_table(model),
         trees=trees,
         surfaces=_surface_table(model),
+        welds=_weld_table(model, movers),
         entries=entries,
         timestep=model.opt.timestep,
         impratio=model.opt.impratio,
@@ -152,6 +167,16 @@ def _dof_table(model: mujoco.MjModel) -> np.ndarray:
     dofs["margin"] = model.jnt_margin[joints]
     dofs["limit_softness"] = np.hstack([model.jnt_solref, model.jnt_solimp])[joints]
     return dofs
+
+
+def _weld_table(model: mujoco.MjModel, movers: Sequence[dict[str, Any]]) -> np.ndarray:
+    welds = np.zeros(len(movers), _WELD)
+    for weld, mover in zip(welds, movers, strict=True):
+        weld["tree"] = model.dof_treeid[mover["dof"]]
+        weld["qpos"] = mover["qpos"]
+        weld["mobility"] = model.body_invweight0[model.dof_bodyid[mover["dof"]]]
+        weld["softness"] = mover["softness"]
+    return welds
 
 
 def _surface_table(model: mujoco.MjModel) -> np.ndarray:
@@ -213,6 +238,9 @@ def _solve_island(scene: Constraints, contacts: np.ndarray, island: int) -> None
         if tree.island == island:
             for dof in range(tree.first, tree.end):
                 count = _add_joint(scene, dof, dof + tree.shift, count)
+    for weld in scene.welds:
+        if scene.trees[weld.tree].island == island:
+            count = _add_weld(scene, weld, count)
     for index in range(len(contacts)):
         contact = contacts[index]
         moving = max(scene.surfaces[contact.geoms[0]].tree, scene.surfaces[contact.geoms[1]].tree)
@@ -261,7 +289,7 @@ def _add_joint(scene: Constraints, index: int, column: int, count: int) -> int:
     dof = scene.dofs[index]
     speed = scene.qvel[index]
     if dof.friction > 0:
-        constraint = _new_constraint(problem.constraints, count, DRY_FRICTION, 1, column, column + 1)
+        constraint = _new_constraint(problem.constraints, count, TWO_WAY, 1, column, column + 1)
         constraint.stiffness, _, damping = _spring(dof.friction_softness, 0.0, dof.mobility, scene.timestep)
         constraint.bound = dof.friction
         problem.jacobian[constraint.row, column] = 1.0
@@ -276,6 +304,43 @@ def _add_joint(scene: Constraints, index: int, column: int, count: int) -> int:
             problem.by_row[solver.REFERENCE, constraint.row] = push - damping * inward * speed
             count += 1
     return count
+
+
+@no_alloc
+def _add_weld(scene: Constraints, weld: Any, count: int) -> int:
+    """Add a weld's six rows to `count` constraints, and return the new count."""
+    problem = scene.problem
+    tree = scene.trees[weld.tree]
+    pose = scene.qpos[weld.qpos : weld.qpos + 7]
+    # The quaternion from the target's orientation to the body's.
+    a, b, c, d = weld.target[3], -weld.target[4], -weld.target[5], -weld.target[6]
+    w = a * pose[3] - b * pose[4] - c * pose[5] - d * pose[6]
+    x = a * pose[4] + b * pose[3] + c * pose[6] - d * pose[5]
+    y = a * pose[5] - b * pose[6] + c * pose[3] + d * pose[4]
+    z = a * pose[6] + b * pose[5] - c * pose[4] + d * pose[3]
+    errors = (pose[0] - weld.target[0], pose[1] - weld.target[1], pose[2] - weld.target[2], x, y, z)
+    # How each error grows with the body's three linear, or three angular, velocities.
+    slopes = (
+        (1.0, 0.0, 0.0),
+        (0.0, 1.0, 0.0),
+        (0.0, 0.0, 1.0),
+        (w / 2, -z / 2, y / 2),
+        (z / 2, w / 2, -x / 2),
+        (-y / 2, x / 2, w / 2),
+    )
+    depth = math.sqrt(errors[0] ** 2 + errors[1] ** 2 + errors[2] ** 2 + x * x + y * y + z * z)
+    for row in range(6):
+        dof = tree.first + 3 * (row // 3)
+        column = dof + tree.shift
+        constraint = _new_constraint(problem.constraints, count + row, TWO_WAY, 1, column, column + 3)
+        constraint.stiffness, push, damping = _spring(weld.softness, depth, weld.mobility[row // 3], scene.timestep)
+        constraint.bound = math.inf
+        reference = -push * errors[row] / max(depth, _TINY)
+        for axis in range(3):
+            problem.jacobian[constraint.row, column + axis] = slopes[row][axis]
+            reference -= damping * slopes[row][axis] * scene.qvel[dof + axis]
+        problem.by_row[solver.REFERENCE, constraint.row] = reference
+    return count + 6
 
 
 @no_alloc

@@ -8,7 +8,7 @@ import numpy as np
 
 from vla_rl.sim import _goals
 from vla_rl.sim._arrays import arm_state
-from vla_rl.sim._cpu import controller, stepping
+from vla_rl.sim._cpu import controller, movers, stepping
 from vla_rl.sim._engine import IDLE, SETTLE_STEPS, Reading, Renderer
 from vla_rl.sim._official import fork
 from vla_rl.sim._render.view import View, lit_lamps
@@ -35,6 +35,7 @@ class Snapshot:
     sensed: np.ndarray  # [nq + 2], see `stepping.control_step`
     previous_qpos: np.ndarray  # before the last step: LIBERO lights a burner one step late
     report: np.ndarray
+    movers: np.ndarray
     steps: int = 0  # in the last call
     success: bool = False
     diverged: bool = False
@@ -140,6 +141,7 @@ def placed(sim: Simulator, qpos: np.ndarray, fixtures: np.ndarray) -> Snapshot:
         sensed=np.r_[qpos, qpos[7:9]],
         previous_qpos=qpos,
         report=np.zeros(_goals.REPORT_SIZE),
+        movers=movers.at_start(sim, qpos),
     )
 
 
@@ -171,7 +173,7 @@ def _settle_in_exact_tier(bundle: Bundle, qpos_bytes: bytes, fixture_bytes: byte
 
 @functools.cache
 def _physics_of(sim: Simulator) -> stepping.Physics:
-    return stepping.bind(sim.model, sim.data, sim.meta["grip_site"])
+    return stepping.bind(sim.model, sim.data, sim.meta["grip_site"], sim.meta.get("movers", []))
 
 
 def _contacts(physics: stepping.Physics, count: int) -> _goals.Contacts:
@@ -217,6 +219,7 @@ def advance(
     data.qacc_warmstart[:] = before.warm_start
     goal_memory = before.goal_memory.copy()
     sensed = before.sensed.copy()
+    moving = before.movers.copy()
     report = np.zeros(_goals.REPORT_SIZE)
     steps = 0
     success = False
@@ -224,12 +227,16 @@ def advance(
     for action in actions:
         previous_qpos = data.qpos.copy()
         steps += 1
+        if len(moving):
+            movers.lead(sim, moving, physics.constraints.welds)
         count = stepping.control_step(physics, controller_memory, action, observed, sensed, joints)
         if count == stepping.DIVERGED:
             mujoco.mj_resetData(sim.model, data)
             report[_goals.STAGE :] = before.report[_goals.STAGE :]
             return replace(before, report=report, steps=steps, success=False, diverged=True)
         success = check_goal and checker.check(goal_memory, report, _contacts(physics, count))
+        if check_goal and len(moving):
+            movers.stop_touched(sim, moving, checker)
         if success:
             break
     return Snapshot(
@@ -243,6 +250,7 @@ def advance(
         sensed=sensed,
         previous_qpos=previous_qpos,
         report=report,
+        movers=moving,
         steps=steps,
         success=success,
     )

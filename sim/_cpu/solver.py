@@ -14,7 +14,7 @@ import numpy as np
 
 from vla_rl.sim._cpu.kernels import no_alloc
 
-DRY_FRICTION, ONE_WAY, CONE = range(3)  # kinds of constraint: in a joint; a limit; a contact with friction
+TWO_WAY, ONE_WAY, CONE = range(3)  # kinds of constraint: dry friction or a weld; a limit; a contact with friction
 MAX_ROWS = 6  # of a contact
 _MAX_ITERATIONS = 100
 _MAX_LINE_ITERATIONS = 40
@@ -29,7 +29,7 @@ CONSTRAINT = np.dtype(
         ("end", np.int64),
         ("contact", np.int64),  # -1 for a joint's
         ("stiffness", np.float64),  # of the penalty on its first row
-        ("bound", np.float64),  # of dry friction's force
+        ("bound", np.float64),  # of a two-way force
         ("scale", np.float64, MAX_ROWS),  # for each row of a cone: in these units it is round, with the slope scale[0]
     ]
 )
@@ -147,7 +147,7 @@ def _forces(
     for constraint in constraints:
         row = constraint.row
         first = residual[row] + length * row_step[row]
-        if constraint.kind == DRY_FRICTION:
+        if constraint.kind == TWO_WAY:
             force[row] = min(max(-constraint.stiffness * first, -constraint.bound), constraint.bound)
         elif constraint.kind == ONE_WAY:
             force[row] = max(-constraint.stiffness * first, 0.0)
@@ -229,7 +229,7 @@ def _hessian(problem: Problem, constraints: np.ndarray, residual: np.ndarray, n:
         else:
             curvature[0, 0] = constraint.stiffness
             is_within_bound = abs(constraint.stiffness * residual[row]) < constraint.bound
-            is_curved = is_within_bound if constraint.kind == DRY_FRICTION else residual[row] < 0
+            is_curved = is_within_bound if constraint.kind == TWO_WAY else residual[row] < 0
         if not is_curved:
             continue
         for i in _unsigned_range(constraint.first, constraint.end):

@@ -63,13 +63,13 @@ class Physics(NamedTuple):
     grip_mat: np.ndarray
 
 
-def bind(model: mujoco.MjModel, data: mujoco.MjData, grip_site: int) -> Physics:
-    """Return the first argument of `control_step`."""
+def bind(model: mujoco.MjModel, data: mujoco.MjData, grip_site: int, movers: list[dict[str, Any]]) -> Physics:
+    """Return the first argument of `control_step`. `movers` are as in a bundle's `meta`."""
     return Physics(
         model=model._address,
         data=data._address,
         collisions=collisions.bind(model, data),
-        constraints=constraints.bind(model, data, _SOLVED_TO),
+        constraints=constraints.bind(model, data, _SOLVED_TO, movers),
         awake=np.zeros(model.ntree + 1, bool),
         qacc=data.qacc,
         ctrl=data.ctrl,
@@ -162,6 +162,8 @@ def _find_awake(physics: Physics, wakes_all: bool) -> None:
         is_still = _below(scene.qvel[tree.first : tree.end], _REST_SPEED)
         rests = is_still and _below(scene.acceleration[tree.first : tree.end], _REST_ACCELERATION)
         physics.awake[index] = wakes_all or index == _ROBOT or not rests
+    for weld in scene.welds:
+        physics.awake[weld.tree] = True
 
 
 @no_alloc

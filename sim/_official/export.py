@@ -11,6 +11,7 @@ A bundle's `meta` holds:
 | `goal` | Its terms: see `_goal_term` and `_joint_term` |
 | `logic` | Only for a goal that is more than all of its terms: see `_logic.py` |
 | `joint_draws`, `placements` | What a reset draws, in order |
+| `movers` | Objects that move by themselves: see `_official/vla_arena.py` |
 | `visuals` | See `_render/export.py` |
 """
 
@@ -24,7 +25,7 @@ import numpy as np
 
 from vla_rl._support.errors import UserError
 from vla_rl._support.files import exclusive
-from vla_rl.sim._official import libero
+from vla_rl.sim._official import libero, vla_arena
 from vla_rl.sim._render.export import export_visuals
 from vla_rl.sim._scenes import bddl
 from vla_rl.sim._scenes.assets import package_dir
@@ -72,6 +73,7 @@ class Exporter:
             **_goal(env, task),
             "joint_draws": [_joint_draw(env, sampler) for sampler in env.object_property_initializers],
             "placements": _placements(env),
+            "movers": vla_arena.movers(env),
             "visuals": export_visuals(env),
         }
         binary = np.empty(mujoco.mj_sizeModel(model), np.uint8)
@@ -108,7 +110,8 @@ def _physics_only(xml: str) -> ET.Element:
 def _compile_like(root: ET.Element, full: mujoco.MjModel) -> mujoco.MjModel:
     model = mujoco.MjModel.from_xml_string(ET.tostring(root, encoding="unicode"))
     for field in _MUST_MATCH:
-        assert np.array_equal(getattr(model, field), getattr(full, field)), f"stripping changed {field}"
+        own = getattr(model, field)  # the bodies that lead moving objects come last, and are only in the full one
+        assert np.array_equal(own, getattr(full, field)[: len(own)]), f"stripping changed {field}"
     return model
 
 

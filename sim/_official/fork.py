@@ -8,7 +8,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from vla_rl.sim._official import libero
+from vla_rl.sim._official import libero, vla_arena
 from vla_rl.sim._scenes.physics import place_fixtures
 from vla_rl.sim._worker import Worker
 from vla_rl.sim.tasks import Task
@@ -23,6 +23,12 @@ def judge(task: Task, qpos: np.ndarray, bodies: np.ndarray, fixtures: np.ndarray
         return _worker(task.fork).call("judge", task, qpos, bodies, fixtures, predicates)
 
 
+def path(task: Task, mover: int, start: np.ndarray, steps: int) -> np.ndarray:
+    """Return the poses [steps, 7] through which the task's moving object number `mover` is led from `start`."""
+    with _calling:
+        return _worker(task.fork).call("path", task, mover, start, steps)
+
+
 @functools.cache  # it ends with this process
 def _worker(fork: str) -> Worker:
     return Worker(f"{__name__}:ForkJudge", Path(fork))
@@ -34,6 +40,10 @@ class ForkJudge:
     def __init__(self, fork: Path) -> None:
         libero.import_fork(fork, opengl=False)
         self._env = functools.lru_cache(_KEPT_TASKS)(libero.make_env)
+
+    def path(self, task: Task, mover: int, start: np.ndarray, steps: int) -> np.ndarray:
+        """As the module's `path`."""
+        return vla_arena.path(self._env(task).env, mover, start, steps)
 
     def judge(self, task: Task, qpos: np.ndarray, bodies: np.ndarray, fixtures: np.ndarray, predicates: list) -> Any:
         """As the module's `judge`."""

@@ -14,7 +14,8 @@ import numpy as np
 
 from vla_rl._support.errors import UserError
 from vla_rl._support.files import cache_dir
-from vla_rl.sim._scenes import pro
+from vla_rl.sim._official import vla_arena
+from vla_rl.sim._scenes import bddl, pro
 from vla_rl.sim._scenes.assets import package_dir
 from vla_rl.sim._scenes.start_files import read_starts
 from vla_rl.sim.tasks import Task
@@ -53,18 +54,24 @@ def import_libero(assets: Path, opengl: bool) -> None:
 def import_fork(fork: Path, opengl: bool) -> None:
     """Import a fork in LIBERO's place. Its settings are kept out of the user's home."""
     prepare_robosuite(opengl)
-    root = fork / "libero" / "libero"
+    package = bddl.fork_package(fork)
+    assert package
+    root = fork / package / package
     folders = {"benchmark_root": "", "bddl_files": "bddl_files", "init_states": "init_files", "assets": "assets"}
     with tempfile.TemporaryDirectory() as settings:
         paths = {key: str(root / folder) for key, folder in folders.items()}
         Path(settings, "config.yaml").write_text(json.dumps(paths))
-        os.environ["LIBERO_CONFIG_PATH"] = settings
-        for name in ("libero", "libero.libero.envs.venv"):  # its vector environments need the retired `gym`
+        os.environ[f"{package.upper()}_CONFIG_PATH"] = settings
+        vector_envs = f"{package}.{package}.envs.venv"  # they need the retired `gym`
+        for name in (package, vector_envs):
             sys.modules[name] = types.ModuleType(name)
-        vars(sys.modules["libero"]).update(__path__=[str(fork / "libero")])
-        vars(sys.modules["libero.libero.envs.venv"]).update(SubprocVectorEnv=None, DummyVectorEnv=None)
+        vars(sys.modules[package]).update(__path__=[str(fork / package)])
+        vars(sys.modules[vector_envs]).update(SubprocVectorEnv=None, DummyVectorEnv=None)
         try:
-            importlib.import_module("libero.libero.envs")
+            if package == "vla_arena":
+                vla_arena.import_envs()
+            else:
+                importlib.import_module("libero.libero.envs")
         except Exception as error:  # it is the fork's own code that runs
             cause = f"{type(error).__name__}: {error}"
             raise UserError(f"The fork {fork} cannot be imported ({cause}). Install what it lacks.") from None

@@ -30,8 +30,7 @@ WORKSPACES = {
     "libero_study_tabletop_manipulation": "study_table",
 }
 _REQUIRED = ("problem", ":language", ":regions", ":fixtures", ":objects", ":init", ":goal")
-_OPTIONAL = (":domain", ":obj_of_interest", ":requirements")
-_VLA_ARENA_PROBLEMS = ("tabletop_manipulation", "floor_manipulation")
+_OPTIONAL = (":domain", ":obj_of_interest", ":requirements", ":cost", ":moving_objects")  # two are VLA-Arena's
 _FORK_REMEDY = "If it is from a fork of LIBERO whose code you trust, set VLA_RL_FORK to that fork's folder."
 _OPERATORS: dict[type, Callable[..., float]] = {
     ast.Add: operator.add,
@@ -88,6 +87,9 @@ def normalise(text: str, categories: Collection[str] | None) -> Problem:
     with _at(sections["problem"]):
         problem = _words(sections["problem"], "(problem NAME)")[-1]
         _check_exists("problem", problem, None if categories is None else WORKSPACES)
+    if categories is not None and ":moving_objects" in sections:
+        with _at(sections[":moving_objects"]):
+            raise UserError(f"Only VLA-Arena's code moves objects. {_FORK_REMEDY}")
     with _at(sections.get(":domain")):
         if sections.get(":domain", ["robosuite"]) != ["robosuite"]:
             raise UserError("The domain must be (:domain robosuite).")
@@ -122,6 +124,11 @@ def normalise(text: str, categories: Collection[str] | None) -> Problem:
         instruction = " ".join(_words(sections[":language"], "(:language words ...)"))
     forms = [[key, *body] for key, body in sections.items()]
     return Problem(_write(["define", *forms]), instruction)
+
+
+def fork_package(fork: Path) -> str | None:
+    """Return the name of the package in a fork's top folder, if it has one."""
+    return next((name for name in ("libero", "vla_arena") if (fork / name / name / "envs").is_dir()), None)
 
 
 def instruction_in(path: Path) -> str:
@@ -229,8 +236,6 @@ def _sections(forms: list) -> dict[str, list]:
         with _at(form):
             if not isinstance(form, _Form) or not form:
                 raise UserError(f"Expected a section such as (:init ...), not {_write(form)}.")
-            if form[0] == "problem" and form[-1] in _VLA_ARENA_PROBLEMS:
-                raise UserError("This is one of VLA-Arena's scenes. They need robosuite 1.5, and ours is LIBERO's 1.4.")
             check_choice("section", form[0], _REQUIRED + _OPTIONAL)
             if form[0] in sections:
                 raise UserError(f"The section {form[0]} appears twice. Merge the two.")

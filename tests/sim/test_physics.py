@@ -111,3 +111,26 @@ def test_a_scene_with_other_constraints_is_refused():
     model = mujoco.MjModel.from_xml_string(HEAP.format(extra=tied).replace("<body><joint", '<body name="last"><joint'))
     with pytest.raises(UserError, match=r"equality constraints.*engine=official"):
         constraints.bind(model, mujoco.MjData(model), 1e-9)
+
+
+def test_a_weld_pulls_a_free_body_as_mujocos_does():
+    leader = '<body name="leader" mocap="true"/></worldbody>'
+    named = HEAP.replace("<body><freejoint/>", '<body name="led"><freejoint/>', 1)
+    welded = named.format(extra='<equality><weld body1="led" body2="leader"/></equality>')
+    model = mujoco.MjModel.from_xml_string(welded.replace("</worldbody>", leader))
+    plain = mujoco.MjModel.from_xml_string(named.format(extra=""))
+    rng = np.random.default_rng(0)
+    data = scattered(model, rng)
+    mover = {"dof": 2, "qpos": 2, "softness": np.r_[model.eq_solref[0], model.eq_solimp[0]]}
+    scene = collisions.bind(model, data)
+    solver = constraints.bind(plain, data, 1e-9, [mover])
+    awake = np.arange(model.ntree + 1) < model.ntree
+    for step in range(300):
+        if step % 100 == 0:
+            quat = rng.normal(size=4)
+            data.mocap_pos[0], data.mocap_quat[0] = rng.uniform(0, 0.1, 3), quat / np.linalg.norm(quat)
+            solver.welds["target"] = np.r_[data.mocap_pos[0], data.mocap_quat[0]]
+        mujoco.mj_forward(model, data)
+        constraints.accelerate(solver, scene.contacts[: collisions.find_contacts(scene, awake)], awake)
+        assert data.qacc_warmstart == pytest.approx(data.qacc, abs=1e-5 * (1 + np.abs(data.qacc).max()))
+        mujoco.mj_Euler(model, data)

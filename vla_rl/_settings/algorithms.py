@@ -102,6 +102,7 @@ class ReplaySettings(Settings):
         None, "the most that is added to each of an action's numbers, as a list; null: 0.5, and 0 for a hand's turns"
     )
     temperature: float = setting(1.0, "widens the noise that explores", low=1e-6, high=100)
+    narrow_to: float = setting(0.5, "the share of that noise that is left once many episodes have succeeded", high=1)
     privileged: bool = setting(False, "the editor reads the simulator's true state, as a teacher may and no arm can")
     replay: Sequence[PathLike] | None = setting(None, "earlier off-policy runs, whose experience this one starts with")
     replay_size: int = setting(100_000, "the newest decisions that are kept", low=100, high=_MAX_DECISIONS)
@@ -109,7 +110,7 @@ class ReplaySettings(Settings):
     batch_size: int = setting(128, "decisions in one step", low=4, high=65_536)
     gamma: float = setting(0.95, "the discount for each decision", high=1)
     return_steps: int = setting(
-        3, "decisions whose rewards a target sums before it trusts the critics", low=1, high=100
+        2, "decisions whose rewards a target sums before it trusts the critics", low=1, high=100
     )
     critic_learning_rate: float = setting(1e-3, "Adam's, for the critics")
 

@@ -26,7 +26,7 @@ from vla_rl.policies import check_tensors
 from vla_rl.protocols import Actor
 from vla_rl.types import Observation, on_host
 
-FORMAT = 2
+FORMAT = 3  # 2 has no first frames
 FILE = "critic.safetensors"
 MAKERS = "`vla-rl critic`"
 MEMBERS = 5
@@ -58,7 +58,9 @@ class Networks(nn.Module):
 class EditCritic:
     """A `Critic` that reads the scene through a frozen `policy` of any family. It can steer other actors too."""
 
-    def __init__(self, policy: Actor, horizon: int, networks: Networks, familiarity: Familiarity) -> None:
+    def __init__(
+        self, policy: Actor, horizon: int, networks: Networks, familiarity: Familiarity, starts: Familiarity
+    ) -> None:
         traits = actor_traits(policy)
         self.action_spec = policy.action_spec
         self.cameras = tuple(policy.cameras)
@@ -68,6 +70,7 @@ class EditCritic:
         self._policy = policy
         self._networks = networks
         self._familiarity = familiarity
+        self._starts = starts
         self._space = EditSpace(policy.action_spec)
 
     @classmethod
@@ -86,6 +89,9 @@ class EditCritic:
         edit_size = EditSpace(policy.action_spec).size
         try:
             familiarity = Familiarity(tensors.pop("frames"), tensors.pop("frame_limits"))
+            starts = familiarity
+            if header["format"] > 2:
+                starts = Familiarity(tensors.pop("starts"), tensors.pop("start_limits"))
             with torch.device("meta"):  # the header's sizes are not trusted with memory
                 networks = Networks(Sizes(*header["sizes"]), edit_size, header["bins"])
             horizon = int(header["horizon"])
@@ -93,7 +99,7 @@ class EditCritic:
             raise UserError(f"{folder} does not describe a critic. Give one from {MAKERS}.") from None
         check_tensors(_shapes(tensors), _shapes(networks.state_dict()), str(folder))
         networks.load_state_dict(tensors, assign=True)
-        return cls(policy, horizon, networks, familiarity)
+        return cls(policy, horizon, networks, familiarity, starts)
 
     def save(self, folder: Path, method: str) -> None:
         """Write the critic, its policy and a model card into `folder`. `method` is how it was trained."""
@@ -107,6 +113,7 @@ class EditCritic:
             "bins": self._networks.bins,
         }
         frames = {"frames": self._familiarity.stored, "frame_limits": self._familiarity.limits}
+        frames |= {"starts": self._starts.stored.clone(), "start_limits": self._starts.limits.clone()}
         storage.write(folder / FILE, header, self._networks.state_dict() | frames)
         facts = {
             "Method": method,
@@ -144,6 +151,10 @@ class EditCritic:
     def knows(self, obs: Observation) -> np.ndarray:
         """Return, for each row, whether its frames look like those that the critic learned from."""
         return self._familiarity.knows(thumbnails(obs.images, self.cameras, len(obs.state)))
+
+    def knows_start(self, obs: Observation) -> np.ndarray:
+        """Return, for each row, whether its frames look like the first of the episodes that the critic learned from."""
+        return self._starts.knows(thumbnails(obs.images, self.cameras, len(obs.state)))
 
     def reads_through(self, actor: Actor) -> bool:
         """Return whether `look` gives the greedy chunks of `actor`."""

@@ -20,6 +20,7 @@ _NEIGHBOURS = 16
 _MAX_STORED = 2048
 _BATCH = 64
 _USUAL_SHARE = 0.98  # of the moments of unseen episodes from the same scene count as familiar
+_START_SLACK = 1.25
 _MIN_LIMIT = 1.0  # levels of 255: a video's compression leaves about so much
 
 
@@ -48,6 +49,13 @@ class Familiarity:
         if len(unseen) and stored.shape[1]:
             usual = familiarity.strangeness(unseen[rng.permutation(len(unseen))[:_MAX_STORED]])
             familiarity.limits = usual.quantile(_USUAL_SHARE, dim=0).clamp(min=_MIN_LIMIT)
+        return familiarity
+
+    @classmethod
+    def of_starts(cls, fitted: Tensor, unseen: Tensor, rng: np.random.Generator) -> "Familiarity":
+        """The same for first frames. The arm is at home in those, so a small object that has moved stands out."""
+        familiarity = cls.fit(fitted, unseen, rng)
+        familiarity.limits *= _START_SLACK  # a false alarm here costs a whole episode
         return familiarity
 
     def strangeness(self, seen: Tensor) -> Tensor:

@@ -70,6 +70,7 @@ def fit_critic(
     held_out = shuffled[: len(episodes) // _HELD_OUT]
     fitted = shuffled[len(held_out) :]
     familiarity = Familiarity.fit(_thumbnails(fitted), _thumbnails(held_out), rng)
+    starts = Familiarity.of_starts(_thumbnails(fitted, 1), _thumbnails(held_out, 1), rng)
 
     def transitions(chosen: list[_Episode]) -> Transitions:
         parts = [
@@ -102,7 +103,7 @@ def fit_critic(
         "held_out_episodes": len(held_out),
         "held_out_auroc": metrics[-1].get("held_out_auroc"),
     }
-    return Fitted(EditCritic(policy, horizon, networks, familiarity), summary, metrics, problems)
+    return Fitted(EditCritic(policy, horizon, networks, familiarity, starts), summary, metrics, problems)
 
 
 def _layouts(recordings: Sequence[Recording], policy: Actor) -> dict[int, Layout]:
@@ -176,8 +177,9 @@ def _weights(episodes: Sequence[_Episode]) -> np.ndarray:
     return (1 - _SUCCESS_SHARE) * weights / weights.sum() + _SUCCESS_SHARE * of_successes / of_successes.sum()
 
 
-def _thumbnails(episodes: Sequence[_Episode]) -> torch.Tensor:
-    return torch.cat([torch.tensor(decisions["thumbnails"]) for _, decisions in episodes] or [torch.empty(0)])
+def _thumbnails(episodes: Sequence[_Episode], most: int | None = None) -> torch.Tensor:
+    """Of each episode's decisions, or of only its first few."""
+    return torch.cat([torch.tensor(decisions["thumbnails"][:most]) for _, decisions in episodes] or [torch.empty(0)])
 
 
 def _train(

@@ -15,6 +15,8 @@ from vla_rl.protocols import Actor, Critic
 from vla_rl.steering._candidates import REFIT, Candidates
 from vla_rl.types import Observation, Sample
 
+_REMEMBERED_EPISODES = 65_536
+
 
 class Steered:
     """An actor that runs the greedy chunk of `actor`, unless `critic` is confident of a better one among `candidates`.
@@ -38,6 +40,7 @@ class Steered:
         self._candidates = Candidates(actor, critic, candidates)
         self._beta = beta
         self._caution = caution
+        self._strange_starts: dict[tuple[int, str], bool] = {}  # by each recent episode's seed and instruction
 
         self.action_spec = actor.action_spec
         self.cameras = tuple(actor.cameras)
@@ -85,10 +88,23 @@ class Steered:
         allowed = np.ones(sure.shape, bool)
         if isinstance(self._critic, EditCritic):
             sure -= self._critic.edit_costs(chunks, values)
-            allowed &= self._critic.knows(obs)[:, None]
+            allowed &= (self._critic.knows(obs) & ~self._began_strangely(obs, self._critic))[:, None]
         allowed &= sure > 0
         allowed[:, 0] = True
         return np.where(allowed, sure, -np.inf)
+
+    def _began_strangely(self, obs: Observation, critic: EditCritic) -> np.ndarray:
+        """Return, for each row, whether its episode began in a scene that the critic does not know."""
+        episodes = list(zip(obs.keys[:, 0].tolist(), obs.instruction, strict=True))
+        beginning = np.flatnonzero(obs.keys[:, 1] == 0)
+        if len(beginning):
+            known = critic.knows_start(obs)
+            for row in beginning:
+                self._strange_starts.pop(episodes[row], None)
+                self._strange_starts[episodes[row]] = not known[row]
+        while len(self._strange_starts) > _REMEMBERED_EPISODES:
+            del self._strange_starts[next(iter(self._strange_starts))]
+        return np.array([self._strange_starts.get(episode, False) for episode in episodes])
 
 
 def _drawn(logits: np.ndarray, keys: np.ndarray) -> np.ndarray:

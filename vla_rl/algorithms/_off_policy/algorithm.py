@@ -21,6 +21,7 @@ from vla_rl.protocols import Actor, EpisodeSource
 from vla_rl.types import Needs, RunInfo, ScoredEpisode
 
 _COPIES = 3  # of the replay at an update's peak: as stored, joined with new rows, and standardised
+_NARROWING_SUCCESSES = 6  # after which the noise has gone half of the way to `narrow_to`
 _MAX_UPDATES = 5000  # in one iteration, however much old experience the first one finds
 
 
@@ -56,6 +57,7 @@ class FromReplay(ReplaySettings):
 
     def iterate(self, source: EpisodeSource) -> dict[str, float]:
         """Play `episodes` episodes, update on the whole replay, and return metrics."""
+        self.actor.temperature = self._present_temperature()
         played = [scored for group in source.draw(self.episodes) for scored in group]
         for rows in gather_rows(played, self._rows_of):
             self._keep(rows)
@@ -89,6 +91,12 @@ class FromReplay(ReplaySettings):
         self._learner.load_state_dict(state["critics"])
         for name, optimizer in self._learner.optimizers.items():
             optimizer.load_state_dict(state["optimizers"][name])
+
+    def _present_temperature(self) -> float:
+        """Wide noise finds a first success. Later it only spoils episodes, and hides where the greedy policy fails."""
+        rows = self._rows
+        successes = int((rows.succeeds & ~rows.guided & (rows.remaining == 1)).sum())
+        return self.temperature * (self.narrow_to + (1 - self.narrow_to) * 0.5 ** (successes / _NARROWING_SUCCESSES))
 
     def _editor(self) -> dict[str, Any]:
         """Return the design of the editor, as `Edited` takes it."""

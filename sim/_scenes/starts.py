@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vla_rl._settings.envs import PERTURBATIONS, Shift
+from vla_rl._support.console import say
 from vla_rl._support.errors import UserError, unknown
 from vla_rl.sim._render.textures import PATTERNS
 from vla_rl.sim._render.view import Appearance
@@ -83,6 +84,7 @@ class Starts:
                 if name not in movable:
                     raise unknown("movable object", name, sorted(movable))
         self._perturb = perturb
+        self._has_warned = False
         self._offsets = {bundle: _shift_offsets(bundle, shift) for bundle in bundles}
         self.official = functools.lru_cache(4096)(self._official)
         self.placement = functools.lru_cache(256)(self._placement)  # the rows of a GRPO group share one
@@ -100,6 +102,12 @@ class Starts:
 
     def _official(self, bundle: Bundle, start: int, seed: int, draw: int) -> Start:
         layout = official_layout(bundle, start, seed, draw)
+        if not self._has_warned and self._shift_collides(bundle, layout):
+            self._has_warned = True
+            say(
+                f"Warning: in start {start} of {bundle.task.name}, and perhaps others, the shift puts one object into "
+                "another, which may throw it away. Shift it less, or another way."
+            )
         varied = self._vary(bundle, layout, [1, start, seed, draw])
         return replace(varied, official=OfficialDraw(seed, draw))
 

@@ -14,6 +14,7 @@ from vla_rl import UserError, checkpoint
 from vla_rl._adapters.actor import actor_traits
 from vla_rl._edit_space import EditSpace
 from vla_rl._edits import Sizes
+from vla_rl._nn import storage
 from vla_rl._nn.hl_gauss import expectation, histogram
 from vla_rl._settings.critic import CriticSettings
 from vla_rl.algorithms import GRPO
@@ -147,6 +148,31 @@ def test_a_scene_that_the_critic_never_saw_gets_the_greedy_chunk(critics, new_po
     obs.images["wrist"][1, 4:6, 4:6] = 80
     steered = Steered(policy, QCritic.load(critics("iql"))).sample(obs, True).actions
     assert (steered == policy.sample(obs, True).actions).all((1, 2)).tolist() == [False, True]
+
+
+def test_an_episode_that_began_in_another_scene_stays_greedy_until_the_next(critics, new_policy, observe):
+    policy = new_policy("residual")
+    actor = Steered(policy, QCritic.load(critics("iql")))
+
+    def is_greedy(step, is_strange):
+        obs = replace(observe(2, np.random.default_rng(1)), keys=np.array([[7, step], [8, step]]))
+        obs.images["wrist"][1, 4:6, 4:6] = 80 * is_strange
+        return (actor.sample(obs, True).actions == policy.sample(obs, True).actions).all((1, 2)).tolist()
+
+    assert is_greedy(step=0, is_strange=True) == [False, True]
+    assert is_greedy(step=2, is_strange=False) == [False, True]
+    assert is_greedy(step=0, is_strange=False) == [False, False]
+
+
+def test_a_critic_of_format_2_opens_and_gives_the_same_values(critics, new_policy, observe, tmp_path):
+    newer = QCritic.load(critics("iql"))
+    newer.save(tmp_path, "iql")
+    header, tensors = storage.read(tmp_path / "critic.safetensors", "critic", 3, "")
+    older = {name: tensor.clone() for name, tensor in tensors.items() if not name.startswith("start")}
+    storage.write(tmp_path / "critic.safetensors", header | {"format": 2}, older)
+    obs = observe(2, np.random.default_rng(1))
+    chunks = new_policy("residual").sample(obs, True).actions[:, None]
+    assert np.array_equal(QCritic.load(tmp_path).q(obs, chunks), newer.q(obs, chunks))
 
 
 def test_a_critic_keeps_its_framing_and_steers_only_a_policy_with_the_same_view(trials, new_policy, tmp_path):

@@ -78,10 +78,13 @@ def test_rewording_keeps_every_noun():
         assert set(task.instruction.split()) - replaceable <= set(text.rstrip("?").split())
 
 
-def test_a_placement_in_which_the_shift_would_throw_an_object_away_is_drawn_again(make_env):
+def test_a_start_in_which_the_shift_would_throw_an_object_away_is_drawn_again_or_named(make_env, capsys):
     """In half of this task's placements, the shift puts the bowl into the stove."""
     shift = {"akita_black_bowl_1": [0, -0.1]}
     env = make_env(num_envs=16, tasks=["libero_spatial/2"], cameras=[], shift=shift)
     _, info = env.reset(options={"placement": range(16)})
     places = np.array([objects["akita_black_bowl_1"][:2] for objects in info["objects"]])
     assert np.abs(places - [-0.075, -0.1]).max() < 0.025
+    assert "Warning" not in capsys.readouterr().err
+    env.reset(seed=0, options={"start": range(16), "draw": range(16)})
+    assert capsys.readouterr().err.count("the shift puts one object into another") == 1

@@ -99,6 +99,13 @@ def test_it_learns_from_success_alone_within_its_budget(learned):
     assert metrics(out)[0]["validation_success_high"] == pytest.approx(0.1936, abs=1e-4)  # Wilson's, for 0 of 16
 
 
+@pytest.mark.parametrize(("bias", "narrowest", "widest"), [(5, 2, 2), (0, 0.5, 1.5)])
+def test_the_noise_narrows_only_as_episodes_succeed(tmp_path, bias, narrowest, widest):
+    algorithm = OffPolicy(episodes=64, updates=0.1, temperature=2, narrow_to=0.25)
+    learn(tmp_path, algorithm, Biased(bias), iterations=2)
+    assert narrowest <= algorithm.actor.temperature <= widest
+
+
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
     def algorithm():
         return OffPolicy(episodes=16, updates=0.5)

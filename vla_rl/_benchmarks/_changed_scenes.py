@@ -17,13 +17,13 @@ class Scene(NamedTuple):
     shift: str
 
 
-# The defaults were chosen on the first two.
+# The defaults were chosen on the first two tasks. No shift puts one object into another.
 SCENES = {
     "basket": Scene("libero_object/0", "{basket_1:[0.1,0]}"),
-    "bowl": Scene("libero_spatial/2", "{akita_black_bowl_1:[0,-0.1]}"),
+    "bowl": Scene("libero_spatial/2", "{akita_black_bowl_1:[-0.06,0]}"),
     "plate": Scene("libero_goal/8", "{plate_1:[0,0.06]}"),
     "ketchup": Scene("libero_object/4", "{ketchup_1:[0.05,0]}"),
-    "stove": Scene("libero_goal/1", "{akita_black_bowl_1:[0.09,0]}"),
+    "stove": Scene("libero_goal/1", "{akita_black_bowl_1:[0,-0.08]}"),
 }
 _NOTE = "Episodes are cut short and most scenes are changed, so these are not LIBERO scores."
 _STEP_LIMIT = "env.max_steps=160"

@@ -13,7 +13,10 @@ from vla_rl.data import read_episodes
 
 _TASKS = [f"{suite}/{index}" for suite in STANDARD_SUITES for index in range(10)]
 _LEFT_OUT = _TASKS[1::4]
-_FITTED = [task for task in _TASKS if task not in _LEFT_OUT]
+_FITTED = {
+    "design": _TASKS[0::2],
+    "tuning": _TASKS[3::4],
+}  # designs were fitted on the first, and compared on the second
 _MAIN_CAMERA = ["env.cameras=[agentview]", "env.image_size=128"]
 
 
@@ -50,9 +53,8 @@ def _scores(out: Path, checkpoint: Path) -> Result:
 
 def libero_progress(out: Path, seed: int) -> Result:
     """Fit the progress model on all 40 tasks, and another on 30 of them, whose score on the rest is blind."""
-    stage(out / "weak", "sft", _demonstrations(out, seed), *DEEP_CLONE, "steps=1000", f"seed={seed}")
-    fitted = _videos(out / "fitted", _FITTED, out / "weak", seed)
-    left_out = _videos(out / "left-out", _LEFT_OUT, out / "weak", seed)
+    fitted = ",".join(_videos(out / name, tasks, seed) for name, tasks in _FITTED.items())
+    left_out = _videos(out / "left-out", _LEFT_OUT, seed)
     fit = ["labels=truth", "image_size=128", "held_out=0", f"seed={seed}"]
     stage(out / "of-30", "progress fit", f"data={fitted}", *fit)
     stage(out / "of-40", "progress fit", f"data={fitted},{left_out}", *fit)
@@ -62,8 +64,11 @@ def libero_progress(out: Path, seed: int) -> Result:
 def _blind_scores(out: Path, model: Path) -> Result:
     """On the tasks that were left out: the expert's episodes, another policy's, and both as others would save them."""
     stage(out / "expert", "demos", "recipe=progress_benchmark")
-    rollouts = ["policy=mini-libero", "rollouts=true", "episodes=4", "temperature=1.5", "seed=1000"]
-    stage(out / "played", "demos", f"env.tasks={','.join(_LEFT_OUT)}", *rollouts, "env.max_steps=200")
+    tasks = f"env.tasks={','.join(_LEFT_OUT)}"
+    stage(out / "demos", "demos", tasks, "episodes=6", "seed=1000")
+    stage(out / "cloned", "sft", f"data={out / 'demos'}", *DEEP_CLONE, "steps=600")
+    rollouts = [f"policy={out / 'cloned'}", "rollouts=true", "episodes=4", "temperature=0.3", "seed=1000"]
+    stage(out / "played", "demos", tasks, *rollouts, "env.max_steps=200")
     stage(out / "policy", "export", f"data={out / 'played'}", "redraw=[agentview]", "redraw_size=256")
     arms = {}
     figures = {}
@@ -107,11 +112,10 @@ def _demonstrations(out: Path, seed: int) -> str:
     return f"data={out / 'short'},{out / 'long'}"
 
 
-def _videos(out: Path, tasks: list[str], policy: Path, seed: int) -> str:
-    """Film the expert's successes and mistakes, and a weak policy's rollouts."""
+def _videos(out: Path, tasks: list[str], seed: int) -> str:
+    """Film the expert's successes and mistakes, and `mini-libero` as it explores."""
     common = [f"env.tasks={','.join(tasks)}", f"seed={seed + 1}"]
-    stage(out / "expert", "demos", *common, *_MAIN_CAMERA, "episodes=6", "mistakes=8")
-    rollouts = ["rollouts=true", "episodes=4", "temperature=0.5", "env.max_steps=160"]
-    stage(out / "played", "demos", *common, f"policy={policy}", *rollouts)
+    stage(out / "expert", "demos", *common, *_MAIN_CAMERA, "episodes=3", "mistakes=8")
+    stage(out / "played", "demos", *common, "policy=mini-libero", "rollouts=true", "episodes=8", "env.max_steps=260")
     stage(out / "policy", "export", f"data={out / 'played'}", "redraw=[agentview]", "redraw_size=128")
     return f"{out / 'expert'},{out / 'policy'}"

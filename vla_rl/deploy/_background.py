@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +24,13 @@ from vla_rl.protocols import Algorithm, Reward
 from vla_rl.real import ArmEpisode
 from vla_rl.rewards import SuccessReward
 from vla_rl.types import Episode, Observation, Sample
+
+
+class _Update(NamedTuple):
+    """What an algorithm changes in its policy."""
+
+    weights: list[torch.Tensor]
+    temperature: float | None
 
 
 class BackgroundLearning:
@@ -78,7 +85,7 @@ class BackgroundLearning:
 
     def new_actor(self) -> "_NewestPolicy":
         """Return an actor for one arm. It takes the newest weights at the start of each episode."""
-        return _NewestPolicy(_copy_to_act(self._template), lambda: self._weights)
+        return _NewestPolicy(_copy_to_act(self._template), lambda: self._newest)
 
     def add(self, episode: Episode, record: ArmEpisode) -> None:
         """Queue a finished episode."""
@@ -131,7 +138,9 @@ class BackgroundLearning:
             self._thread.join()
 
     def _publish_weights(self) -> None:
-        self._weights = [parameter.detach().clone() for parameter in self._learner.policy.rl_parameters()]
+        policy = self._learner.policy
+        weights = [parameter.detach().clone() for parameter in policy.rl_parameters()]
+        self._newest = _Update(weights, getattr(policy, "temperature", None))
 
     def _imitation_losses(self, rng: np.random.Generator) -> Iterator[torch.Tensor]:
         """Demonstrations and takeovers weigh the same, however many there are of each."""
@@ -145,19 +154,22 @@ class BackgroundLearning:
 class _NewestPolicy:
     """One arm's copy of the policy."""
 
-    def __init__(self, policy: Any, newest_weights: Callable[[], list[torch.Tensor]]) -> None:
+    def __init__(self, policy: Any, newest: Callable[[], _Update]) -> None:
         self.action_spec = policy.action_spec
         self.cameras = policy.cameras
         self._policy = policy
-        self._newest_weights = newest_weights
+        self._newest = newest
 
     @torch.no_grad()
     def sample(self, obs: Observation, greedy: bool) -> Sample:
         """Return the policy's sample. Weights are taken at an episode's first step, which is as late as can be."""
         _seed, step = obs.keys[0]
         if step == 0:
-            for own, newest in zip(self._policy.rl_parameters(), self._newest_weights(), strict=True):
+            weights, temperature = self._newest()
+            for own, newest in zip(self._policy.rl_parameters(), weights, strict=True):
                 own.copy_(newest)
+            if temperature is not None:
+                self._policy.temperature = temperature
         return self._policy.sample(obs, greedy)
 
 

@@ -57,7 +57,6 @@ class FromReplay(ReplaySettings):
 
     def iterate(self, source: EpisodeSource) -> dict[str, float]:
         """Play `episodes` episodes, update on the whole replay, and return metrics."""
-        self.actor.temperature = self._present_temperature()
         played = [scored for group in source.draw(self.episodes) for scored in group]
         for rows in gather_rows(played, self._rows_of):
             self._keep(rows)
@@ -86,17 +85,19 @@ class FromReplay(ReplaySettings):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from what `state_dict` returned."""
         self._rows = Rows.restored(state["replay"])
+        self._narrow_noise()
         self._origin = Origin(state["origin"])
         self._unlearned = state["unlearned"]
         self._learner.load_state_dict(state["critics"])
         for name, optimizer in self._learner.optimizers.items():
             optimizer.load_state_dict(state["optimizers"][name])
 
-    def _present_temperature(self) -> float:
+    def _narrow_noise(self) -> None:
         """Wide noise finds a first success. Later it only spoils episodes, and hides where the greedy policy fails."""
         rows = self._rows
         successes = int((rows.succeeds & ~rows.guided & (rows.remaining == 1)).sum())
-        return self.temperature * (self.narrow_to + (1 - self.narrow_to) * 0.5 ** (successes / _NARROWING_SUCCESSES))
+        left = 0.5 ** (successes / _NARROWING_SUCCESSES)
+        self.actor.temperature = self.temperature * (self.narrow_to + (1 - self.narrow_to) * left)
 
     def _editor(self) -> dict[str, Any]:
         """Return the design of the editor, as `Edited` takes it."""
@@ -145,6 +146,7 @@ class FromReplay(ReplaySettings):
     def _keep(self, rows: Rows) -> None:
         self._rows = (self._rows + rows).newest(self.replay_size)
         self._unlearned += len(rows)
+        self._narrow_noise()
 
 
 @dataclass(kw_only=True)

@@ -25,6 +25,7 @@ SCENES = {
     "ketchup": Scene("libero_object/4", "{ketchup_1:[0.05,0]}"),
     "stove": Scene("libero_goal/1", "{akita_black_bowl_1:[0,-0.08]}"),
 }
+_BOTH_MOVED = Scene("libero_object/0", "{alphabet_soup_1:[-0.04,0],basket_1:[0.095,0]}")
 _NOTE = "Episodes are cut short and most scenes are changed, so these are not LIBERO scores."
 _STEP_LIMIT = "env.max_steps=160"
 _STARTS = "episodes=20"
@@ -66,6 +67,24 @@ def on_policy(out: Path, seed: int) -> Result:
             ]
             arms[f"{name}-{algorithm}"] = stage(out / name / algorithm, "train", *words)["after"]
     return {"arms": arms, "note": _NOTE}
+
+
+def scattered(out: Path, seed: int) -> Result:
+    """Learn the first task with its objects scattered anew in each episode, so that no one correction fits all."""
+    scene = ["env.perturb=[layout]", _STEP_LIMIT, "episodes=50"]
+    learning = ["algorithm=off_policy", "max_episodes=1000", "validate_every=25", "validation_episodes=32"]
+    policy = f"policy={shared_clone(out, SCENES['basket'].task)}"
+    run = stage(out / "rl", "train", policy, *scene, *learning, "patience=null", f"seed={seed}")
+    return {"arms": {"before": run["before"], "after": run["after"]}, "note": _NOTE}
+
+
+def libero_reward(out: Path, seed: int) -> Result:
+    """Learn off-policy with both the can and the basket moved: on success alone, and with `model=libero` as well."""
+    words = [*_training(out, _BOTH_MOVED, seed), "algorithm=off_policy", "max_episodes=120", "validate_every=3"]
+    rewards = {"success": [], "progress": ["reward=milestones", "reward.model=libero", "audit=skip"]}
+    runs = {name: stage(out / name, "train", *words, *reward) for name, reward in rewards.items()}
+    arms = {name: run["after"] | {key: run[key] for key in ("mean_success", "curve")} for name, run in runs.items()}
+    return {"arms": arms, "validation_episodes": 8, "note": _NOTE}
 
 
 def distillation(out: Path, seed: int) -> Result:

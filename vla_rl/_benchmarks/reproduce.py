@@ -34,6 +34,8 @@ _EXPERIMENTS: dict[str, Callable[[Path, int], Result]] = {
     "ppo": partial(_learning_experiments.recover_and_confirm, recipe="quickstart_ppo"),
     "off-policy": _changed_scenes.off_policy,
     "on-policy": _changed_scenes.on_policy,
+    "scattered": _changed_scenes.scattered,
+    "libero-reward": _changed_scenes.libero_reward,
     "distillation": _changed_scenes.distillation,
     "steering-scenes": _changed_scenes.steering,
     "methods": _methods.methods,

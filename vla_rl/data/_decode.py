@@ -144,15 +144,16 @@ def _read_timeline(file: FileVersion) -> Timeline:
 def _read_packets(video: InputContainer, name: str) -> np.ndarray:
     """Return a `_PACKET` for each frame, in the order in which they are shown."""
     stream = video.streams.video[0]
-    shown = [
-        (packet.pts or 0, packet.is_keyframe, packet.duration or 0)
+    stored = [
+        (packet.is_discard, (packet.pts or 0, packet.is_keyframe, packet.duration or 0))
         for packet in video.demux(stream)
-        if packet.size and not packet.is_discard  # a trimmed video keeps packets that it never shows
+        if packet.size
     ]
+    shown = [packet for is_hidden, packet in stored if not is_hidden]  # a trimmed video keeps some that it never shows
     if not shown:
         raise Unusable(f"{name} has no frames.")
     packets = np.array(sorted(shown), _PACKET)
     span = packets["time"][-1] - packets["time"][0] + 2 * packets["duration"][-1]  # with one frame of slack
-    if len(packets) < stream.frames and span < (stream.duration or 0):
+    if len(stored) < stream.frames and span < (stream.duration or 0):
         raise Unusable(f"{name} ends after {len(packets)} of its {stream.frames} frames. Copy it again.")
     return packets

@@ -48,6 +48,15 @@ def test_any_frames_come_back_in_the_order_asked(tmp_path, film, numbers, name):
     check()
 
 
+def test_a_video_that_hides_its_last_frame_is_whole(tmp_path, film):
+    path = film(tmp_path / "edited.mp4", range(11), times=[*range(10), 15], bf="0")
+    content = bytearray(path.read_bytes())
+    struct.pack_into(">I", content, content.index(b"elst") + 12, 1400)  # the milliseconds that are shown
+    path.write_bytes(content)
+    (episode,) = read_episodes(path)
+    assert episode.length == 10
+
+
 def test_a_phone_video_is_turned_upright(tmp_path, film):
     path = film(tmp_path / "phone.mp4", [1], shape=(32, 64))  # a white bar on the left
     level, clockwise = (struct.pack(">5i", a << 16, b << 16, 0, -b << 16, a << 16) for a, b in ((1, 0), (0, 1)))

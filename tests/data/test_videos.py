@@ -3,6 +3,7 @@ import os
 import struct
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -14,6 +15,7 @@ from PIL import Image
 
 from vla_rl._support.errors import Unusable, UserError
 from vla_rl.data import read_episodes
+from vla_rl.data._decode import _read_packets
 
 KINDS = {
     "b-frames.mp4": {"g": "9", "bf": "3"},
@@ -48,13 +50,16 @@ def test_any_frames_come_back_in_the_order_asked(tmp_path, film, numbers, name):
     check()
 
 
-def test_a_video_that_hides_its_last_frame_is_whole(tmp_path, film):
-    path = film(tmp_path / "edited.mp4", range(11), times=[*range(10), 15], bf="0")
-    content = bytearray(path.read_bytes())
-    struct.pack_into(">I", content, content.index(b"elst") + 12, 1400)  # the milliseconds that are shown
-    path.write_bytes(content)
-    (episode,) = read_episodes(path)
-    assert episode.length == 10
+def test_a_video_that_hides_its_last_frame_is_whole():
+    """As an editor saved it: the last frame that is shown has hardly any duration."""
+    packets = [
+        SimpleNamespace(size=1, pts=400 * index, duration=16, is_keyframe=not index, is_discard=index == 3)
+        for index in range(4)
+    ]
+    streams = SimpleNamespace(video=[SimpleNamespace(frames=4, duration=1200)])
+    assert len(_read_packets(SimpleNamespace(streams=streams, demux=lambda _: packets), "edited.mp4")) == 3
+    with pytest.raises(Unusable, match="ends after 3 of its 4 frames"):
+        _read_packets(SimpleNamespace(streams=streams, demux=lambda _: packets[:3]), "cut.mp4")
 
 
 def test_a_phone_video_is_turned_upright(tmp_path, film):

@@ -88,12 +88,15 @@ def libero_reward(out: Path, seed: int) -> Result:
 
 
 def distillation(out: Path, seed: int) -> Result:
-    """Learn the first scene off-policy, and then teach that to the clone's own weights."""
-    words = _training(out, SCENES["basket"], seed)
-    teacher = stage(out / "teacher", "train", *words, "algorithm=off_policy", "max_episodes=120")
-    distil = ["algorithm=distill", f"algorithm.teacher={out / 'teacher'}", "validate_every=2", "max_episodes=64"]
-    student = stage(out / "student", "train", *words, *distil)
-    return {"arms": {"before": teacher["before"], "teacher": teacher["after"], "student": student["after"]}}
+    """Learn two scenes off-policy, and then teach each to its clone's own weights."""
+    arms = {}
+    for name in ("basket", "ketchup"):
+        words = _training(out / name, SCENES[name], seed)
+        teacher = stage(out / name / "teacher", "train", *words, "algorithm=off_policy", "max_episodes=120")
+        distil = ["algorithm=distill", f"algorithm.teacher={out / name / 'teacher'}", "max_episodes=160"]
+        student = stage(out / name / "student", "train", *words, *distil)
+        arms |= {f"{name}-teacher": teacher["after"], f"{name}-student": student["after"]}
+    return {"arms": arms}
 
 
 def steering(out: Path, seed: int) -> Result:

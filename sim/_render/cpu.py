@@ -12,8 +12,9 @@ import mujoco
 import numpy as np
 
 from vla_rl.sim._render import layers, textures
+from vla_rl.sim._render.coverage import SAMPLES
 from vla_rl.sim._render.export import store_path
-from vla_rl.sim._render.raster import PADDING, SAMPLES, SHAPE
+from vla_rl.sim._render.raster import PADDING, SHAPE
 from vla_rl.sim._render.view import MUJOCO_CAMERAS, Appearance, View, aim_camera_and_lights, drawn_alpha, light_table
 from vla_rl.sim._scenes.bundle import Bundle, read_arrays
 from vla_rl.sim._scenes.physics import Simulator, fixture_bodies, fixture_poses, simulator

@@ -8,16 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vla_rl.sim._render import pixels, shading
-from vla_rl.sim._render.raster import (
-    BATCH_TABLE_SIZE,
-    FACE_COUNT,
-    PADDING,
-    POINT_COUNT,
-    compiled,
-    draw_shape,
-    level_in_view,
-    transform,
-)
+from vla_rl.sim._render.coverage import BATCH_TABLE_SIZE
+from vla_rl.sim._render.kernels import compiled
+from vla_rl.sim._render.raster import FACE_COUNT, PADDING, POINT_COUNT, draw_shape, level_in_view, transform
 from vla_rl.sim._render.shading import END_DRAWN, FIRST_DRAWN, LEVEL
 
 

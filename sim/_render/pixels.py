@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from vla_rl.sim._render import texturing
-from vla_rl.sim._render.raster import at_least, at_most, clamp, compiled, f32, floats, inlined, integers, no_alloc
+from vla_rl.sim._render.kernels import at_least, at_most, clamp, compiled, f32, floats, inlined, integers, no_alloc
 from vla_rl.sim._render.shading import COLOURS, FULL_LIGHT, LIGHT_BITS, MAPPING_SIZE, P0, P1, P2, TRIANGLE_SIZE, U, V
 from vla_rl.sim._render.simd import (
     LANES,

@@ -4,23 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl.sim._render.raster import (
-    CORNERS_BYTES,
-    FIRST_FACE,
-    FIRST_POINT,
-    POINT_BYTES,
-    as_tuples,
-    at_least,
-    at_most,
-    compiled,
-    f32,
-    floats,
-    inlined,
-    integers,
-    no_alloc,
-    rotate,
-    transform,
-)
+from vla_rl.sim._render.kernels import at_least, at_most, compiled, f32, floats, inlined, integers, no_alloc
+from vla_rl.sim._render.raster import CORNERS_BYTES, FIRST_FACE, FIRST_POINT, POINT_BYTES, as_tuples, rotate, transform
 from vla_rl.sim._render.simd import (
     WIDTH,
     as_bits,

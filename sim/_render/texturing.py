@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl.sim._render.raster import at_least, clamp, f32, floats, inlined, integers, no_alloc
+from vla_rl.sim._render.kernels import at_least, clamp, f32, floats, inlined, integers, no_alloc
 from vla_rl.sim._render.simd import (
     WIDTH,
     as_bits,

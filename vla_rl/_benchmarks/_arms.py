@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from vla_rl._benchmarks._stages import BASKET_MOVED, Result, shared_clone, stage
+from vla_rl._benchmarks._stages import BASKET_MOVED, EVEN_NOISE, Result, shared_clone, stage
 
 _SHIFT = "env.shift={basket_1:[0.07,0]}"
 _EARLY_EPISODES = 32
@@ -22,7 +22,7 @@ def over_ros(out: Path, seed: int) -> Result:
 
     def improve(name: str, episodes: int, guidance: float) -> Path:
         words = [f"policy={cloned}", _SHIFT, "max_steps=128", "algorithm=off_policy", f"episodes={episodes}"]
-        stage(out / f"{name}-training", "rehearse", *words, f"seed={seed}", f"guidance={guidance}")
+        stage(out / f"{name}-training", "rehearse", *words, *EVEN_NOISE, f"seed={seed}", f"guidance={guidance}")
         return out / f"{name}-training"
 
     def learn(suffix: str, guidance: float) -> Result:
@@ -51,5 +51,5 @@ def so101(out: Path, seed: int) -> Result:
     scoring = [moved, "episodes=30", f"starts={3 * seed + 1}"]
     before = deploy("before", out / "cloned", *scoring)
     learning = ["algorithm=off_policy", "episodes=100", f"starts={3 * seed + 2}", f"seed={seed}"]
-    deploy("training", out / "cloned", moved, *learning)
+    deploy("training", out / "cloned", moved, *learning, *EVEN_NOISE)
     return {"arms": {"before": before, "after": deploy("after", out / "training", *scoring)}}

@@ -89,7 +89,7 @@ def libero_reward(out: Path, seed: int) -> Result:
 
 def distillation(out: Path, seed: int) -> Result:
     """Learn two scenes off-policy, and then teach each to its clone's own weights."""
-    arms = {}
+    arms: Result = {}
     for name in ("basket", "ketchup"):
         words = _training(out / name, SCENES[name], seed)
         teacher = stage(out / name / "teacher", "train", *words, "algorithm=off_policy", "max_episodes=120")

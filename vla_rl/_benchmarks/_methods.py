@@ -5,7 +5,7 @@ import statistics
 from pathlib import Path
 
 from vla_rl._benchmarks._changed_scenes import SCENES
-from vla_rl._benchmarks._stages import WIDE_NOISE, Result, shared_clone, stage
+from vla_rl._benchmarks._stages import EVEN_NOISE, WIDE_NOISE, Result, shared_clone, stage
 from vla_rl._settings.preferences import METHODS
 from vla_rl._support.files import write_text
 
@@ -59,7 +59,7 @@ def methods(out: Path, seed: int) -> Result:
         start = "vlac-unified-before" if name.startswith("vlac-unified") else "before"
         if start == "before":
             words = [policy, *words]
-        result = stage(out / name, "train", *_CHANGED, *_BUDGET, *words, f"seed={seed}")
+        result = stage(out / name, "train", *_CHANGED, *_BUDGET, *words, *EVEN_NOISE, f"seed={seed}")
         arms |= {start: result["before"], name: result["after"] | {"solved_in_training": _solved(out / name)}}
     return {"arms": arms, "note": "The scene is changed and episodes are cut short, so these are not LIBERO scores."}
 

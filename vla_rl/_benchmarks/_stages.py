@@ -19,6 +19,7 @@ STANDARD_SUITES = ["libero_spatial", "libero_object", "libero_goal", "libero_10"
 TASK = "libero_object/0"
 BASKET_MOVED = "The basket is moved, so these are not LIBERO scores."
 WIDE_NOISE = "policy.deviation=0.2"  # the settings of GRPO and PPO in these experiments were chosen with it
+EVEN_NOISE = ["algorithm.narrow_to=1", "algorithm.return_steps=3"]  # the methods and the arms were scored with these
 DEEP_CLONE = ["policy.network=deep", "policy.width=320", "policy.horizon=5", "learning_rate=1.5e-3", "batch_size=96"]
 _SCRIPTS = Path(__file__).parents[2] / "scripts"
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from vla_rl.sim._render import pixels, shading
 from vla_rl.sim._render.coverage import BATCH_TABLE_SIZE
-from vla_rl.sim._render.kernels import compiled
+from vla_rl.sim._render.kernels import compiled, integers
 from vla_rl.sim._render.raster import FACE_COUNT, PADDING, POINT_COUNT, draw_shape, level_in_view, transform
 from vla_rl.sim._render.shading import END_DRAWN, FIRST_DRAWN, LEVEL
 
@@ -80,7 +80,10 @@ def draw(
     _copy(background_depth.ravel(), depth.ravel())
     whole = np.array([0, 0, size, size])
     _draw_layer(stage, Layer(opaque & wanted, view, 1.0, 1.0, whole), reflection, image)
-    _draw_layer(stage, Layer(translucent & wanted, view, 1.0, 1.0, whole), reflection, image)
+    translucent &= wanted
+    _draw_layer(
+        stage, Layer(translucent, view, 1.0, 1.0, _window_of(stage, translucent, view, size)), reflection, image
+    )
 
 
 @compiled
@@ -201,7 +204,7 @@ def _draw_layer(stage: Stage, layer: Layer, reflection: np.ndarray, image: np.nd
     screen, batch, drawn = _scratch(most_points, total_faces)
     count: Any = np.int64(1)  # owner 0 is no triangle. For a bare 1, Numba would compile the callees twice
     for index, shape in enumerate(shapes):
-        if spans[index, LEVEL] < 0:
+        if spans[index, LEVEL] < 0 or (shape.sky and _is_covered(stage.depth)):
             continue
         spans[index, FIRST_DRAWN] = count
         count = draw_shape(
@@ -226,6 +229,19 @@ def _draw_layer(stage: Stage, layer: Layer, reflection: np.ndarray, image: np.nd
     lights = _lights_in_view(stage.lights, layer.world_to_view)
     triangles, mappings = shading.prepare(shapes, poses, spans, drawn[:count], lights, layer.gain, stage.focal, size)
     pixels.resolve(shapes, triangles, mappings, stage.owner, window, reflection, image)
+
+
+@compiled
+def _is_covered(depth: np.ndarray) -> bool:
+    """Return whether every sample shows something already. The sky is the last shape, and is seldom seen."""
+    for y in range(len(depth)):
+        row = integers(depth[y])
+        least = np.int32(1)
+        for sample in range(4 * len(depth)):
+            least = min(least, row[sample])
+        if least <= 0:
+            return False
+    return True
 
 
 @compiled
@@ -265,17 +281,36 @@ def _mirror_layer(stage: Stage, mirror: int, opaque: np.ndarray, view: np.ndarra
 
     pose_in_view = np.empty((3, 4))
     _compose(view, pose, pose_in_view)
-    window = _window_of_top(bounds, pose_in_view, stage.focal, stage.near, size)
+    top_face = bounds.copy()
+    top_face[0, 2] = bounds[1, 2]
+    window = _window_of_box(top_face, pose_in_view, stage.focal, stage.near, size)
     return Layer(shown, mirrored_view, -1.0, np.float64(stage.shapes[mirror].reflectance), window)
 
 
 @compiled
-def _window_of_top(bounds: np.ndarray, pose: np.ndarray, focal: float, near: float, size: int) -> np.ndarray:
-    """Return a window around the top face of a box, whose `pose` is in view space."""
+def _window_of(stage: Stage, shown: np.ndarray, view: np.ndarray, size: int) -> np.ndarray:
+    """Return a window around the shapes that are `shown`."""
+    window = np.array([size, size, 0, 0])
+    pose = np.empty((3, 4))
+    for index, shape in enumerate(stage.shapes):
+        if not shown[index]:
+            continue
+        _compose(view, stage.poses[index], pose)
+        own = _window_of_box(shape.bounds.copy(), pose, stage.focal, stage.near, size)
+        if own[0] < own[2] and own[1] < own[3]:
+            for axis in range(2):
+                window[axis] = min(window[axis], own[axis])
+                window[2 + axis] = max(window[2 + axis], own[2 + axis])
+    return window
+
+
+@compiled
+def _window_of_box(bounds: np.ndarray, pose: np.ndarray, focal: float, near: float, size: int) -> np.ndarray:
+    """Return a window around a box, whose `pose` is in view space."""
     window = np.array([size, size, 0, 0])
     corners_behind = 0
-    for corner in range(4):
-        x, y, z = transform(pose, bounds[corner & 1, 0], bounds[corner >> 1, 1], bounds[1, 2])
+    for corner in range(8):
+        x, y, z = transform(pose, bounds[corner & 1, 0], bounds[corner >> 1 & 1, 1], bounds[corner >> 2, 2])
         if z < near:
             corners_behind += 1
         column = int(size / 2 + focal * x / max(z, near))
@@ -284,9 +319,9 @@ def _window_of_top(bounds: np.ndarray, pose: np.ndarray, focal: float, near: flo
         window[1] = min(window[1], row)
         window[2] = max(window[2], column + 1)
         window[3] = max(window[3], row + 1)
-    if corners_behind == 4:
+    if corners_behind == 8:
         return np.array([0, 0, 0, 0])
-    if corners_behind:  # the face may then reach any edge of the frame
+    if corners_behind:  # the box may then reach any edge of the frame
         return np.array([0, 0, size, size])
     return np.minimum(np.maximum(window, 0), size)
 

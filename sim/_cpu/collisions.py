@@ -17,7 +17,7 @@ import numpy as np
 from llvmlite import ir
 from numba import extending, types
 
-from vla_rl.sim._cpu.kernels import MUJOCO_LIBRARY, no_alloc
+from vla_rl.sim._cpu.kernels import MUJOCO_LIBRARY, approximate, inlined, no_alloc
 from vla_rl.sim._tier import tier
 
 MAX_CONTACTS = 5000  # robosuite's
@@ -248,7 +248,7 @@ def _read_odometers(scene: Collisions) -> None:
             pair.due = 0.0
 
 
-@no_alloc
+@inlined
 def _collide_bodies(scene: Collisions, pair: Any, odometers: float, count: int) -> int:
     soonest = math.inf
     for index in range(pair.first, pair.end):
@@ -261,7 +261,7 @@ def _collide_bodies(scene: Collisions, pair: Any, odometers: float, count: int) 
     return count
 
 
-@no_alloc
+@inlined
 def _look_at(scene: Collisions, pair: Any, odometers: float, count: int) -> int:
     """Add a pair of geoms' contacts, or else find how long it can be left alone. Return the new count."""
     first = pair.geoms[0]
@@ -282,7 +282,7 @@ def _look_at(scene: Collisions, pair: Any, odometers: float, count: int) -> int:
     return count
 
 
-@no_alloc
+@inlined
 def _aim(scene: Collisions, first: int, second: int, direction: np.ndarray) -> None:
     """Write the direction between two geoms' nearest points. It is only a hint, which `_gap_along` tests."""
     ends = scene.found[0]
@@ -292,14 +292,14 @@ def _aim(scene: Collisions, first: int, second: int, direction: np.ndarray) -> N
         direction[axis] = (ends[3 + axis] - ends[axis]) / length if length > 0 else 0.0
 
 
-@no_alloc
+@inlined
 def _gap_along(scene: Collisions, first: int, second: int, direction: np.ndarray) -> float:
     """Return how far `second` lies beyond `first` in a direction, which is a unit vector or zero."""
     x, y, z = direction[0], direction[1], direction[2]
     return -_reach(scene, first, x, y, z) - _reach(scene, second, -x, -y, -z)
 
 
-@no_alloc
+@inlined
 def _reach(scene: Collisions, index: int, x: float, y: float, z: float) -> float:
     """Return how far a geom's hull, or else its bounding box, reaches in a direction."""
     geom = scene.geoms[index]
@@ -311,11 +311,19 @@ def _reach(scene: Collisions, index: int, x: float, y: float, z: float) -> float
         reach = u * geom.centre[0] + v * geom.centre[1] + w * geom.centre[2]
         reach += abs(u) * geom.half[0] + abs(v) * geom.half[1] + abs(w) * geom.half[2]
     else:
-        corners = scene.corners
-        reach = -math.inf
-        for corner in range(np.uint64(geom.first_corner), np.uint64(geom.end_corner)):
-            reach = max(reach, u * corners[0, corner] + v * corners[1, corner] + w * corners[2, corner])
+        reach = _farthest(scene.corners, geom.first_corner, geom.end_corner, u, v, w)
     return reach + x * scene.geom_pos[index, 0] + y * scene.geom_pos[index, 1] + z * scene.geom_pos[index, 2]
+
+
+@approximate
+def _farthest(corners: np.ndarray, first: int, end: int, u: float, v: float, w: float) -> float:
+    x, y, z = np.float32(u), np.float32(v), np.float32(w)
+    farthest = np.float32(-1e9)
+    for corner in range(np.uint64(first), np.uint64(end)):
+        along = x * corners[0, corner] + y * corners[1, corner] + z * corners[2, corner]
+        if along > farthest:
+            farthest = along
+    return float(farthest)
 
 
 @no_alloc
@@ -350,7 +358,7 @@ def _gap_along_axes(a: Any, a_mat: np.ndarray, b: Any, b_mat: np.ndarray, x: flo
     return gap
 
 
-@no_alloc
+@inlined
 def _collide_geoms(scene: Collisions, first: int, second: int, margin: float, count: int) -> int:
     """Add two geoms' contacts to the `count` that there are, as far as there is room. Return the new count."""
     first_type = scene.geoms[first].type
@@ -376,7 +384,7 @@ def _collide_geoms(scene: Collisions, first: int, second: int, margin: float, co
     return count
 
 
-@no_alloc
+@inlined
 def _is_stray(scene: Collisions, point: np.ndarray, first: int, second: int, margin: float) -> bool:
     """Return whether a point is clearly outside one box, and not clearly inside the other."""
     a = _box_measure(scene, point, first, margin)
@@ -384,7 +392,7 @@ def _is_stray(scene: Collisions, point: np.ndarray, first: int, second: int, mar
     return max(a, b) > _BOX_TOLERANCE and min(a, b) >= 1 / _BOX_TOLERANCE
 
 
-@no_alloc
+@inlined
 def _box_measure(scene: Collisions, point: np.ndarray, geom: int, margin: float) -> float:
     """Return by what factor a box, with its margin, would have to be scaled to just hold a point."""
     measure = 0.0

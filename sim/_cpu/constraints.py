@@ -13,7 +13,7 @@ import numpy as np
 from vla_rl._support.errors import UserError
 from vla_rl.sim._cpu import solver
 from vla_rl.sim._cpu.collisions import FIXED, MAX_CONTACTS
-from vla_rl.sim._cpu.kernels import no_alloc
+from vla_rl.sim._cpu.kernels import inlined, no_alloc
 from vla_rl.sim._cpu.solver import CONE, ONE_WAY, TWO_WAY, Problem
 from vla_rl.sim._tier import tier
 
@@ -282,7 +282,7 @@ def _load_trees(scene: Constraints, island: int) -> int:
     return n
 
 
-@no_alloc
+@inlined
 def _add_joint(scene: Constraints, index: int, column: int, count: int) -> int:
     """Add a dof's dry friction, and any limit that it has reached, to `count` constraints. Return the new count."""
     problem = scene.problem
@@ -343,7 +343,7 @@ def _add_weld(scene: Constraints, weld: Any, count: int) -> int:
     return count + 6
 
 
-@no_alloc
+@inlined
 def _add_contact(scene: Constraints, contact: Any, index: int, count: int) -> int:
     """Add a contact to `count` constraints, unless it is too wide to press. Return the new count."""
     a = scene.surfaces[contact.geoms[0]]
@@ -389,7 +389,7 @@ def _add_contact(scene: Constraints, contact: Any, index: int, count: int) -> in
     return count + 1
 
 
-@no_alloc
+@inlined
 def _add_motion(scene: Constraints, contact: Any, constraint: Any, surface: Any, sign: float, damping: float) -> None:
     """Add how one surface moves at a contact, in the contact's frame: to the Jacobian, and as damping."""
     if surface.tree == FIXED:
@@ -419,7 +419,7 @@ def _add_motion(scene: Constraints, contact: Any, constraint: Any, surface: Any,
         dof = scene.dofs[dof].parent
 
 
-@no_alloc
+@inlined
 def _new_constraint(constraints: np.ndarray, index: int, kind: int, rows: int, first: int, end: int) -> Any:
     constraint = constraints[index]
     constraint.kind = kind

@@ -10,6 +10,8 @@ from vla_rl.sim._jit import kernel
 _SOURCES = [f"_cpu/{name}.py" for name in ("collisions", "constraints", "controller", "solver", "stepping")]
 compiled = kernel(*_SOURCES, _nrt=True)
 no_alloc = kernel(*_SOURCES, _nrt=False)  # for code that allocates nothing, and so need not count references
+inlined = kernel(*_SOURCES, _nrt=False, forceinline=True)  # a call would copy every array of a tuple of them
+approximate = kernel(*_SOURCES, _nrt=False, fastmath=True)  # for bounds, whose last digits do not matter
 
 MUJOCO_LIBRARY = str(
     next(path for path in Path(mujoco.__file__).parent.iterdir() if path.name.startswith(("libmujoco.", "mujoco.dll")))

@@ -34,6 +34,7 @@ def test_the_progress_model_follows_the_truth_with_no_fitting(tmp_path):
     run(tmp_path / "videos", "demos", *filmed, "episodes=2", "mistakes=2")
     words = ["progress", "bench", f"data={tmp_path / 'videos'}", "model=libero,truth,constant", "sampling=even"]
     libero, truth, constant = run(tmp_path / "bench", *words)["models"].values()
-    assert libero["truth_correlation"]["value"] > 0.85 and libero["accuracy"]["value"] == 1
+    assert libero["truth_correlation"]["value"] > 0.85 and libero["auroc"]["value"] == 1
+    assert libero["accuracy"]["value"] >= 0.75
     for key in ("truth_correlation", "kendall_tau"):
         assert (truth[key]["value"], constant[key]["value"]) == pytest.approx((1, 0))

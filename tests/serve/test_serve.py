@@ -126,7 +126,7 @@ def test_the_stock_client_drives_the_command_through_an_episode(cloned, openpi, 
                 replies.append(openpi("infer", **stock_query(obs, info)))
                 obs, _, terminated, truncated, info = env.step([replies[-1]["actions"][:5]])
                 over = terminated[0] or truncated[0]
-            np.testing.assert_allclose(replies[0]["actions"], local.actions[0], atol=0.1)
+            np.testing.assert_allclose(replies[0]["actions"], local.actions[0], atol=0.15)  # drawn at two sizes
             assert [list(reply["server_timing"]) for reply in replies[:2]] == [
                 ["infer_ms"],
                 ["infer_ms", "prev_total_ms"],

@@ -67,14 +67,13 @@ class CpuRenderer:
         """Return uint8 [cameras, size, size, 3], upright."""
         frames = np.empty((len(self._cameras), self._size, self._size, 3), np.uint8)
         moving = ~_shapes(bundle, None)["fixed"]
-        backgrounds = [self._blank] * len(frames)
-        wanted = [np.ones_like(moving)] * len(frames)
-        if "agentview" in self._cameras:  # it never moves, so what never moves in front of it is drawn once
-            backgrounds[self._cameras.index("agentview")] = self._background(bundle, view.appearance)
-            wanted[self._cameras.index("agentview")] = moving
+        passes = dict.fromkeys(self._cameras, (self._blank, np.ones_like(moving)))
+        if "agentview" in passes:  # it never moves, so what never moves in front of it is drawn once
+            passes["agentview"] = (self._background(bundle, view.appearance), moving)
         with posed(bundle, view) as sim:
             for index, camera in enumerate(self._cameras):
-                image = self._draw_over(backgrounds[index], wanted[index], bundle, view, sim, camera)
+                background, wanted = passes[camera]
+                image = self._draw_over(background, wanted, bundle, view, sim, camera)
                 layers.unpack(image, frames[index])
         return frames
 

@@ -90,9 +90,9 @@ def test_an_episodes_values_are_those_of_a_cost_for_each_step(success, last):
     for _ in range(4):
         q.insert(0, -1.9 / 9.5 + 0.8 * q[0])
     assert (found.returns - 1).tolist() == pytest.approx(q, abs=1e-6)
-    assert found.discounts.tolist() == pytest.approx([0.512, 0.512, 0, 0, 0])
-    assert found.later[:2, 0].tolist() == [3, 4]
-    assert found.rewards.tolist() == [0, 0, *found.returns[2:].tolist()]
+    assert found.discounts.tolist() == pytest.approx([0.64, 0.64, 0.64, 0, 0])
+    assert found.later[:3, 0].tolist() == [2, 3, 4]
+    assert found.rewards.tolist() == [0, 0, 0, *found.returns[3:].tolist()]
 
 
 def test_deas_bootstraps_from_the_value_of_the_later_state():
@@ -101,7 +101,7 @@ def test_deas_bootstraps_from_the_value_of_the_later_state():
     learner.state_value.forward = lambda later: histogram(later[None] / 10, *SUPPORT, DEAS.bins).clamp(min=1e-12).log()
     decisions = {"situations": np.arange(5, dtype=np.float32)[:, None], "edits": np.zeros((5, 4)), "steps": np.ones(5)}
     batch = transitions_of(decisions, True, 2, 0.5, 0.9, np.ones(1))
-    assert learner.q_targets(batch, batch.later)[0].tolist() == pytest.approx([0.0375, 0.05, 0.25, 0.5, 1], abs=1e-3)
+    assert learner.q_targets(batch, batch.later)[0].tolist() == pytest.approx([0.05, 0.075, 0.1, 0.5, 1], abs=1e-3)
 
 
 @pytest.fixture(scope="module")
@@ -228,7 +228,7 @@ def test_an_edit_costs_a_share_of_the_moments_value(critics):
     chunks = np.zeros((1, 3, 2, 7), np.float32)
     chunks[0, :, :, 0] = [[0], [0.25], [0.5]]  # edits of 0, 0.5 and 1
     costs = QCritic.load(critics("iql")).edit_costs(chunks, np.full((5, 1, 3), -0.52))
-    assert costs[0] == pytest.approx([0, 0.0375, 0.15])
+    assert costs[0] == pytest.approx([0, 0.025, 0.1])
 
 
 def test_a_deterministic_actor_is_steered_by_edits(observe):

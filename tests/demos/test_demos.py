@@ -43,6 +43,28 @@ def test_no_more_episodes_run_at_once_than_memory_holds(make_env, tmp_path, monk
         record(2)
 
 
+class Still:
+    action_spec, cameras = LIBERO_ACTIONS, ()
+
+    def sample(self, obs, greedy):
+        return Sample(np.zeros((len(obs.state), 1, 7)))
+
+
+def test_a_search_finds_more_successes_than_independent_edits_whatever_the_batch(make_env, tmp_path, monkeypatch):
+    def play(*args, **kwargs):
+        return [replace(episode, success=episode.executed[0, 0] > 0.15) for episode in collect(*args, **kwargs)]
+
+    def failures(exploration, rows):
+        env = make_env(num_envs=rows, cameras=["wrist"], image_size=16, max_steps=1)
+        out = tmp_path / f"{exploration}-{rows}"
+        return record_demos(Still(), lambda: env, out, episodes=96, rollouts=True, exploration=exploration)["failures"]
+
+    monkeypatch.setattr(_record, "collect", play)
+    searched = failures("search", 16)
+    assert 96 - searched > 2 * (96 - failures("edits", 16)) > 0
+    assert failures("search", 7) == searched
+
+
 def test_a_task_that_is_given_up_costs_no_other_its_recordings(make_env, tmp_path, monkeypatch):
     def only_these_succeed(*tasks):
         def play(*args, **kwargs):

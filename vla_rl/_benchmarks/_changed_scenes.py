@@ -87,6 +87,19 @@ def libero_reward(out: Path, seed: int) -> Result:
     return {"arms": arms, "validation_episodes": 8, "note": _NOTE}
 
 
+def pretrained_vlm(out: Path, seed: int) -> Result:
+    """Clone a head on SmolVLM-256M's frozen weights, and learn the first scene off-policy."""
+    scene = SCENES["basket"]
+    seeded = f"seed={seed}"
+    stage(out / "demos", "demos", f"env.tasks={scene.task}", "episodes=20", seeded)
+    frozen = ["policy=HuggingFaceTB/SmolVLM-256M-Instruct", "policy.head=gaussian", "policy.freeze_backbone=true"]
+    stage(out / "cloned", "sft", f"data={out / 'demos'}", *frozen, "steps=3000", seeded)
+    changed = [f"policy={out / 'cloned'}", f"env.shift={scene.shift}", _STEP_LIMIT, _STARTS]
+    learning = ["algorithm=off_policy", "max_episodes=96", "validate_every=6", "validation_episodes=8"]
+    run = stage(out / "rl", "train", *changed, *learning, "patience=null", seeded)
+    return {"arms": {"before": run["before"], "after": run["after"]}, "gain": run["gain"], "note": _NOTE}
+
+
 def distillation(out: Path, seed: int) -> Result:
     """Learn two scenes off-policy, and then teach each to its clone's own weights."""
     arms: Result = {}

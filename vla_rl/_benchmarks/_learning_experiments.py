@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from vla_rl._benchmarks._stages import BASKET_MOVED, TASK, WIDE_NOISE, Result, shared_clone, stage, usual_progress_model
+from vla_rl._benchmarks._stages import BASKET_MOVED, TASK, WIDE_NOISE, Result, shared_clone, stage
 from vla_rl._support.stats import outcomes, paired
 
 _THREE_TASKS = [TASK, "libero_object/1", "libero_object/2"]
@@ -49,40 +49,6 @@ def recover_and_confirm(out: Path, seed: int, recipe: str) -> Result:
     words = [f"policy={out / 'rl'}", "setting=trained", "env.engine=official"]
     result["arms"]["after-official"] = stage(out / "official", "eval", *words)
     return result
-
-
-def process_rewards(out: Path, seed: int) -> Result:
-    """Move both the can and the basket, so that two stages must be learned. The model saw only the usual scene."""
-    common = [
-        f"policy={shared_clone(out)}",
-        "env.shift={alphabet_soup_1:[-0.04,0],basket_1:[0.095,0]}",
-        *_SHORT_EPISODES,
-        "iterations=48",
-        "episodes=20",
-        f"seed={seed}",
-    ]
-    grpo = [*_SMALL_GRPO, "algorithm.temperature=0.7"]
-    ppo = [*_PPO, "algorithm.episodes=16"]
-    halfway = ["reward=milestones", "reward.milestones=2", "reward.weight=0.5"]
-    learned = [*halfway, f"reward.model={usual_progress_model(out, seed)}"]
-    arms = {
-        "grpo-progress": grpo + learned,
-        "grpo-sparse": grpo,
-        "ppo-sparse": ppo,
-        "ppo-progress": ppo + learned,
-        "grpo-srpo": [*grpo, "reward=srpo", "reward.model=srpo:microsoft/resnet-18", "reward.model.image_size=64"],
-        "truth": [*grpo, *halfway, "reward.model=truth"],
-    }
-    runs = {name: stage(out / name, "train", *common, *words) for name, words in arms.items()}
-    scores = {
-        name: {**run["after"], "mean_success": run["mean_success"], "curve": run["curve"]} for name, run in runs.items()
-    }
-    return {
-        "arms": scores,
-        "before": runs["truth"]["before"],
-        "validation_episodes": 8,
-        "note": "Objects are moved, so these are not LIBERO scores.",
-    }
 
 
 def steering(out: Path, seed: int) -> Result:

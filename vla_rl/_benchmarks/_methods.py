@@ -31,7 +31,8 @@ def methods(out: Path, seed: int) -> Result:
     """Give each method the moved basket and 64 episodes. Those that add guidance also run with it made random."""
     policy = f"policy={shared_clone(out)}"
     unified, muddled = _unified_clones(out)
-    stage(out / "videos", "demos", policy, *_CHANGED, "rollouts=true", "episodes=24", f"seed={seed + 100}")
+    rollouts = ["rollouts=true", "exploration=edits", "episodes=24"]
+    stage(out / "videos", "demos", policy, *_CHANGED, *rollouts, f"seed={seed + 100}")
     videos = ["algorithm=v_ptr", f"algorithm.videos={out / 'videos'}"]
     judged = ["reward=milestones", "audit=skip"]  # the random critic would not pass
     runs = {

@@ -27,6 +27,9 @@ def pool(results: list[dict[str, Any]]) -> dict[str, Any]:
         for key in ("mean_success", "mean_cost", "solved_in_training"):
             if key in scores[0]:
                 arm[key] = float(np.mean([score[key] for score in scores]))
+        if "steps_to_90" in scores[0]:
+            steps = [score["steps_to_90"] for score in scores]
+            arm["steps_to_90"] = None if None in steps else sum(steps)
         if "gain" in scores[0]:
             arm["gain"] = {other: paired(outcomes(*scores), outcomes(*by_seed[other])) for other in scores[0]["gain"]}
         if "curve" in scores[0]:

@@ -44,13 +44,6 @@ def shared_clone(out: Path, task: str = TASK) -> Path:
     return out / "cloned"
 
 
-def usual_progress_model(out: Path, seed: int) -> Path:
-    """Fit a progress model on the scene as it usually is."""
-    stage(out / "videos", "demos", f"env.tasks={TASK}", "episodes=10", "mistakes=12", f"seed={seed}")
-    stage(out / "critic", "progress fit", f"data={out / 'videos'}", "held_out=0", f"seed={seed}")
-    return out / "critic"
-
-
 def _run(command: str, arguments: list[str]) -> None:
     if command == "rehearse":
         program = [str(_SCRIPTS / command)]

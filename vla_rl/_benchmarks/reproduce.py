@@ -15,6 +15,7 @@ from vla_rl._benchmarks import (
     _few_demos,
     _learning_experiments,
     _methods,
+    _process_rewards,
     _real_pairs,
     _shipped,
 )
@@ -49,12 +50,13 @@ _EXPERIMENTS: dict[str, Callable[[Path, int], Result]] = {
     "progress": _data_experiments.progress,
     "real-pairs": _real_pairs.real_pairs,
     "curation": _data_experiments.curation,
-    "process-rewards": _learning_experiments.process_rewards,
+    "process-rewards": _process_rewards.process_rewards,
     "steering": _learning_experiments.steering,
     "several-tasks": _learning_experiments.several_tasks,
     "cost-limit": _learning_experiments.cost_limit,
     "flow": _learning_experiments.flow,
     "vlm": _learning_experiments.vlm,
+    "vlm-off-policy": _changed_scenes.pretrained_vlm,
     "arm": _arms.over_ros,
     "so101": _arms.so101,
 }

@@ -17,7 +17,9 @@ class DemosSettings(ResumeSettings):
     )
     rollouts: bool = setting(False, "true: record the policy's episodes as it explores, failures too, with no pushes")
     exploration: str = setting(
-        "edits", "of rollouts: noise on the greedy chunk, or the policy's own samples", choices=("edits", "samples")
+        "search",
+        "of rollouts: noisy edits that build on earlier successes, independent ones, or the policy's own samples",
+        choices=("search", "edits", "samples"),
     )
     disturbance: float = setting(0.2, "the share of the time during which the arm is pushed", high=0.8)
     seed: int = setting(0, "of the placements and the pushes")

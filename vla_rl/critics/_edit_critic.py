@@ -30,7 +30,7 @@ FORMAT = 3  # 2 has no first frames
 FILE = "critic.safetensors"
 MAKERS = "`vla-rl critic`"
 MEMBERS = 5
-_EDIT_PENALTY = 0.3  # the share of a moment's value that an edit of length 1 must gain
+_EDIT_PENALTY = 0.2  # the share of a moment's value that an edit of length 1 must gain
 _MIN_VALUE = 0.02
 SUPPORT = (-0.05, 1.05)  # of a histogram, which needs room at its edges
 

@@ -23,11 +23,12 @@ from vla_rl._support.errors import UserError
 from vla_rl.critics._edit_critic import MEMBERS, SUPPORT, Networks, to_values
 from vla_rl.critics._transitions import Transitions
 
-BATCH_SIZE = 128
+BATCH_SIZE = 64
 _LEARNING_RATE = 1e-3
 _TARGET_RATE = 0.02
 _TARGET_SAMPLES = 6  # the edits among which Cal-QL's target takes the best
 _PENALTY_SAMPLES = 2  # of each kind: uniform, and as the policy explores
+_PENALTY_SCALE = 0.005  # of the paper's weight, at which a policy that seldom succeeds is never left
 
 
 def expectile_weights(higher: Tensor, expectile: float) -> Tensor:
@@ -148,13 +149,13 @@ class CalQL(Learner):
         uniform = 2 * torch.rand_like(sampled) - 1
         values = self.networks.members(seen, torch.cat([batch.edits[:, None], uniform, sampled], 1))[..., 0]
 
-        # The gap is taken for a reward of -1 a decision, as in the paper, but weighed on our scale of returns. At the
-        # paper's weight, a policy that seldom succeeds is never left.
+        # The losses are taken for a reward of -1 a decision, as in the paper.
         unit = 1 / (1 - self.settings.discount)
         taken, of_uniform, of_sampled = (unit * values).split([1, _PENALTY_SAMPLES, _PENALTY_SAMPLES], -1)
         gap = conservative_gap(taken[..., 0], of_uniform, of_sampled, unit * batch.returns)
         bellman_error = (taken[..., 0] - unit * targets).square()
-        return (bellman_error + self.settings.conservatism * gap / unit) / unit**2, values[..., 0].detach()
+        penalty = _PENALTY_SCALE * self.settings.conservatism * gap
+        return (bellman_error + penalty) / unit**2, values[..., 0].detach()
 
     def _explored(self, rows: int, count: int) -> Tensor:
         return torch.tensor(self.temperature * self.space.scatter(self.rng, rows, count)).clamp(-1, 1)

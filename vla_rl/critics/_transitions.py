@@ -20,7 +20,7 @@ from vla_rl.protocols import Actor
 
 Decisions = Mapping[str, np.ndarray]  # an episode's `situations`, `edits`, `steps` and `thumbnails`, a row for each
 
-_RETURN_STEPS = 3  # decisions that a target looks ahead
+_RETURN_STEPS = 2  # decisions that a target looks ahead
 _MAX_EDIT = 3.0  # a demonstration may be far from the policy, and the networks' inputs should stay modest
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from vla_rl._adapters.actor import actor_traits, check_sample
 from vla_rl._adapters.env import EnvAdapter
 from vla_rl._edit_space import EditSpace
+from vla_rl.demos._search import Search
 from vla_rl.protocols import Actor
 from vla_rl.types import LIBERO_ACTIONS, Observation, Sample
 
@@ -56,7 +57,9 @@ class Unrolled:
         self.cameras = actor.cameras
         self._actor = actor
         self._temperature = actor_traits(actor).temperature
-        self._space = EditSpace(actor.action_spec) if with_edits else None
+        self._with_edits = with_edits
+        self._space = EditSpace(actor.action_spec)
+        self.search = Search(self._space)
         self._remaining: dict[int, np.ndarray] = {}  # of each running episode's chunk, by the episode's seed
 
     def sample(self, obs: Observation, greedy: bool) -> Sample:
@@ -72,9 +75,9 @@ class Unrolled:
         return Sample(actions[:, None], {"wanted": actions, "disturbed": np.zeros(len(actions), bool)})
 
     def _explore(self, obs: Observation) -> np.ndarray:
-        if self._space is None:
+        if not self._with_edits:
             return _checked_sample(self._actor, obs, greedy=False).actions
-        edits = np.clip(self._temperature * self._space.explore(obs.keys), -1, 1)
+        edits = np.clip(self._temperature * self.search.noise(obs.keys), -1, 1)
         return self._space.apply(_checked_sample(self._actor, obs, greedy=True).actions, edits)
 
 

@@ -20,6 +20,7 @@ from vla_rl._support.errors import UserError
 from vla_rl._support.memory import free_memory
 from vla_rl.demos._actors import Disturbed, KeepingStates, Unrolled
 from vla_rl.demos._dataset import Dataset
+from vla_rl.demos._search import round_size
 from vla_rl.evaluate import MakeEnv, add_video
 from vla_rl.protocols import Actor
 from vla_rl.rollout import SavedEpisodes, check_fit, collect
@@ -123,9 +124,7 @@ class _Recorder:
     def __init__(self, env: EnvAdapter, expert: Actor, settings: DemosSettings, journal: Journal) -> None:
         self._env = env
         self._settings = settings
-        self._actor: Actor = Disturbed(expert, settings.disturbance)
-        if settings.rollouts:
-            self._actor = Unrolled(expert, with_edits=settings.exploration == "edits")
+        self._expert = expert
         self._batch_size = _episodes_that_fit(env)
         self._saved = SavedEpisodes(journal, "episode")
         self.dataset = Dataset(env, actor_traits(expert).framing, journal)  # the frames that it saw
@@ -136,12 +135,13 @@ class _Recorder:
 
     def record(self, task: int) -> Iterator[None]:
         """Record one task, and yield after each episode that is written."""
-        yield from self._record_expert(task)
+        yield from self._record_rollouts(task) if self._settings.rollouts else self._record_expert(task)
         if self._env.task_names[task] not in self.given_up:
             yield from self._record_mistakes(task)
 
     def _record_expert(self, task: int) -> Iterator[None]:
         name = self._env.task_names[task]
+        actor = Disturbed(self._expert, self._settings.disturbance)
         kept = 0
         tried = 0
         while kept < self._settings.episodes:
@@ -150,26 +150,38 @@ class _Recorder:
                 return
             count = min(self._settings.episodes - kept, self._batch_size)
             placements = [self._placement(task, attempt) for attempt in range(tried, tried + count)]
-            for episode in self._play(self._actor, task, placements, self._settings.rollouts):
+            for episode in self._play(actor, task, placements, keeps_failures=False):
                 tried += 1
-                self.attempts.append({"success": int(episode.success), "steps": int(episode.steps.sum())})
-                if episode.success or self._settings.rollouts:
+                self._attempted(episode, keep=episode.success)
+                if episode.success:
                     kept += 1
-                    self._write(episode)
-                    self.last_spec = episode.spec
-                    self.last_actions = episode.executed
                     yield
             self.tasks[name] = {"episodes": kept, "attempts": tried}
+
+    def _record_rollouts(self, task: int) -> Iterator[None]:
+        episodes = self._settings.episodes
+        searches = self._settings.exploration == "search"
+        actor = Unrolled(self._expert, with_edits=self._settings.exploration != "samples")
+        placements = [self._placement(task, attempt) for attempt in range(episodes)]  # each is its episode's seed too
+        successes: list[int] = []
+        for of_round in _in_parts(placements, round_size(episodes) if searches else episodes):
+            actor.search.follow(of_round, successes)
+            for batch in _in_parts(of_round, self._batch_size):
+                for episode in self._play(actor, task, batch, keeps_failures=True):
+                    self._attempted(episode, keep=True)
+                    if episode.success:
+                        successes.append(episode.spec.seed)
+                    yield
+        self.tasks[self._env.task_names[task]] = {"episodes": episodes, "attempts": episodes}
 
     def _record_mistakes(self, task: int) -> Iterator[None]:
         """The placements are dealt out among the kinds of mistake in turn."""
         rng = np.random.default_rng([self._settings.seed, task, 0, 1])
         placements = rng.integers(RESERVED_PLACEMENTS, size=self._settings.mistakes).tolist()
         for index, mistake in enumerate(MISTAKES):
-            own = placements[index :: len(MISTAKES)]
-            for first in range(0, len(own), self._batch_size):
+            for batch in _in_parts(placements[index :: len(MISTAKES)], self._batch_size):
                 actor = Disturbed(MistakenExpert(mistake), self._settings.disturbance)
-                for episode in self._play(actor, task, own[first : first + self._batch_size], keeps_failures=True):
+                for episode in self._play(actor, task, batch, keeps_failures=True):
                     self._write(episode)
                     yield
 
@@ -189,10 +201,21 @@ class _Recorder:
         specs = [EpisodeSpec(task, seed=placement, placement=placement) for placement in placements]
         return collect(self._env, actor, specs, keep_images=True, on_episode=save, played=self._saved.load(specs))
 
+    def _attempted(self, episode: Episode, keep: bool) -> None:
+        self.attempts.append({"success": int(episode.success), "steps": int(episode.steps.sum())})
+        if keep:
+            self._write(episode)
+            self.last_spec = episode.spec
+            self.last_actions = episode.executed
+
     def _write(self, episode: Episode) -> None:
         self.dataset.add(self._saved.key(episode.spec), episode)
         if not episode.success:
             self.failures += 1
+
+
+def _in_parts(placements: list[int], size: int) -> list[list[int]]:
+    return [placements[first : first + size] for first in range(0, len(placements), size)]
 
 
 def _episodes_that_fit(env: EnvAdapter) -> int:

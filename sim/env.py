@@ -180,8 +180,7 @@ class LiberoEnv(VectorEnv):
             rows = range(self.num_envs)
         terminated, truncated = self._endings()
         ended = terminated | truncated
-        steps_left = self._steps_left()
-        allowed = {row: min(int(steps_left[row]), chunks.shape[1]) for row in rows if not ended[row]}
+        allowed = {row: min(self._steps_left(row), chunks.shape[1]) for row in rows if not ended[row]}
         self._readings.update(self._engine.step(chunks, allowed))
 
         info = self._info(moved_rows=list(allowed))
@@ -329,16 +328,15 @@ class LiberoEnv(VectorEnv):
             placement = self.np_random.integers(RESERVED_PLACEMENTS)
         return self._start_maker.placement(bundle, int(placement))
 
-    def _steps_left(self) -> np.ndarray:
-        return np.take(self.step_limits, self._task_indices) - self._elapsed
+    def _steps_left(self, row: int) -> int:
+        return self.step_limits[self._task_indices[row]] - int(self._elapsed[row])
 
     def _endings(self) -> tuple[np.ndarray, np.ndarray]:
         """Return gymnasium's `terminated` and `truncated`."""
         readings = [self._readings[row] for row in range(self.num_envs)]
         success = np.array([reading.success for reading in readings])
-        diverged = np.array([reading.diverged for reading in readings])
-        timed_out = self._steps_left() <= 0
-        return success, ~success & (timed_out | diverged)
+        stopped = np.array([reading.diverged or self._steps_left(row) <= 0 for row, reading in enumerate(readings)])
+        return success, ~success & stopped
 
     def _info(self, moved_rows: list[int]) -> dict[str, Any]:
         readings = [self._readings[row] for row in range(self.num_envs)]

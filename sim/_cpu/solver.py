@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vla_rl.sim._cpu.kernels import no_alloc
+from vla_rl.sim._cpu.kernels import inlined, no_alloc
 
 TWO_WAY, ONE_WAY, CONE = range(3)  # kinds of constraint: dry friction or a weld; a limit; a contact with friction
 MAX_ROWS = 6  # of a contact
@@ -232,14 +232,32 @@ def _hessian(problem: Problem, constraints: np.ndarray, residual: np.ndarray, n:
             is_curved = is_within_bound if constraint.kind == TWO_WAY else residual[row] < 0
         if not is_curved:
             continue
-        for i in _unsigned_range(constraint.first, constraint.end):
-            for k in range(constraint.rows):
-                weight = 0.0
-                for other in range(constraint.rows):
-                    weight += curvature[k, other] * jacobian[row + other, i]
-                along = jacobian[row + k]
-                for j in _unsigned_range(constraint.first, i + 1):
-                    hessian[i, j] += weight * along[j]
+        rows = jacobian[row : row + constraint.rows]
+        if constraint.rows == 3:  # with a constant count, the compiler unrolls the loops over the rows
+            _add_curvature(hessian, rows, 3, curvature, constraint.first, constraint.end)
+        elif constraint.rows == 4:
+            _add_curvature(hessian, rows, 4, curvature, constraint.first, constraint.end)
+        else:
+            _add_curvature(hessian, rows, constraint.rows, curvature, constraint.first, constraint.end)
+
+
+@inlined
+def _add_curvature(
+    hessian: np.ndarray, rows: np.ndarray, count: int, curvature: np.ndarray, first: int, end: int
+) -> None:
+    """Add one constraint's J' C J, for the `count` `rows` of its Jacobian. The last row of `curvature` is scratch."""
+    weights = curvature[-1]
+    for i in _unsigned_range(first, end):
+        for k in range(count):
+            weight = 0.0
+            for other in range(count):
+                weight += curvature[k, other] * rows[other, i]
+            weights[k] = weight
+        for j in _unsigned_range(first, i + 1):
+            total = hessian[i, j]
+            for k in range(count):
+                total += weights[k] * rows[k, j]
+            hessian[i, j] = total
 
 
 @no_alloc

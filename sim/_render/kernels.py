@@ -8,7 +8,7 @@ from vla_rl.sim._jit import kernel
 from vla_rl.sim._render.simd import pointer, where
 
 f32 = np.float32
-_FILES = ("simd", "kernels", "coverage", "raster", "shading", "textures", "texturing", "pixels", "layers")
+_FILES = ("simd", "kernels", "coverage", "occlusion", "raster", "shading", "textures", "texturing", "pixels", "layers")
 _SOURCES = [f"_render/{name}.py" for name in _FILES]
 _FAST_MATH = {"contract", "arcp", "nsz"}
 compiled = kernel(*_SOURCES, fastmath=_FAST_MATH, _nrt=True)

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vla_rl.sim._render import pixels, shading
+from vla_rl.sim._render import occlusion, pixels, shading
 from vla_rl.sim._render.coverage import BATCH_TABLE_SIZE
-from vla_rl.sim._render.kernels import compiled, integers
+from vla_rl.sim._render.kernels import compiled
 from vla_rl.sim._render.raster import FACE_COUNT, PADDING, POINT_COUNT, draw_shape, level_in_view, transform
 from vla_rl.sim._render.shading import END_DRAWN, FIRST_DRAWN, LEVEL
 
@@ -117,7 +117,8 @@ def nearest(
     for shape in shapes:
         most_points = max(most_points, shape.levels[0, POINT_COUNT])
         total_faces += shape.levels[0, FACE_COUNT]
-    screen, batch, drawn = _scratch(most_points, total_faces)
+    scratch = _scratch(most_points, total_faces)
+    tiles = occlusion.empty_tiles(size)
 
     pose = np.empty((3, 4))
     ends = np.empty(len(shapes), np.int64)
@@ -126,7 +127,7 @@ def nearest(
     for index, shape in enumerate(shapes):
         _compose(view, poses[index], pose)
         if shown[index] and level_in_view(shape, pose, focal, near, size, window) >= 0:
-            count = draw_shape(shape, exact, pose, focal, near, 1.0, window, depth, owner, screen, batch, drawn, count)
+            count = draw_shape(shape, exact, pose, focal, near, 1.0, window, depth, owner, tiles, *scratch, count)
         ends[index] = count
     return ends
 
@@ -203,8 +204,17 @@ def _draw_layer(stage: Stage, layer: Layer, reflection: np.ndarray, image: np.nd
     stage.owner[window[1] : window[3]].ravel().fill(0)
     screen, batch, drawn = _scratch(most_points, total_faces)
     count: Any = np.int64(1)  # owner 0 is no triangle. For a bare 1, Numba would compile the callees twice
-    for index, shape in enumerate(shapes):
-        if spans[index, LEVEL] < 0 or (shape.sky and _is_covered(stage.depth)):
+    tiles = occlusion.empty_tiles(size)
+    measured = 0  # the rank of the shapes that `tiles` were measured for
+    order = _drawing_order(shapes)
+    for index in order:
+        shape = shapes[index]
+        if spans[index, LEVEL] < 0:
+            continue
+        if _rank(shape) > measured and layer.winding > 0:
+            measured = _rank(shape)
+            occlusion.measure(stage.depth, tiles)
+        if shape.sky and tiles.min() > 0:
             continue
         spans[index, FIRST_DRAWN] = count
         count = draw_shape(
@@ -217,6 +227,7 @@ def _draw_layer(stage: Stage, layer: Layer, reflection: np.ndarray, image: np.nd
             window,
             stage.depth,
             stage.owner,
+            tiles,
             screen,
             batch,
             drawn,
@@ -227,21 +238,23 @@ def _draw_layer(stage: Stage, layer: Layer, reflection: np.ndarray, image: np.nd
         return
 
     lights = _lights_in_view(stage.lights, layer.world_to_view)
-    triangles, mappings = shading.prepare(shapes, poses, spans, drawn[:count], lights, layer.gain, stage.focal, size)
+    triangles, mappings = shading.prepare(
+        shapes, poses, spans, order, drawn[:count], lights, layer.gain, stage.focal, size
+    )
     pixels.resolve(shapes, triangles, mappings, stage.owner, window, reflection, image)
 
 
 @compiled
-def _is_covered(depth: np.ndarray) -> bool:
-    """Return whether every sample shows something already. The sky is the last shape, and is seldom seen."""
-    for y in range(len(depth)):
-        row = integers(depth[y])
-        least = np.int32(1)
-        for sample in range(4 * len(depth)):
-            least = min(least, row[sample])
-        if least <= 0:
-            return False
-    return True
+def _rank(shape: Any) -> int:
+    """The floor and the walls are mostly hidden, so they come after other shapes, and the sky after them."""
+    if shape.sky:
+        return 2
+    return 1 if shape.body == 0 and shape.alpha == 1 else 0
+
+
+@compiled
+def _drawing_order(shapes: np.ndarray) -> np.ndarray:
+    return np.array([index for rank in range(3) for index in range(len(shapes)) if _rank(shapes[index]) == rank])
 
 
 @compiled
@@ -307,22 +320,23 @@ def _window_of(stage: Stage, shown: np.ndarray, view: np.ndarray, size: int) -> 
 @compiled
 def _window_of_box(bounds: np.ndarray, pose: np.ndarray, focal: float, near: float, size: int) -> np.ndarray:
     """Return a window around a box, whose `pose` is in view space."""
-    window = np.array([size, size, 0, 0])
-    corners_behind = 0
+    corners = np.empty((8, 3))
     for corner in range(8):
-        x, y, z = transform(pose, bounds[corner & 1, 0], bounds[corner >> 1 & 1, 1], bounds[corner >> 2, 2])
-        if z < near:
-            corners_behind += 1
-        column = int(size / 2 + focal * x / max(z, near))
-        row = int(size / 2 + focal * y / max(z, near))
-        window[0] = min(window[0], column)
-        window[1] = min(window[1], row)
-        window[2] = max(window[2], column + 1)
-        window[3] = max(window[3], row + 1)
-    if corners_behind == 8:
-        return np.array([0, 0, 0, 0])
-    if corners_behind:  # the box may then reach any edge of the frame
-        return np.array([0, 0, size, size])
+        corners[corner] = transform(pose, bounds[corner & 1, 0], bounds[corner >> 1 & 1, 1], bounds[corner >> 2, 2])
+    window = np.array([size, size, 0, 0])
+    for corner in range(8):
+        own = corners[corner]
+        if own[2] < near:
+            continue
+        for axis in range(3):
+            other = corners[corner ^ 1 << axis]
+            share = (own[2] - near) / (own[2] - other[2]) if other[2] < near else 1.0  # of the edge that is in front
+            for along in (0.0, share):
+                scale = focal / (own[2] + along * (other[2] - own[2]))
+                for side in range(2):
+                    pixel = int(size / 2 + scale * (own[side] + along * (other[side] - own[side])))
+                    window[side] = min(window[side], pixel)
+                    window[2 + side] = max(window[2 + side], pixel + 1)
     return np.minimum(np.maximum(window, 0), size)
 
 

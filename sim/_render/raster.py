@@ -11,6 +11,7 @@ import numpy as np
 from vla_rl.sim._render.coverage import BATCH, LARGE, draw_large, draw_small, set_up
 from vla_rl.sim._render.kernels import f32, floats, inlined, integers, no_alloc
 from vla_rl.sim._render.meshes import CELLS
+from vla_rl.sim._render.occlusion import is_hidden
 from vla_rl.sim._render.simd import LANES, WIDTH, fill, load_rows, pointer, store_rows, where
 
 PADDING = WIDTH  # pixels past the end of each row, and points or faces past the end of a mesh, for the last vector
@@ -116,6 +117,7 @@ def draw_shape(
     window: np.ndarray,
     depth: np.ndarray,
     owner: np.ndarray,
+    tiles: np.ndarray,
     screen: np.ndarray,
     batch: np.ndarray,
     drawn: np.ndarray,
@@ -124,7 +126,7 @@ def draw_shape(
     """Rasterise the shape's front faces. Append those that win a sample to `drawn[:count]`, and return its new length.
 
     `depth` holds 1/z, and `owner` an index into `drawn`; both are [size, size + PADDING, 4].
-    `screen` [V + PADDING, 4] and `batch` [BATCH_TABLE_SIZE] are scratch space.
+    `tiles` are as in `occlusion`. `screen` [V + PADDING, 4] and `batch` [BATCH_TABLE_SIZE] are scratch space.
     """
     first_point, point_count, first_face, face_count = shape.levels[level]
     points = pointer(shape.points + POINT_BYTES * first_point, np.float32)
@@ -146,13 +148,13 @@ def draw_shape(
             i, j, k = _face(faces, face)
             a, b, c = _points(screen, i, j, k)
             if min(a[2], b[2], c[2]) > 0:
-                won = draw_large(a, b, c, winding, limits, depth, owner, count)
+                won = not is_hidden(a, b, c, tiles) and draw_large(a, b, c, winding, limits, depth, owner, count)
             else:
                 won = False
                 corner_count = _clip(points, (i, j, k), pose, focal, near, centre, screen, polygon)
                 for corner in range(2, corner_count):
                     a, b, c = _points(polygon, 0, corner - 1, corner)
-                    won |= draw_large(a, b, c, winding, limits, depth, owner, count)
+                    won |= not is_hidden(a, b, c, tiles) and draw_large(a, b, c, winding, limits, depth, owner, count)
             drawn[count] = face
             count += won
     return count

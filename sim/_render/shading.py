@@ -60,6 +60,7 @@ def prepare(
     shapes: np.ndarray,
     poses: np.ndarray,
     spans: np.ndarray,
+    order: np.ndarray,
     drawn: np.ndarray,
     lights: np.ndarray,
     gain: float,
@@ -68,7 +69,8 @@ def prepare(
 ) -> tuple:
     """Return a triangle and a mapping for each of the faces that were `drawn`. The first is no triangle.
 
-    `spans` [S, 3] has each shape's level of detail and its range in `drawn`. `gain` dims colours, as a mirror does.
+    `spans` [S, 3] has each shape's level of detail and its range in `drawn`. `order` is that in which the shapes
+    were drawn: each one's last vector spills over the next one's rows. `gain` dims colours, as a mirror does.
     Poses and lights are in view space.
     """
     rows = len(drawn) + WIDTH
@@ -81,7 +83,7 @@ def prepare(
     corners = np.zeros((_COLOUR_ROW + 3, _STRIDE), np.float32)
     faces = np.zeros((_BATCH, 4), np.int32)
     lights = lights.astype(np.float32)
-    _fill(shapes, poses, spans, drawn, lights, gain, focal, size, triangles, mappings, corners, faces)
+    _fill(shapes, poses, spans, order, drawn, lights, gain, focal, size, triangles, mappings, corners, faces)
     return triangles, mappings
 
 
@@ -90,6 +92,7 @@ def _fill(
     shapes: np.ndarray,
     poses: np.ndarray,
     spans: np.ndarray,
+    order: np.ndarray,
     drawn: np.ndarray,
     lights: np.ndarray,
     gain: float,
@@ -100,7 +103,8 @@ def _fill(
     corners: np.ndarray,
     faces: np.ndarray,
 ) -> None:
-    for index, shape in enumerate(shapes):
+    for index in order:
+        shape = shapes[index]
         level, first, end = spans[index]
         for batch in range(first, end, _BATCH):
             count = min(_BATCH, end - batch)

@@ -41,7 +41,8 @@ class Simulator:
 
     def load(self, qpos: np.ndarray, fixtures: np.ndarray) -> None:
         """Load a configuration, and compute nothing."""
-        place_fixtures(self.model, self._fixtures, fixtures)
+        if len(fixtures):
+            place_fixtures(self.model, self._fixtures, fixtures)
         self.data.qpos[:] = qpos
 
     def pose(self, qpos: np.ndarray, fixtures: np.ndarray) -> None:

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.spatial.transform import Rotation
 
 from vla_rl import UserError
 from vla_rl.rollout import collect
-from vla_rl.sim._render import egl
+from vla_rl.sim._render import egl, layers, occlusion
 from vla_rl.sim.expert import ScriptedExpert
 from vla_rl.types import EpisodeSpec
 
@@ -54,6 +55,34 @@ def test_any_image_size_shows_the_same_picture(make_env, size):
         )
 
     assert error(thumbnails(size), thumbnails(256)) < 4
+
+
+def test_a_boxs_window_is_the_extent_of_its_part_in_front_of_the_camera():
+    rng = np.random.default_rng(0)
+    bounds = np.array([[-0.2, -0.1, -0.3], [0.2, 0.1, 0.3]])
+    spared = 0
+    for _ in range(200):
+        pose = np.c_[Rotation.random(rng=rng).as_matrix(), rng.normal(0, 0.3, 3)]
+        window = layers._window_of_box(bounds, pose, 50.0, 0.01, 64)
+        points = rng.uniform(*bounds, (500, 3)) @ pose[:, :3].T + pose[:, 3]
+        in_front = points[points[:, 2] >= 0.01]
+        pixels = 32 + 50 * in_front[:, :2] / in_front[:, 2:]
+        seen = pixels[((pixels >= 0) & (pixels < 64)).all(1)]
+        assert (seen >= window[:2]).all() and (seen < window[2:]).all()
+        spared += 0 < len(in_front) < 500 and (window[:2] >= window[2:]).any()
+    assert spared > 10  # boxes that reach behind the camera, and are out of view
+
+
+def test_a_triangle_is_hidden_only_behind_every_sample_near_it():
+    depth = np.full((40, 48, 4), 2, np.float32)
+    depth[39, 39, 3] = 0.5  # one far sample, in the last tile
+    tiles = occlusion.empty_tiles(40)
+    occlusion.measure(depth, tiles)
+
+    def is_hidden(corner, inverse_depth):
+        return occlusion.is_hidden((-9.0, 0.0, 0.1), (0.0, 5.0, 0.1), (corner, corner, inverse_depth), tiles)
+
+    assert [is_hidden(30.0, 1.0), is_hidden(30.0, 3.0), is_hidden(39.9, 1.0)] == [True, False, False]
 
 
 def test_openvlas_real_input_is_our_frame_mirrored(make_env, data_dir):

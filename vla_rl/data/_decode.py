@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import av
 import numpy as np
@@ -26,6 +26,8 @@ _ONLY_VIDEOS = {
 }
 _ONLY_STILLS = ("PNG", "JPEG", "BMP", "WEBP", "TIFF")
 _SEEKABLE = ("mov", "matroska")  # containers whose packets have exact times
+# From version 17 on, PyAV would start a pool of threads to convert each frame, which takes longer than the work.
+_NO_THREADS: dict[str, Any] = {"threads": 1} if int(av.__version__.partition(".")[0]) >= 17 else {}
 _PACKET = np.dtype([("time", np.int64), ("is_key", bool), ("duration", np.int64)])
 
 
@@ -82,7 +84,7 @@ def read_video(path: Path, indices: list[int]) -> Iterator[np.ndarray]:
                 raise Unusable(f"{path.name} is damaged at frame {index}.")
             if matrix is None:
                 matrix = _display_matrix(frame)
-            yield _as_displayed(converter.reformat(frame, format="rgb24").to_ndarray(), matrix)
+            yield _as_displayed(converter.reformat(frame, format="rgb24", **_NO_THREADS).to_ndarray(), matrix)
 
 
 def read_still(file: Path | IO[bytes]) -> np.ndarray:

@@ -10,12 +10,14 @@ _VALIDATION_EPISODES = 20
 _OFF_POLICY = ["algorithm=off_policy", "validate_every=2"]
 _GRPO = [
     "algorithm=grpo",
-    "algorithm.groups=2",
+    "algorithm.groups=1",
     "algorithm.sampling_rounds=1",
     "algorithm.minibatch_size=128",
     "algorithm.reward_to_go=true",
-    "validate_every=3",
+    "validate_every=6",
 ]
+# GRPO standardises a group's returns, so the model's noise would count as much as a grasp. Milestones round it away.
+_ROUNDED = ["reward.milestones=10", "reward.weight=0.25"]
 
 
 def process_rewards(out: Path, seed: int) -> Result:
@@ -35,8 +37,8 @@ def process_rewards(out: Path, seed: int) -> Result:
     arms = {  # success alone gets the larger budgets, so that it can arrive too
         "off-policy-progress": [*_OFF_POLICY, *learned, "max_episodes=160"],
         "off-policy-sparse": [*_OFF_POLICY, "max_episodes=320"],
-        "grpo-progress": [*_GRPO, *learned, "max_episodes=576"],
-        "grpo-sparse": [*_GRPO, "max_episodes=1152"],
+        "grpo-progress": [*_GRPO, *learned, *_ROUNDED, "max_episodes=480"],
+        "grpo-sparse": [*_GRPO, "max_episodes=864"],
     }
     scores = {}
     for name, words in arms.items():

@@ -30,7 +30,7 @@ class Search:
         for seed in seeds:
             rng = np.random.default_rng([seed, _PARENT_STREAM])
             if successes and rng.random() < _FOLLOWING_SHARE:
-                self._parents[seed] = successes[rng.integers(len(successes))]
+                self._parents[seed] = successes[int(rng.integers(len(successes)))]
 
     def noise(self, keys: np.ndarray) -> np.ndarray:
         """Return edits [B, D], from each row's episode seed and step."""

@@ -20,6 +20,7 @@ from vla_rl.sim._render.simd import (
     pointer,
     prefetch,
     store,
+    to_float,
     to_int,
     where,
 )
@@ -42,6 +43,7 @@ _B, _B_DX, _B_DY, _C, _C_DX, _C_DY, _DEPTH, _B_DEPTH, _C_DEPTH = range(0, 9 * BA
 _START, _PAIRS, _ROWS, _SMALL, LARGE, _SORTED = range(9 * BATCH, 15 * BATCH, BATCH)  # the last three are lists
 _SIZES = 16  # by which small triangles are sorted: one to four pairs of pixels, by one to four rows
 _SIZE_COUNTS = _SORTED + _SIZES * BATCH
+_SPANS = _SORTED  # then free, for a large triangle's rows: a vector of their first pixels, one of their ends, and so on
 BATCH_TABLE_SIZE = _SIZE_COUNTS + _SIZES
 
 
@@ -165,9 +167,16 @@ def draw_small(
 
 @no_alloc
 def draw_large(
-    a: tuple, b: tuple, c: tuple, winding: float, limits: tuple, depth: np.ndarray, owner: np.ndarray, triangle: int
+    corners: tuple,
+    winding: float,
+    limits: tuple,
+    depth: np.ndarray,
+    owner: np.ndarray,
+    batch: np.ndarray,
+    triangle: int,
 ) -> bool:
-    """Return whether the triangle won any sample."""
+    """Return whether the triangle won any sample. The small ones of `batch` must have been drawn."""
+    a, b, c = corners
     left = int(max(min(a[0], b[0], c[0]) + _INSET, limits[0])) // 2 * 2
     top = int(max(min(a[1], b[1], c[1]) + _INSET, limits[1]))
     right = min(max(a[0], b[0], c[0]) - _INSET, limits[2])
@@ -196,20 +205,29 @@ def draw_large(
     b_depth = b[2] - a[2]
     c_depth = c[2] - a[2]
     depth_dx = db_dx * b_depth + dc_dx * c_depth
+    b_top = (left - ax) * db_dx + (top - ay) * db_dy
+    c_top = (left - ax) * dc_dx + (top - ay) * dc_dy
+    rows = math.ceil(bottom) - top
+    table = integers(batch)
+    for row in range(0, rows, WIDTH):
+        down = to_float(load(integers(LANES), 0) + row)
+        span = (fill(0.0), fill(f32(right - left)))  # in pixels from `left`
+        span = _narrow(span, down, b_top, db_dx, db_dy)
+        span = _narrow(span, down, c_top, dc_dx, dc_dy)
+        span = _narrow(span, down, 1 - b_top - c_top, -db_dx - dc_dx, -db_dy - dc_dy)
+        store(table, _SPANS + 2 * row, to_int(span[0]) & -2)
+        store(table, _SPANS + 2 * row + WIDTH, to_int(floor(span[1] * -1.0) * -1.0))
+
     won = fill(0)
-    for y in range(top, math.ceil(bottom)):
-        b_row = b_first + f32(y - top) * f32(db_dy)
-        c_row = c_first + f32(y - top) * f32(dc_dy)
-        b_start = (left - ax) * db_dx + (y - ay) * db_dy
-        c_start = (left - ax) * dc_dx + (y - ay) * dc_dy
-        span = _narrow((0.0, np.float64(right - left)), b_start, db_dx, db_dy)  # in pixels from `left`
-        span = _narrow(span, c_start, dc_dx, dc_dy)
-        span = _narrow(span, 1 - b_start - c_start, -db_dx - dc_dx, -db_dy - dc_dy)
+    for row in range(rows):
+        place = _SPANS + row + (row & -WIDTH)
+        skipped = table[place]
+        b_row = b_first + f32(row) * f32(db_dy)
+        c_row = c_first + f32(row) * f32(dc_dy)
         depth_row = b_row * b_depth + (c_row * c_depth + a[2])
-        skipped = int(span[0]) // 2 * 2
         x = fill(f32(skipped))
-        start = 4 * (y * depth.shape[1] + left)
-        for first in range(start + 4 * skipped, start + 4 * math.ceil(span[1]), WIDTH):
+        start = 4 * ((top + row) * depth.shape[1] + left)
+        for first in range(start + 4 * skipped, start + 4 * table[place + WIDTH], WIDTH):
             _send_for(depth, owner, first + 8 * depth.shape[1])
             inverse = x * depth_dx + depth_row
             won = won | _cover(x * db_dx + b_row, x * dc_dx + c_row, inverse, depth, owner, first, triangle)
@@ -218,14 +236,14 @@ def draw_large(
 
 
 @inlined
-def _narrow(span: tuple, weight: float, slope_x: float, slope_y: float) -> tuple:
-    """Return `span`, cut to where a weight is positive anywhere in the height of a row of pixels."""
+def _narrow(span: tuple, down: Any, weight: float, slope_x: float, slope_y: float) -> tuple:
+    """Return the spans of the rows so far `down`, cut to where a weight is positive anywhere in a row's height."""
     low, high = span
-    edge = -(weight + max(slope_y, 0.0)) / slope_x
+    edge = down * f32(-slope_y / slope_x) + f32(-(weight + max(slope_y, 0.0)) / slope_x)
     if slope_x > 0:
-        return min(max(low, edge), high), high
+        return at_most(at_least(edge, low), high), high
     if slope_x < 0:
-        return low, max(min(high, edge), low)
+        return low, at_least(at_most(edge, high), low)
     return span
 
 

@@ -148,13 +148,17 @@ def draw_shape(
             i, j, k = _face(faces, face)
             a, b, c = _points(screen, i, j, k)
             if min(a[2], b[2], c[2]) > 0:
-                won = not is_hidden(a, b, c, tiles) and draw_large(a, b, c, winding, limits, depth, owner, count)
+                won = not is_hidden(a, b, c, tiles) and draw_large(
+                    (a, b, c), winding, limits, depth, owner, batch, count
+                )
             else:
                 won = False
                 corner_count = _clip(points, (i, j, k), pose, focal, near, centre, screen, polygon)
                 for corner in range(2, corner_count):
                     a, b, c = _points(polygon, 0, corner - 1, corner)
-                    won |= not is_hidden(a, b, c, tiles) and draw_large(a, b, c, winding, limits, depth, owner, count)
+                    won |= not is_hidden(a, b, c, tiles) and draw_large(
+                        (a, b, c), winding, limits, depth, owner, batch, count
+                    )
             drawn[count] = face
             count += won
     return count

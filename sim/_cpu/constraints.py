@@ -448,9 +448,15 @@ def _spring(softness: np.ndarray, depth: float, mobility: float, timestep: float
     elif depth == 0 or depth >= width:
         share = min(depth / width, 1.0)
     elif depth <= midpoint * width:
-        share = midpoint * (depth / width / midpoint) ** power
+        share = midpoint * _raised(depth / width / midpoint, power)
     else:
-        share = 1 - (1 - midpoint) * ((1 - depth / width) / (1 - midpoint)) ** power
+        share = 1 - (1 - midpoint) * _raised((1 - depth / width) / (1 - midpoint), power)
     impedance = shallow + share * (deep - shallow)
     stiffness = 1 / max((1 - impedance) / impedance * mobility, _TINY)
     return stiffness, impedance * depth / (deep * seconds * damping_ratio) ** 2, 2 / (deep * seconds)
+
+
+@no_alloc
+def _raised(base: float, power: float) -> float:
+    """The power is nearly always 2, and `pow` is slow."""
+    return base * base if power == 2 else base**power

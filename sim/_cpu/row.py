@@ -1,6 +1,7 @@
 """One row of the fast engine. It is only a `Snapshot`, and borrows a simulator whenever it moves."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import mujoco
@@ -176,6 +177,11 @@ def _physics_of(sim: Simulator) -> stepping.Physics:
     return stepping.bind(sim.model, sim.data, sim.meta["grip_site"], sim.meta.get("movers", []))
 
 
+@functools.cache
+def _stepper_of(sim: Simulator) -> Callable[..., int]:
+    return stepping.stepper(_physics_of(sim))
+
+
 def _contacts(physics: stepping.Physics, count: int) -> _goals.Contacts:
     contacts = physics.collisions.contacts[:count]
     return _goals.Contacts(contacts["geoms"], contacts["force"])
@@ -205,10 +211,12 @@ def advance(
     `observed` and `joints` are as in `stepping.control_step`.
     """
     joints = np.empty((2, 9)) if joints is None else joints
+    actions = np.ascontiguousarray(actions, np.float64)
     physics = _physics_of(sim)
+    control_step = _stepper_of(sim)
     checker = checker_of(sim)
     data = sim.data
-    controller_memory = before.controller.copy()
+    controller_memory = before.controller.astype(np.float64)
     data.ctrl[:] = 0  # for an idle first step, in which the controller sees no error
     if controller_memory[controller.STALE] and actions[0, :6].any():
         sim.load(np.r_[sim.meta["home"], before.qpos[9:]], before.fixtures)
@@ -218,7 +226,7 @@ def advance(
     data.qvel[:] = before.qvel
     data.qacc_warmstart[:] = before.warm_start
     goal_memory = before.goal_memory.copy()
-    sensed = before.sensed.copy()
+    sensed = before.sensed.astype(np.float64)
     moving = before.movers.copy()
     report = np.zeros(_goals.REPORT_SIZE)
     steps = 0
@@ -229,7 +237,7 @@ def advance(
         steps += 1
         if len(moving):
             movers.lead(sim, moving, physics.constraints.welds)
-        count = stepping.control_step(physics, controller_memory, action, observed, sensed, joints)
+        count = control_step(controller_memory, action, observed, sensed, joints)
         if count == stepping.DIVERGED:
             mujoco.mj_resetData(sim.model, data)
             report[_goals.STAGE :] = before.report[_goals.STAGE :]

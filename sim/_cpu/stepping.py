@@ -7,11 +7,13 @@ to within rounding, is left alone until something touches it. And `collisions` a
 the moving trees need.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import mujoco
 import numpy as np
-from numba import types
+from numba import typeof, types
 
 from vla_rl.sim._cpu import collisions, constraints, controller
 from vla_rl.sim._cpu.controller import STALE
@@ -81,6 +83,13 @@ def bind(model: mujoco.MjModel, data: mujoco.MjData, grip_site: int, movers: lis
         grip_pos=data.site_xpos[grip_site],
         grip_mat=data.site_xmat[grip_site],
     )
+
+
+def stepper(physics: Physics) -> Callable[..., int]:
+    """Return `control_step` for `physics`. It checks no types, which is slow, so arrays must be contiguous float64."""
+    vector = types.float64[::1]
+    step = control_step.compile((typeof(physics), vector, vector, types.int64, vector, types.float64[:, ::1]))
+    return functools.partial(step, physics)
 
 
 @compiled

@@ -56,7 +56,7 @@ def test_with_overlap_one_lane_moves_while_the_actor_decides_for_the_other(make_
 
 def test_a_scene_that_blows_up_while_settling_is_a_failure_with_no_decisions(make_env, monkeypatch):
     env = make_env(num_envs=2)
-    monkeypatch.setattr(stepping, "control_step", lambda *arguments: stepping.DIVERGED)
+    monkeypatch.setattr("vla_rl.sim._cpu.row._stepper_of", lambda sim: lambda *arguments: stepping.DIVERGED)
     episodes = collect(env, Wanderer(), [EpisodeSpec(0, 0, placement=987_000 + k) for k in range(3)])
     assert [(episode.diverged, episode.success, len(episode.executed)) for episode in episodes] == [
         (True, False, 0)

@@ -138,7 +138,7 @@ def test_a_reset_builds_no_model_and_a_known_start_runs_no_physics(make_env, mon
     settled = env.reset(options={"start": 3})[1]["sim_state"][0]
     monkeypatch.setattr("vla_rl.sim._scenes.physics.Simulator", None)
     assert not np.array_equal(env.reset(seed=99)[1]["sim_state"][0], settled)
-    monkeypatch.setattr("vla_rl.sim._cpu.stepping.control_step", None)
+    monkeypatch.setattr("vla_rl.sim._cpu.row._stepper_of", None)
     np.testing.assert_array_equal(env.reset(options={"start": 3})[1]["sim_state"][0], settled)
 
 

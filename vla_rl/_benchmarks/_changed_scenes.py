@@ -5,7 +5,7 @@ import statistics
 from pathlib import Path
 from typing import NamedTuple
 
-from vla_rl._benchmarks._stages import Result, shared_clone, stage
+from vla_rl._benchmarks._stages import FROZEN_VLM, Result, shared_clone, stage
 from vla_rl._support.files import atomic
 from vla_rl._support.stats import outcomes, tally
 
@@ -92,8 +92,7 @@ def pretrained_vlm(out: Path, seed: int) -> Result:
     scene = SCENES["basket"]
     seeded = f"seed={seed}"
     stage(out / "demos", "demos", f"env.tasks={scene.task}", "episodes=20", seeded)
-    frozen = ["policy=HuggingFaceTB/SmolVLM-256M-Instruct", "policy.head=gaussian", "policy.freeze_backbone=true"]
-    stage(out / "cloned", "sft", f"data={out / 'demos'}", *frozen, "steps=3000", seeded)
+    stage(out / "cloned", "sft", f"data={out / 'demos'}", *FROZEN_VLM, "steps=3000", seeded)
     changed = [f"policy={out / 'cloned'}", f"env.shift={scene.shift}", _STEP_LIMIT, _STARTS]
     learning = ["algorithm=off_policy", "max_episodes=96", "validate_every=6", "validation_episodes=8"]
     run = stage(out / "rl", "train", *changed, *learning, "patience=null", seeded)

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from vla_rl._benchmarks._stages import BASKET_MOVED, TASK, WIDE_NOISE, Result, shared_clone, stage
+from vla_rl._benchmarks._stages import BASKET_MOVED, FROZEN_VLM, TASK, WIDE_NOISE, Result, shared_clone, stage
 from vla_rl._support.stats import outcomes, paired
 
 _THREE_TASKS = [TASK, "libero_object/1", "libero_object/2"]
@@ -114,8 +114,7 @@ def vlm(out: Path, seed: int) -> Result:
     """Take real pretrained weights through every command. It is too short to show any gain from RL."""
     seeded = f"seed={seed}"
     stage(out / "demos", "demos", f"env.tasks={TASK}", "episodes=3", "env.image_size=128", seeded)
-    frozen = ["policy=HuggingFaceTB/SmolVLM-256M-Instruct", "policy.head=gaussian", "policy.freeze_backbone=true"]
-    stage(out / "cloned", "sft", f"data={out / 'demos'}", *frozen, "steps=1500", seeded)
+    stage(out / "cloned", "sft", f"data={out / 'demos'}", *FROZEN_VLM, "steps=1500", seeded)
     adapted = [f"policy={out / 'cloned'}", "policy.freeze_backbone=false", "policy.lora=8"]
     grpo = ["algorithm.groups=1", "algorithm.group_size=3", "algorithm.epochs=1", "algorithm.microbatch_size=4"]
     budget = ["env.max_steps=32", "iterations=1", "episodes=1", "validation_episodes=1"]

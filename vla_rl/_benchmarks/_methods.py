@@ -1,11 +1,10 @@
 """The published methods that build on the off-policy learner, and those that learn from preferences."""
 
-import json
 import statistics
 from pathlib import Path
 
 from vla_rl._benchmarks._changed_scenes import SCENES
-from vla_rl._benchmarks._stages import EVEN_NOISE, WIDE_NOISE, Result, shared_clone, stage
+from vla_rl._benchmarks._stages import EVEN_NOISE, WIDE_NOISE, Result, read_metrics, shared_clone, stage
 from vla_rl._settings.preferences import METHODS
 from vla_rl._support.files import write_text
 
@@ -67,8 +66,7 @@ def methods(out: Path, seed: int) -> Result:
 
 def _solved(run: Path) -> float:
     """The share of its training episodes. It tells apart methods that all end near 100%."""
-    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    return statistics.mean(row["sampled_success"] for row in rows if "sampled_success" in row)
+    return statistics.mean(row["sampled_success"] for row in read_metrics(run) if "sampled_success" in row)
 
 
 def _unified_clones(out: Path) -> tuple[Path, Path]:

@@ -1,9 +1,8 @@
 """Whether a learned progress model saves simulator steps, in a scene where two stages must both be learned."""
 
-import json
 from pathlib import Path
 
-from vla_rl._benchmarks._stages import TASK, Result, shared_clone, stage
+from vla_rl._benchmarks._stages import TASK, Result, read_metrics, shared_clone, stage
 
 _SHIFT = "env.shift={alphabet_soup_1:[-0.045,0],basket_1:[0.1025,0]}"
 _VALIDATION_EPISODES = 20
@@ -55,5 +54,4 @@ def process_rewards(out: Path, seed: int) -> Result:
 
 def _steps_to_90(run: Path) -> int | None:
     """Return the simulator steps of training until a validation first scored 90%, or None if none did."""
-    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    return next((row["env_steps"] for row in rows if row.get("validation_success", 0) >= 0.9), None)
+    return next((row["env_steps"] for row in read_metrics(run) if row.get("validation_success", 0) >= 0.9), None)

@@ -3,6 +3,7 @@
 A stopped experiment goes on from where it was when it is started again with the same folder.
 """
 
+import json
 import shlex
 import subprocess
 import sys
@@ -21,6 +22,7 @@ BASKET_MOVED = "The basket is moved, so these are not LIBERO scores."
 WIDE_NOISE = "policy.deviation=0.2"  # the settings of GRPO and PPO in these experiments were chosen with it
 EVEN_NOISE = ["algorithm.narrow_to=1", "algorithm.return_steps=3"]  # the methods and the arms were scored with these
 DEEP_CLONE = ["policy.network=deep", "policy.width=320", "policy.horizon=5", "learning_rate=1.5e-3", "batch_size=96"]
+FROZEN_VLM = ["policy=HuggingFaceTB/SmolVLM-256M-Instruct", "policy.head=gaussian", "policy.freeze_backbone=true"]
 _SCRIPTS = Path(__file__).parents[2] / "scripts"
 
 
@@ -42,6 +44,11 @@ def shared_clone(out: Path, task: str = TASK) -> Path:
     stage(out / "demos", "demos", f"env.tasks={task}", "episodes=30")
     stage(out / "cloned", "sft", f"data={out / 'demos'}", "steps=1000", WIDE_NOISE)
     return out / "cloned"
+
+
+def read_metrics(run: Path) -> list[Result]:
+    """Return the rows that a stage has logged."""
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
 def _run(command: str, arguments: list[str]) -> None:

@@ -52,6 +52,7 @@ class GRPOSettings(OnPolicySettings):
     group_size: int = setting(8, "episodes from each start", low=2, high=1024)
     sampling_rounds: int = setting(3, "groups with equal returns are drawn again, in so many rounds", low=1, high=1000)
     mixed_groups_only: bool = setting(False, "also drop groups whose episodes all succeed, or all fail")
+    min_spread: float = setting(0.0, "returns that span less than this count as equal: a learned reward's noise")
     reward_to_go: bool = setting(False, "a decision gets no credit for rewards that came before it")
     stage_credit: bool = setting(False, "a decision is judged only on whether the reward's next milestone was reached")
     # "Clip-higher": an unlikely action may gain more than a likely one may lose.

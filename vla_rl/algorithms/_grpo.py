@@ -48,7 +48,7 @@ class GRPO(GRPOSettings, OnPolicy):
         episodes = [episode for group in useful for episode, _ in group]
         advantages = []
         for group in useful:
-            advantages += self.advantages([rewards for _, rewards in group])
+            advantages += self.advantages(self._trusted_rewards(group))
         if self.cost_limit is not None and episode_costs:
             metrics["multiplier"] = self._constraint.adjust(episode_costs)
             cost_advantages = []
@@ -67,7 +67,7 @@ class GRPO(GRPOSettings, OnPolicy):
             return False
         if self.mixed_groups_only and len({episode.success for episode, _ in group}) == 1:
             return False
-        if _differ([rewards for _, rewards in group]):
+        if _differ(self._trusted_rewards(group)):
             return True
         return self.cost_limit is not None and _differ([episode.costs for episode, _ in group])
 
@@ -82,6 +82,17 @@ class GRPO(GRPOSettings, OnPolicy):
         standardised = group_advantages(np.array([earned.sum() for earned in rewards]))
         return [np.full(len(earned), value) for earned, value in zip(rewards, standardised, strict=True)]
 
+    def _trusted_rewards(self, group: Sequence[ScoredEpisode]) -> list[np.ndarray]:
+        """Standardising would make a model's noise count as much as a grasp, so a narrow group gets zeros."""
+        rewards = [earned for _, earned in group]
+        if _spread(rewards) < self.min_spread:
+            return [np.zeros(len(earned)) for earned in rewards]
+        return rewards
+
+
+def _spread(rewards: Sequence[np.ndarray]) -> float:
+    return float(np.ptp([earned.sum() for earned in rewards]))
+
 
 def _differ(rewards: Sequence[np.ndarray]) -> bool:
-    return bool(np.ptp([earned.sum() for earned in rewards]) > _SAME_RETURN)
+    return _spread(rewards) > _SAME_RETURN

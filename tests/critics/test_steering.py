@@ -22,6 +22,7 @@ from vla_rl.cli import main
 from vla_rl.critic import train_critic
 from vla_rl.critics import QCritic
 from vla_rl.critics._edit_critic import SUPPORT, Networks
+from vla_rl.critics._familiarity import Familiarity
 from vla_rl.critics._offline import DEAS, conservative_gap, expectile_weights
 from vla_rl.critics._transitions import chunk_cost, transitions_of
 from vla_rl.data import LeRobotWriter, read_episodes
@@ -164,15 +165,43 @@ def test_an_episode_that_began_in_another_scene_stays_greedy_until_the_next(crit
     assert is_greedy(step=0, is_strange=False) == [False, False]
 
 
-def test_a_critic_of_format_2_opens_and_gives_the_same_values(critics, new_policy, observe, tmp_path):
+def test_a_start_is_strange_only_beyond_how_the_others_vary():
+    """Brightness runs from 0 to 190 in steps of 10, so every start is 10 levels from the nearest other."""
+
+    def frames(levels):
+        return torch.tensor(levels, dtype=torch.uint8).view(-1, 1, 1, 1, 1).expand(-1, 1, 3, 32, 32)
+
+    rng = np.random.default_rng(0)
+    starts = Familiarity.of_starts(frames(range(0, 200, 10)), rng)
+    assert starts.limits.tolist() == pytest.approx([11.5])
+    assert starts.knows(frames([95, 201, 202])).tolist() == [True, True, False]
+    assert Familiarity.of_starts(frames(range(9)), rng).knows(frames([255])).all()
+
+
+def test_the_imitator_takes_the_mean_edit_of_the_successes(critics, trials, new_policy, observe):
+    policy, obs = new_policy("residual"), observe(1, np.random.default_rng(1))
+    critic = QCritic.load(critics("deas"))
+    greedy = policy.sample(obs, True).actions
+    moves = {True: [], False: []}
+    for recording in read_episodes(trials):
+        moves[recording.success].append((recording.column("action")[:2] - greedy[0])[:, 0].mean())
+    imitated = (critic.imitated(critic.look(obs)) - greedy)[..., 0].mean()
+    assert imitated == pytest.approx(np.mean(moves[True]), abs=0.02) and imitated > np.mean(moves[False]) + 0.1
+
+
+@pytest.mark.parametrize(("version", "lacking"), [(2, ("start", "imitator")), (3, ("imitator",))])
+def test_an_older_critic_opens_and_gives_the_same_values(critics, new_policy, observe, tmp_path, version, lacking):
     newer = QCritic.load(critics("iql"))
     newer.save(tmp_path, "iql")
-    header, tensors = storage.read(tmp_path / "critic.safetensors", "critic", 3, "")
-    older = {name: tensor.clone() for name, tensor in tensors.items() if not name.startswith("start")}
-    storage.write(tmp_path / "critic.safetensors", header | {"format": 2}, older)
-    obs = observe(2, np.random.default_rng(1))
-    chunks = new_policy("residual").sample(obs, True).actions[:, None]
-    assert np.array_equal(QCritic.load(tmp_path).q(obs, chunks), newer.q(obs, chunks))
+    header, tensors = storage.read(tmp_path / "critic.safetensors", "critic", 4, "")
+    older = {name: tensor.clone() for name, tensor in tensors.items() if not name.startswith(lacking)}
+    storage.write(tmp_path / "critic.safetensors", header | {"format": version}, older)
+    QCritic.load(tmp_path).save(tmp_path / "again", "iql")
+    policy, obs = new_policy("residual"), observe(20, np.random.default_rng(1))
+    greedy = policy.sample(obs, True).actions
+    for critic in map(QCritic.load, (tmp_path, tmp_path / "again")):
+        assert np.array_equal(critic.q(obs, greedy[:, None]), newer.q(obs, greedy[:, None]))
+        assert succeeds(Steered(policy, critic).sample(obs, True).actions - greedy).mean() > 0.9
 
 
 def test_a_critic_keeps_its_framing_and_steers_only_a_policy_with_the_same_view(trials, new_policy, tmp_path):
@@ -219,16 +248,24 @@ def test_the_greedy_chunk_is_left_only_if_the_members_agree(critics, new_policy,
     policy, obs = new_policy("residual"), observe(1, np.random.default_rng(0))
     critic = QCritic.load(critics("iql"))
     critic.members = lambda proposal, chunks: np.array([[[0.5, 0.5]], [[0.25, 0.45]]])  # gains of 0.1 +- 0.1
-    critic.edit_costs = lambda chunks, values: 0
+    critic.edit_costs = lambda imitated, chunks, values: np.zeros((1, 2))
     steered = Steered(policy, critic, 2, caution=caution).sample(obs, True).actions
     assert np.array_equal(steered, policy.sample(obs, True).actions) != leaves
 
 
-def test_an_edit_costs_a_share_of_the_moments_value(critics):
+def test_nearness_to_the_successes_does_not_excuse_a_worse_value(critics, new_policy, observe):
+    policy, obs = new_policy("residual"), observe(1, np.random.default_rng(0))
+    critic = QCritic.load(critics("iql"))
+    critic.members = lambda proposal, chunks: np.array([[[0.5, 0.49]]])
+    critic.edit_costs = lambda imitated, chunks, values: np.array([[1.0, 0.0]])
+    assert np.array_equal(Steered(policy, critic, 2).sample(obs, True).actions, policy.sample(obs, True).actions)
+
+
+def test_distance_from_the_successes_costs_a_share_of_the_moments_value(critics):
     chunks = np.zeros((1, 3, 2, 7), np.float32)
     chunks[0, :, :, 0] = [[0], [0.25], [0.5]]  # edits of 0, 0.5 and 1
-    costs = QCritic.load(critics("iql")).edit_costs(chunks, np.full((5, 1, 3), -0.52))
-    assert costs[0] == pytest.approx([0, 0.025, 0.1])
+    costs = QCritic.load(critics("iql")).edit_costs(chunks[:, 2], chunks, np.full((5, 1, 3), -0.52))
+    assert costs[0] == pytest.approx([0.2, 0.05, 0])
 
 
 def test_a_deterministic_actor_is_steered_by_edits(observe):

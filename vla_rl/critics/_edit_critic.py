@@ -26,11 +26,11 @@ from vla_rl.policies import check_tensors
 from vla_rl.protocols import Actor
 from vla_rl.types import Observation, on_host
 
-FORMAT = 3  # 2 has no first frames
+FORMAT = 4  # 3 has no imitator, and 2 no first frames either
 FILE = "critic.safetensors"
 MAKERS = "`vla-rl critic`"
 MEMBERS = 5
-_EDIT_PENALTY = 0.2  # the share of a moment's value that an edit of length 1 must gain
+_EDIT_PENALTY = 0.4  # the share of a moment's value that it costs to be an edit of length 1 from the imitator
 _MIN_VALUE = 0.02
 SUPPORT = (-0.05, 1.05)  # of a histogram, which needs room at its edges
 
@@ -41,14 +41,15 @@ def to_values(outputs: Tensor) -> Tensor:
 
 
 class Networks(nn.Module):
-    """All of a critic that is trained."""
+    """All of a critic that is trained: its `members`, and an `imitator` of the edits that successful episodes took."""
 
-    def __init__(self, sizes: Sizes, edit_size: int, bins: int) -> None:
+    def __init__(self, sizes: Sizes, edit_size: int, bins: int, imitates: bool = True) -> None:
         super().__init__()
         self.sizes = sizes
         self.bins = bins
         self.scaler = Scaler(sizes)
         self.members = Ensemble(MEMBERS, sizes, edit_size, bins)
+        self.imitator = Ensemble(MEMBERS, sizes, 0, edit_size) if imitates else None
 
     def forward(self, situations: Tensor, edits: Tensor) -> Tensor:
         """Return each member's Q [E, B, N], for situations [B, X] and edits [B, N, D]."""
@@ -93,7 +94,7 @@ class EditCritic:
             if header["format"] > 2:
                 starts = Familiarity(tensors.pop("starts"), tensors.pop("start_limits"))
             with torch.device("meta"):  # the header's sizes are not trusted with memory
-                networks = Networks(Sizes(*header["sizes"]), edit_size, header["bins"])
+                networks = Networks(Sizes(*header["sizes"]), edit_size, header["bins"], header["format"] > 3)
             horizon = int(header["horizon"])
         except (KeyError, TypeError, ValueError, IndexError, RuntimeError):
             raise UserError(f"{folder} does not describe a critic. Give one from {MAKERS}.") from None
@@ -105,7 +106,7 @@ class EditCritic:
         """Write the critic, its policy and a model card into `folder`. `method` is how it was trained."""
         checkpoint.save_policy(self._policy, folder)
         header = {
-            "format": FORMAT,
+            "format": FORMAT if self._networks.imitator else 3,
             "critic": method,
             "policy": _identity(self._policy),
             "horizon": self.horizon,
@@ -139,12 +140,20 @@ class EditCritic:
         edits = self._space.between(proposal.chunks[:, None], actions)
         return on_host(self._networks(torch.tensor(proposal.situations), torch.tensor(edits)))
 
-    def edit_costs(self, chunks: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """Return what each of chunks [B, N, H, A] must gain over the first, given their values [E, B, N].
+    @torch.no_grad()
+    def imitated(self, proposal: Proposal) -> np.ndarray:
+        """Return the chunks [B, H, A] that successful episodes took, on average, at such moments."""
+        if self._networks.imitator is None:
+            return proposal.chunks
+        edits = self._networks.imitator(self._networks.scaler(torch.tensor(proposal.situations))).mean(0)[:, 0]
+        return self._space.apply(proposal.chunks, on_host(edits))
 
-        Among many candidates, some large edit is overrated by chance, and it would lead the arm away from the data.
+    def edit_costs(self, imitated: np.ndarray, chunks: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Return [B, N]: what chunks [B, N, H, A] with values [E, B, N] lose for being far from the `imitated` ones.
+
+        Among many candidates, some far one is overrated by chance, and it would lead the arm away from the data.
         """
-        sizes = np.square(self._space.between(chunks[:, :1], chunks)).sum(-1)
+        sizes = np.square(self._space.between(imitated[:, None], chunks)).sum(-1)
         level = (values + 1).mean((0, 2)).clip(min=0) + _MIN_VALUE
         return _EDIT_PENALTY * level[:, None] * sizes
 

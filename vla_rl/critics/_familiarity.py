@@ -20,7 +20,8 @@ _NEIGHBOURS = 16
 _MAX_STORED = 2048
 _BATCH = 64
 _USUAL_SHARE = 0.98  # of the moments of unseen episodes from the same scene count as familiar
-_START_SLACK = 1.25
+_START_SLACK = 1.15  # a false alarm at the start costs a whole episode
+_MIN_STARTS = 10  # fewer say too little of how starts vary
 _MIN_LIMIT = 1.0  # levels of 255: a video's compression leaves about so much
 
 
@@ -48,14 +49,20 @@ class Familiarity:
         familiarity = cls(stored, torch.full((stored.shape[1],), torch.inf))
         if len(unseen) and stored.shape[1]:
             usual = familiarity.strangeness(unseen[rng.permutation(len(unseen))[:_MAX_STORED]])
-            familiarity.limits = usual.quantile(_USUAL_SHARE, dim=0).clamp(min=_MIN_LIMIT)
+            familiarity.limits = _limits(usual)
         return familiarity
 
     @classmethod
-    def of_starts(cls, fitted: Tensor, unseen: Tensor, rng: np.random.Generator) -> "Familiarity":
-        """The same for first frames. The arm is at home in those, so a small object that has moved stands out."""
-        familiarity = cls.fit(fitted, unseen, rng)
-        familiarity.limits *= _START_SLACK  # a false alarm here costs a whole episode
+    def of_starts(cls, starts: Tensor, rng: np.random.Generator) -> "Familiarity":
+        """The same for first frames. The arm is at home in those, so a small object that has moved stands out.
+
+        Starts are independent, so each is compared with all the others. A few held-out ones give an erratic limit.
+        """
+        stored = starts[rng.permutation(len(starts))[:_MAX_STORED]]
+        familiarity = cls(stored, torch.full((stored.shape[1],), torch.inf))
+        if len(stored) >= _MIN_STARTS and stored.shape[1]:
+            usual = torch.cat([familiarity._unexplained(part, skipped=1) for part in stored.split(_BATCH)])
+            familiarity.limits = _START_SLACK * _limits(usual)
         return familiarity
 
     def strangeness(self, seen: Tensor) -> Tensor:
@@ -66,14 +73,20 @@ class Familiarity:
         """Return, for each of these thumbnails' moments, whether every camera shows something usual."""
         return (self.strangeness(seen) <= self.limits).all(1).numpy()
 
-    def _unexplained(self, seen: Tensor) -> Tensor:
+    def _unexplained(self, seen: Tensor, skipped: int = 0) -> Tensor:
+        """The nearest few are `skipped`: a stored frame would explain itself."""
         distances = torch.cdist(_search_keys(seen), self._keys, compute_mode="donot_use_mm_for_euclid_dist")
-        nearest = distances.topk(min(_NEIGHBOURS, len(self.stored)), largest=False).indices  # [C, B, K]
+        count = min(_NEIGHBOURS + skipped, len(self.stored))
+        nearest = distances.topk(count, largest=False).indices[..., skipped:]  # [C, B, K]
         cameras = torch.arange(len(nearest))[:, None, None]
         neighbours = self.stored[nearest, cameras]  # [C, B, K, 3, S, S]
         present = seen.transpose(0, 1)[:, :, None]
         errors = (neighbours.maximum(present) - neighbours.minimum(present)).amax(3).amin(2)  # uint8 has no sign
         return errors.float().square().mean((2, 3)).sqrt().T
+
+
+def _limits(usual: Tensor) -> Tensor:
+    return usual.quantile(_USUAL_SHARE, dim=0).clamp(min=_MIN_LIMIT)
 
 
 def _search_keys(small: Tensor) -> Tensor:

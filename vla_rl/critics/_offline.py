@@ -67,7 +67,7 @@ class Learner(nn.Module, abc.ABC):
         self.temperature = temperature
         self.target = copy.deepcopy(networks.members).requires_grad_(False)
         self.state_value = Ensemble(MEMBERS, networks.sizes, 0, self.bins)
-        trained = [*networks.members.parameters(), *self.state_value.parameters()]
+        trained = [*networks.parameters(), *self.state_value.parameters()]
         self._optimizer = torch.optim.AdamW(trained, _LEARNING_RATE, fused=True)
         # Constant for the first half, and then falling to zero.
         self._schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -86,17 +86,26 @@ class Learner(nn.Module, abc.ABC):
     def step(self, batch: Transitions) -> dict[str, float]:
         """Take one step, and return its metrics."""
         scaler = self.networks.scaler
-        losses, values = self.losses(batch, scaler.blurred(scaler(batch.situations)), scaler(batch.later))
+        seen = scaler.blurred(scaler(batch.situations))
+        losses, values = self.losses(batch, seen, scaler(batch.later))
         loss = (losses * batch.shares.T).mean()
+        imitation_loss = self._imitation_loss(batch, seen)
         if not loss.isfinite():
             raise UserError("The critic's loss is not finite. Lower conservatism, or check the data's actions.")
         self._optimizer.zero_grad()
-        loss.backward()
+        (loss + imitation_loss).backward()
         self._optimizer.step()
         self._schedule.step()
         with torch.no_grad():
             torch._foreach_lerp_(list(self.target.parameters()), list(self.networks.members.parameters()), _TARGET_RATE)
         return {"loss": loss.item(), "q": values.mean().item() - 1}
+
+    def _imitation_loss(self, batch: Transitions, seen: Tensor) -> Tensor:
+        """The squared error of the imitator's edits, in successful episodes alone."""
+        assert self.networks.imitator
+        succeeded = batch.returns > 0
+        errors = self.networks.imitator(seen[succeeded])[:, :, 0] - batch.edits[succeeded]
+        return errors.square().sum() / len(batch)
 
 
 class IQL(Learner):

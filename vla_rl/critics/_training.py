@@ -70,7 +70,7 @@ def fit_critic(
     held_out = shuffled[: len(episodes) // _HELD_OUT]
     fitted = shuffled[len(held_out) :]
     familiarity = Familiarity.fit(_thumbnails(fitted), _thumbnails(held_out), rng)
-    starts = Familiarity.of_starts(_thumbnails(fitted, 1), _thumbnails(held_out, 1), rng)
+    starts = Familiarity.of_starts(_thumbnails(episodes, 1), rng)
 
     def transitions(chosen: list[_Episode]) -> Transitions:
         parts = [

@@ -131,7 +131,7 @@ def _try(env: EnvAdapter, steered: Steered, candidates: Candidates, spec: Episod
     (episode,) = collect(env, steered, [spec], greedy=True, keep_snapshots=True)
     decision = int(np.random.default_rng(spec.seed).uniform(0, _LATEST) * len(episode.steps))
     moment = replace(spec, snapshot=episode.snapshots[decision])
-    chunks, values = candidates.judge(first_observation(env, moment, actor_traits(steered).framing)(1))
+    chunks, values, _ = candidates.judge(first_observation(env, moment, actor_traits(steered).framing)(1))
     branches = [replace(moment, seed=number) for number in range(chunks.shape[1])]
     played = collect(env, _FirstChunks(chunks[0], steered, spec.seed), branches, greedy=True)
     returns = [branch.success * CriticSettings.discount ** (branch.steps.sum() / chunks.shape[2]) for branch in played]

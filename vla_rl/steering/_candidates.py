@@ -27,6 +27,7 @@ class Judged(NamedTuple):
 
     chunks: np.ndarray  # [B, N, H, A]
     values: np.ndarray  # [E, B, N]
+    costs: np.ndarray  # [B, N]: taken off a value, for a chunk that is unlike the critic's data
 
 
 class Candidates:
@@ -46,7 +47,7 @@ class Candidates:
         greedy = self._ask(obs, greedy=True)
         if self._critic is None:
             chunks = self._space.apply(greedy[:, None], self._scattered(obs, self._count))
-            return Judged(chunks, np.zeros((1, *chunks.shape[:2])))
+            return Judged(chunks, np.zeros((1, *chunks.shape[:2])), np.zeros(chunks.shape[:2]))
 
         samples = self._samples(obs, self._count // 2)
         edited = self._space.apply(greedy[:, None], self._scattered(obs, self._count - samples.shape[1]))
@@ -54,7 +55,7 @@ class Candidates:
         values = np.asarray(self._critic.q(obs, chunks))
         if values.shape != chunks.shape[:2] or not np.isfinite(values).all():
             raise UserError(f"The critic must give one finite value for each chunk, {list(chunks.shape[:2])}. {REFIT}")
-        return Judged(chunks, values[None])
+        return Judged(chunks, values[None], np.zeros(values.shape))
 
     def check_horizon(self, horizon: int) -> None:
         """Refuse chunks of another length than the critic's."""
@@ -64,25 +65,30 @@ class Candidates:
             )
 
     def _climb(self, obs: Observation, critic: EditCritic) -> Judged:
-        """Half of the edits are random. The rest follow the slope that their values show.
+        """Search around what successes did. Half of the edits are random, and the rest follow the slope they show.
 
         This critic sees a chunk only as an edit, so it is offered no samples: it could not see what else they change.
         """
         proposal = critic.look(obs)
         greedy = proposal.chunks if self._shares_pass else self._ask(obs, greedy=True)
-        edits = self._scattered(obs, self._count // 2 + 1)
-        scattered = self._space.apply(greedy[:, None], edits)
-        values = critic.members(proposal, scattered)
-        if edits.shape[1] == self._count:
-            return Judged(scattered, values)
+        imitated = critic.imitated(proposal)
+        centre = self._space.between(greedy, imitated)[:, None]  # [B, 1, D]
 
-        gains = values.mean(0) - values.mean(0)[:, :1]
+        def around_centre(steps: np.ndarray) -> np.ndarray:
+            return self._space.apply(greedy[:, None], (centre + steps).clip(-1, 1))
+
+        edits = self._scattered(obs, self._count // 2 + 1)
+        scattered = around_centre(edits)
+        mean_values = critic.members(proposal, scattered).mean(0)
+        gains = mean_values - mean_values[:, :1]
         slope = (np.linalg.pinv(edits) @ gains[..., None])[..., 0]  # [B, D], by least squares
         direction = slope / (np.linalg.norm(slope, axis=1, keepdims=True) + 1e-12)
         lengths = self._temperature * np.linspace(*_UPHILL, self._count - edits.shape[1], dtype=np.float32)
-        uphill = self._space.apply(greedy[:, None], (lengths[:, None] * direction[:, None]).clip(-1, 1))
-        values = np.concatenate([values, critic.members(proposal, uphill)], axis=2)
-        return Judged(np.concatenate([scattered, uphill], axis=1), values)
+        uphill = around_centre(lengths[:, None] * direction[:, None])
+
+        chunks = np.concatenate([greedy[:, None], scattered[:, 1:], uphill], axis=1)
+        values = critic.members(proposal, chunks)
+        return Judged(chunks, values, critic.edit_costs(imitated, chunks, values))
 
     @property
     def _temperature(self) -> float:

@@ -69,11 +69,11 @@ class Steered:
     @torch.no_grad()
     def sample(self, obs: Observation, greedy: bool) -> Sample:
         """Return the picked chunk for each row, whatever `greedy` says."""
-        chunks, values = self._candidates.judge(obs)
+        chunks, values, costs = self._candidates.judge(obs)
         if self._critic is None:
             picks = _drawn(np.zeros(chunks.shape[:2]), obs.keys)
         else:
-            gains = self._sure_gains(obs, chunks, values)
+            gains = self._sure_gains(obs, values, costs)
             picks = _drawn(gains / self._beta, obs.keys) if self._beta else gains.argmax(1)
         return Sample(chunks[np.arange(len(chunks)), picks])
 
@@ -81,17 +81,16 @@ class Steered:
         """Refuse the tasks that the steered actor refuses."""
         self._traits.check_tasks(tasks)
 
-    def _sure_gains(self, obs: Observation, chunks: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """Return [B, N]: the least that each candidate gains over the greedy one, or -inf if that is nothing."""
+    def _sure_gains(self, obs: Observation, values: np.ndarray, costs: np.ndarray) -> np.ndarray:
+        """Return [B, N]: the least that each candidate gains over the greedy one, after costs, or -inf if nothing."""
         gains = values.astype(np.float64) - values[..., :1]
         sure = gains.mean(0) - self._caution * gains.std(0)
-        allowed = np.ones(sure.shape, bool)
+        net = sure - (costs - costs[:, :1])
+        allowed = (sure > 0) & (net > 0)
         if isinstance(self._critic, EditCritic):
-            sure -= self._critic.edit_costs(chunks, values)
             allowed &= (self._critic.knows(obs) & ~self._began_strangely(obs, self._critic))[:, None]
-        allowed &= sure > 0
         allowed[:, 0] = True
-        return np.where(allowed, sure, -np.inf)
+        return np.where(allowed, net, -np.inf)
 
     def _began_strangely(self, obs: Observation, critic: EditCritic) -> np.ndarray:
         """Return, for each row, whether its episode began in a scene that the critic does not know."""

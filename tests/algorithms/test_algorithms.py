@@ -93,6 +93,22 @@ def test_groups_without_variance_are_drawn_again_a_bounded_number_of_times(itera
     assert np.sum(np.diff(np.reshape(outcomes, (-1, 2)))) == 6 and len(outcomes) > 12
 
 
+@pytest.mark.parametrize(("best", "useful"), [(0.34, False), (0.36, True)])
+def test_returns_within_the_least_spread_count_as_equal(make_episode, best, useful):
+    group = [ScoredEpisode(make_episode(False), np.array([earned])) for earned in (0.1, 0.2, best)]
+    assert GRPO().is_useful(group) and GRPO(min_spread=0.25).is_useful(group) == useful
+
+
+def test_a_group_that_is_kept_for_its_costs_learns_nothing_from_noisy_returns(iterate, new_policy):
+    def learned(succeeds):
+        policy = new_policy("residual")
+        iterate(GRPO(min_spread=2, cost_limit=0), policy, 2, succeeds, cost=lambda chunk: float(chunk[0, 1] > 0))
+        return policy.head.offset[2].bias
+
+    assert learned(lambda chunk: False).any()
+    assert learned(lambda chunk: chunk[0, 0] > 0).equal(learned(lambda chunk: False))
+
+
 def test_an_entropy_bonus_widens_the_policy(iterate, new_policy):
     def entropy(bonus):
         policy = new_policy("residual")

@@ -14,21 +14,29 @@ class Scene(NamedTuple):
     """A task, and how far one of its objects is moved, in metres."""
 
     task: str
-    shift: str
+    shift: dict[str, list[float]]
+
+    @property
+    def moved(self) -> str:
+        """The word that asks a command for this shift."""
+        offsets = ",".join(f"{name}:[{x},{y}]" for name, (x, y) in self.shift.items())
+        return f"env.shift={{{offsets}}}"
 
 
 # The defaults were chosen on the first two tasks. No shift puts one object into another.
 SCENES = {
-    "basket": Scene("libero_object/0", "{basket_1:[0.1,0]}"),
-    "bowl": Scene("libero_spatial/2", "{akita_black_bowl_1:[-0.06,0]}"),
-    "plate": Scene("libero_goal/8", "{plate_1:[0,0.06]}"),
-    "ketchup": Scene("libero_object/4", "{ketchup_1:[0.05,0]}"),
-    "stove": Scene("libero_goal/1", "{akita_black_bowl_1:[0,-0.08]}"),
+    "basket": Scene("libero_object/0", {"basket_1": [0.1, 0]}),
+    "bowl": Scene("libero_spatial/2", {"akita_black_bowl_1": [-0.06, 0]}),
+    "plate": Scene("libero_goal/8", {"plate_1": [0, 0.06]}),
+    "ketchup": Scene("libero_object/4", {"ketchup_1": [0.05, 0]}),
+    "stove": Scene("libero_goal/1", {"akita_black_bowl_1": [0, -0.08]}),
 }
-_BOTH_MOVED = Scene("libero_object/0", "{alphabet_soup_1:[-0.04,0],basket_1:[0.095,0]}")
+_BOTH_MOVED = Scene("libero_object/0", {"alphabet_soup_1": [-0.04, 0], "basket_1": [0.095, 0]})
 _NOTE = "Episodes are cut short and most scenes are changed, so these are not LIBERO scores."
-_STEP_LIMIT = "env.max_steps=160"
-_STARTS = "episodes=20"
+_MAX_STEPS = 160
+_EPISODES = 20
+_STEP_LIMIT = f"env.max_steps={_MAX_STEPS}"
+_STARTS = f"episodes={_EPISODES}"
 _BUDGETS = (120, 160)
 _ON_POLICY = {
     "grpo": ["algorithm=grpo", "algorithm.groups=2", "algorithm.sampling_rounds=1"],
@@ -93,7 +101,7 @@ def pretrained_vlm(out: Path, seed: int) -> Result:
     seeded = f"seed={seed}"
     stage(out / "demos", "demos", f"env.tasks={scene.task}", "episodes=20", seeded)
     stage(out / "cloned", "sft", f"data={out / 'demos'}", *FROZEN_VLM, "steps=3000", seeded)
-    changed = [f"policy={out / 'cloned'}", f"env.shift={scene.shift}", _STEP_LIMIT, _STARTS]
+    changed = [f"policy={out / 'cloned'}", scene.moved, _STEP_LIMIT, _STARTS]
     learning = ["algorithm=off_policy", "max_episodes=96", "validate_every=6", "validation_episodes=8"]
     run = stage(out / "rl", "train", *changed, *learning, "patience=null", seeded)
     return {"arms": {"before": run["before"], "after": run["after"]}, "gain": run["gain"], "note": _NOTE}
@@ -113,11 +121,13 @@ def distillation(out: Path, seed: int) -> Result:
 
 def steering(out: Path, seed: int) -> Result:
     """Train critics on 200 rollouts of each changed scene. Steer there, and in the usual one, which they never saw."""
+    from vla_rl._benchmarks._imitator import score_imitator  # brings torch
+
     scores: dict[str, list[Result]] = {}
     for name, scene in SCENES.items():
         folder = out / name
         common = [f"policy={shared_clone(folder, scene.task)}", f"seed={seed}"]
-        changed = [_STEP_LIMIT, f"env.shift={scene.shift}"]
+        changed = [_STEP_LIMIT, scene.moved]
         stage(folder / "rollouts", "demos", *common, *changed, "rollouts=true", "episodes=200")
         for critic, method in (("vgps", "calql"), ("deas", "deas")):
             stage(folder / f"{critic}-critic", "critic", *common, f"data={folder / 'rollouts'}", f"method={method}")
@@ -126,6 +136,8 @@ def steering(out: Path, seed: int) -> Result:
         arms |= {f"usual-{picker}": [*words, _STEP_LIMIT] for picker, words in pickers.items()}
         for arm, words in arms.items():
             scores.setdefault(arm, []).append(stage(folder / arm, "eval", *common, *words, _STARTS))
+        imitator = score_imitator(folder / "imitator", folder / "deas-critic", *scene, _MAX_STEPS, _EPISODES)
+        scores.setdefault("imitator", []).append(imitator)
     pooled = {
         arm: tally(outcomes(*own)) | {"by_scene": [score["successes"] for score in own]} for arm, own in scores.items()
     }
@@ -135,7 +147,7 @@ def steering(out: Path, seed: int) -> Result:
 def _training(out: Path, scene: Scene, seed: int) -> list[str]:
     return [
         f"policy={shared_clone(out, scene.task)}",
-        f"env.shift={scene.shift}",
+        scene.moved,
         _STEP_LIMIT,
         _STARTS,
         "validate_every=5",

@@ -9,7 +9,7 @@ from vla_rl._settings.preferences import METHODS
 from vla_rl._support.files import write_text
 
 _SCENE = SCENES["basket"]
-_CHANGED = [f"env.shift={_SCENE.shift}", "env.max_steps=160"]
+_CHANGED = [_SCENE.moved, "env.max_steps=160"]
 _BUDGET = ["max_episodes=64", "episodes=20", "validate_every=4", "validation_episodes=8", "patience=null"]
 
 # No VLM that can plan runs on a CPU. These plans were written by a language model that was told the task and the names.

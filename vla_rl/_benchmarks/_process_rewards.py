@@ -15,8 +15,8 @@ _GRPO = [
     "algorithm.reward_to_go=true",
     "validate_every=6",
 ]
-# GRPO standardises a group's returns, so the model's noise would count as much as a grasp. Milestones round it away.
-_ROUNDED = ["reward.milestones=10", "reward.weight=0.25"]
+# A group counts only if its episodes differ by a quarter of the task, about four deviations of the model's noise.
+_ABOVE_NOISE = ["reward.weight=0.25", "algorithm.min_spread=0.0625"]
 
 
 def process_rewards(out: Path, seed: int) -> Result:
@@ -33,11 +33,11 @@ def process_rewards(out: Path, seed: int) -> Result:
         f"seed={seed}",
     ]
     learned = ["reward=milestones", f"reward.model={out / 'critic'}", "audit=skip"]
-    arms = {  # success alone gets the larger budgets, so that it can arrive too
+    arms = {  # success alone gets restarts and the larger budgets, so that it can arrive too
         "off-policy-progress": [*_OFF_POLICY, *learned, "max_episodes=160"],
-        "off-policy-sparse": [*_OFF_POLICY, "max_episodes=320"],
-        "grpo-progress": [*_GRPO, *learned, *_ROUNDED, "max_episodes=480"],
-        "grpo-sparse": [*_GRPO, "max_episodes=864"],
+        "off-policy-sparse": [*_OFF_POLICY, "restarts=0.5", "max_episodes=320"],
+        "grpo-progress": [*_GRPO, *learned, *_ABOVE_NOISE, "max_episodes=624"],
+        "grpo-sparse": [*_GRPO, "restarts=0.5", "max_episodes=1440"],
     }
     scores = {}
     for name, words in arms.items():

@@ -24,7 +24,7 @@ from vla_rl.rewards import MilestoneReward, SuccessReward
 from vla_rl.sim.env import LiberoEnv
 from vla_rl.sim.gym import GymEnv
 from vla_rl.train import train
-from vla_rl.train._restarts import add_point
+from vla_rl.train._restarts import add_points
 from vla_rl.types import LIBERO_ACTIONS, Sample, ScoredEpisode
 
 SHORT = ["env.max_steps=24", "env.num_envs=2", "episodes=1", "validation_episodes=1", "reward=stage"]
@@ -282,8 +282,17 @@ def test_a_failure_restarts_where_the_reward_last_paid(make_episode):
     episode = make_episode(False, [0] * 6, snapshots=[{"elapsed": 8 * moment} for moment in range(6)])
     points = []
     for rewards in ([0.1, 0.2, 0, 0, 0], [0] * 5, [0, 0, 0, 0.1, 0]):  # the last comes too late
-        add_point(points, ScoredEpisode(episode, np.array(rewards)), 40, np.random.default_rng(0))
+        add_points(points, ScoredEpisode(episode, np.array(rewards)), 40, np.random.default_rng(0))
     assert [point["snapshot"]["elapsed"] for point in points] == [16]
+
+
+def test_a_success_gives_all_of_its_early_moments_unless_it_was_a_restart(make_episode):
+    episode = make_episode(True, [0] * 6, snapshots=[{"elapsed": 8 * moment} for moment in range(6)])
+    restarted = replace(episode, spec=replace(episode.spec, snapshot=episode.snapshots[1]))
+    points = []
+    for played in (episode, restarted):
+        add_points(points, ScoredEpisode(played, np.array([0, 0, 0, 0, 1])), 40, np.random.default_rng(0))
+    assert sorted(point["snapshot"]["elapsed"] for point in points) == [8, 16, 24]
 
 
 def test_returns_never_reach_into_the_next_episode():

@@ -1,12 +1,10 @@
 """Off-policy RL, distillation and steering, in five scenes where one object has moved since the demonstrations."""
 
-import shutil
 import statistics
 from pathlib import Path
 from typing import NamedTuple
 
-from vla_rl._benchmarks._stages import FROZEN_VLM, Result, shared_clone, stage
-from vla_rl._support.files import atomic
+from vla_rl._benchmarks._stages import FROZEN_VLM, Result, shared_clone, stage, train_further
 from vla_rl._support.stats import outcomes, tally
 
 
@@ -51,10 +49,7 @@ def off_policy(out: Path, seed: int) -> Result:
         words = [*_training(out / name, scene, seed), "algorithm=off_policy"]
         first, second = (out / name / str(budget) for budget in _BUDGETS)
         early = stage(first, "train", *words, f"max_episodes={_BUDGETS[0]}")
-        if not second.exists():
-            with atomic(second) as scratch:
-                shutil.copytree(first, scratch, ignore=shutil.ignore_patterns("result.json"))
-        late = stage(second, "train", *words, f"max_episodes={_BUDGETS[1]}")
+        late = train_further(first, second, *words, f"max_episodes={_BUDGETS[1]}")
         arms[f"{name}-before"] = early["before"]
         arms[f"{name}-{_BUDGETS[0]}"] = early["after"]
         arms[f"{name}-{_BUDGETS[1]}"] = late["after"] | {"curve": late["curve"]}

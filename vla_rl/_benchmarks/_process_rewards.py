@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
-from vla_rl._benchmarks._stages import TASK, Result, read_metrics, shared_clone, stage
+from vla_rl._benchmarks._stages import TASK, Result, read_metrics, shared_clone, stage, train_further
+from vla_rl._support.files import read_json
 
 _SHIFT = "env.shift={alphabet_soup_1:[-0.045,0],basket_1:[0.1025,0]}"
 _VALIDATION_EPISODES = 20
+_MOST_BUDGETS = 8  # success alone may wait a long time for its first success
 _OFF_POLICY = ["algorithm=off_policy", "validate_every=2"]
 _GRPO = [
     "algorithm=grpo",
@@ -33,23 +35,34 @@ def process_rewards(out: Path, seed: int) -> Result:
         f"seed={seed}",
     ]
     learned = ["reward=milestones", f"reward.model={out / 'critic'}", "audit=skip"]
-    arms = {  # success alone gets restarts and the larger budgets, so that it can arrive too
-        "off-policy-progress": [*_OFF_POLICY, *learned, "max_episodes=160"],
-        "off-policy-sparse": [*_OFF_POLICY, "restarts=0.5", "max_episodes=320"],
-        "grpo-progress": [*_GRPO, *learned, *_ABOVE_NOISE, "max_episodes=624"],
-        "grpo-sparse": [*_GRPO, "restarts=0.5", "max_episodes=1440"],
+    arms = {  # with their budgets of episodes
+        "off-policy-progress": ([*_OFF_POLICY, *learned], 160),
+        "off-policy-sparse": ([*_OFF_POLICY, "restarts=0.5"], 320),
+        "grpo-progress": ([*_GRPO, *learned, *_ABOVE_NOISE], 624),
+        "grpo-sparse": ([*_GRPO, "restarts=0.5"], 864),
     }
-    scores = {}
-    for name, words in arms.items():
-        run = stage(out / name, "train", *common, *words)
-        steps = {"steps_to_90": _steps_to_90(out / name), "training_steps": run["training_steps"]}
-        scores[name] = run["after"] | steps | {"curve": run["curve"]}
+    scores = {name: _train_to_90(out / name, [*common, *words], budget) for name, (words, budget) in arms.items()}
     return {
         "arms": scores,
-        "before": run["before"],
+        "before": read_json(out / "off-policy-progress/result.json", "Delete its folder.")["before"],
         "validation_episodes": _VALIDATION_EPISODES,
         "note": "Objects are moved, so these are not LIBERO scores.",
     }
+
+
+def _train_to_90(out: Path, words: list[str], budget: int) -> Result:
+    """Train for `budget` episodes, and as many again while 90% has not been reached. The curve is of the first."""
+    first = stage(out, "train", *words, f"max_episodes={budget}")
+    run = first
+    folder = out
+    for episodes in range(2 * budget, _MOST_BUDGETS * budget + 1, budget):
+        if _steps_to_90(folder) is not None:
+            break
+        further = out.with_name(f"{out.name}-{episodes}")
+        run = train_further(folder, further, *words, f"max_episodes={episodes}")
+        folder = further
+    steps = {"steps_to_90": _steps_to_90(folder), "training_steps": run["training_steps"]}
+    return run["after"] | steps | {"curve": first["curve"]}
 
 
 def _steps_to_90(run: Path) -> int | None:

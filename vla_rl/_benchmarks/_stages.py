@@ -5,6 +5,7 @@ A stopped experiment goes on from where it was when it is started again with the
 
 import json
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from vla_rl._support.console import say
-from vla_rl._support.files import read_json
+from vla_rl._support.files import atomic, read_json
 
 Result = dict[str, Any]
 
@@ -37,6 +38,14 @@ def stage(out: Path, command: str, *words: str) -> Result:
             out.rename(out.with_name(f"{out.name}-unfinished-{time.time_ns()}"))
         _run(command, [*words, "resume=true", f"out={out}"])
     return _result(out)
+
+
+def train_further(earlier: Path, out: Path, *words: str) -> Result:
+    """Go on with a copy of a finished training run, so that both keep their results. `words` raise its budget."""
+    if not out.exists():
+        with atomic(out) as scratch:
+            shutil.copytree(earlier, scratch, ignore=shutil.ignore_patterns("result.json"))
+    return stage(out, "train", *words)
 
 
 def shared_clone(out: Path, task: str = TASK) -> Path:

@@ -12,7 +12,7 @@ from vla_rl._support.errors import UserError
 from vla_rl.curriculum import Curriculum
 from vla_rl.evaluate import play_share
 from vla_rl.rollout import first_observation
-from vla_rl.train._restarts import Point, add_point, draw_points
+from vla_rl.train._restarts import Point, add_points, draw_points
 from vla_rl.types import RESERVED_PLACEMENTS, Episode, EpisodeSpec, ScoredEpisode
 
 
@@ -116,7 +116,7 @@ class SimulatorSource(Source):
             assert start.choice is not None
             self._curriculum.record(self._outcomes, start.choice, scored.episode.success)
         if self._restarts:
-            add_point(self._points, scored, self._env.step_limits[start.task] or 0, self.rng)
+            add_points(self._points, scored, self._env.step_limits[start.task] or 0, self.rng)
 
     @property
     def _outcomes(self) -> dict[str, list[int]]:

@@ -299,6 +299,19 @@ def test_the_audit_runs_each_candidate_from_the_restored_moment(tmp_path, monkey
     assert stepped[-1][..., 0].mean(1).tolist() == pytest.approx(trial["values"]) and np.ptp(trial["values"]) > 0
 
 
+def test_the_audit_does_not_pass_a_restored_moment_off_as_a_start(tmp_path, monkeypatch):
+    steps, sample = [], Steered.sample
+    monkeypatch.setattr(
+        Steered, "sample", lambda actor, obs, greedy: steps.append(obs.keys[0, 1]) or sample(actor, obs, greedy)
+    )
+    still = SimpleNamespace(
+        action_spec=LIBERO_ACTIONS, cameras=(), sample=lambda obs, greedy: Sample(np.zeros((len(obs.state), 2, 7)))
+    )
+    make_env = functools.partial(LiberoEnv, 2, ["libero_object/0"], (), max_steps=40)
+    (trial,) = audit_critic(still, Preference(), make_env, tmp_path, moments=1, candidates=2, seed=1)["trials"]
+    assert trial["decision"] > 0 and steps == [*range(0, 40, 2), *range(2 * trial["decision"], 40, 2)]
+
+
 def test_a_steered_actor_offers_what_the_actor_does():
     class Picky:
         action_spec, cameras = LIBERO_ACTIONS, ("wrist",)

@@ -96,20 +96,26 @@ def measures(values: np.ndarray, returns: np.ndarray) -> dict[str, Any]:
 
 
 class _FirstChunks:
-    """An actor that begins each episode with the chunk that its seed numbers, and then hands over."""
+    """An actor that begins each episode with the chunk that its seed numbers, and then hands over.
 
-    def __init__(self, chunks: np.ndarray, actor: Steered, seed: int) -> None:
+    The episodes go on from step `elapsed` of the one with `seed`, and `actor` is told so. If it took that moment for a
+    start, it would find it strange, and stay greedy.
+    """
+
+    def __init__(self, chunks: np.ndarray, actor: Steered, seed: int, elapsed: int) -> None:
         self.action_spec = actor.action_spec
         self.cameras = actor.cameras
         self.framing = actor.framing
         self._waiting = dict(enumerate(chunks))
         self._actor = actor
         self._seed = seed
+        self._elapsed = elapsed
 
     def sample(self, obs: Observation, greedy: bool) -> Sample:
         """Return the chunks. All episodes get the same noise, so that only their first chunks tell them apart."""
         keys = obs.keys.copy()
         keys[:, 0] = self._seed
+        keys[:, 1] += self._elapsed
         actions = self._actor.sample(replace(obs, keys=keys), greedy).actions
         for row, number in enumerate(obs.keys[:, 0].tolist()):
             actions[row] = self._waiting.pop(number, actions[row])
@@ -133,7 +139,8 @@ def _try(env: EnvAdapter, steered: Steered, candidates: Candidates, spec: Episod
     moment = replace(spec, snapshot=episode.snapshots[decision])
     chunks, values, _ = candidates.judge(first_observation(env, moment, actor_traits(steered).framing)(1))
     branches = [replace(moment, seed=number) for number in range(chunks.shape[1])]
-    played = collect(env, _FirstChunks(chunks[0], steered, spec.seed), branches, greedy=True)
+    actor = _FirstChunks(chunks[0], steered, spec.seed, int(episode.steps[:decision].sum()))
+    played = collect(env, actor, branches, greedy=True)
     returns = [branch.success * CriticSettings.discount ** (branch.steps.sum() / chunks.shape[2]) for branch in played]
     return {"task": episode.task, "decision": decision, "values": values.mean(0)[0].tolist(), "returns": returns}
 

@@ -61,20 +61,22 @@ class Familiarity:
         stored = starts[rng.permutation(len(starts))[:_MAX_STORED]]
         familiarity = cls(stored, torch.full((stored.shape[1],), torch.inf))
         if len(stored) >= _MIN_STARTS and stored.shape[1]:
-            usual = torch.cat([familiarity._unexplained(part, skipped=1) for part in stored.split(_BATCH)])
+            usual = familiarity.strangeness(stored, skipped=1)
             familiarity.limits = _START_SLACK * _limits(usual)
         return familiarity
 
-    def strangeness(self, seen: Tensor) -> Tensor:
-        """Return [B, C]: the root mean square, in levels of 255, of what no neighbour explains."""
-        return torch.cat([self._unexplained(part) for part in seen.split(_BATCH)])
+    def strangeness(self, seen: Tensor, skipped: int = 0) -> Tensor:
+        """Return [B, C]: the root mean square, in levels of 255, of what no neighbour explains.
+
+        The nearest few may be `skipped`, since a stored frame would explain itself.
+        """
+        return torch.cat([self._unexplained(part, skipped) for part in seen.split(_BATCH)])
 
     def knows(self, seen: Tensor) -> np.ndarray:
         """Return, for each of these thumbnails' moments, whether every camera shows something usual."""
         return (self.strangeness(seen) <= self.limits).all(1).numpy()
 
-    def _unexplained(self, seen: Tensor, skipped: int = 0) -> Tensor:
-        """The nearest few are `skipped`: a stored frame would explain itself."""
+    def _unexplained(self, seen: Tensor, skipped: int) -> Tensor:
         distances = torch.cdist(_search_keys(seen), self._keys, compute_mode="donot_use_mm_for_euclid_dist")
         count = min(_NEIGHBOURS + skipped, len(self.stored))
         nearest = distances.topk(count, largest=False).indices[..., skipped:]  # [C, B, K]

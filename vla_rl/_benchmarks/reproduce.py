@@ -14,6 +14,7 @@ from vla_rl._benchmarks import (
     _data_experiments,
     _few_demos,
     _learning_experiments,
+    _libero_progress,
     _methods,
     _process_rewards,
     _real_pairs,
@@ -44,7 +45,7 @@ _EXPERIMENTS: dict[str, Callable[[Path, int], Result]] = {
     "mini-libero": _shipped.mini_libero,
     "few-demos": partial(_few_demos.few_demos, suite="libero_spatial"),
     "few-demos-goal": partial(_few_demos.few_demos, suite="libero_goal"),
-    "libero-progress": _shipped.libero_progress,
+    "libero-progress": _libero_progress.libero_progress,
     "expert": _data_experiments.expert,
     "expert-current": _data_experiments.expert,  # scripts/reproduce runs this one in the current tier
     "progress": _data_experiments.progress,

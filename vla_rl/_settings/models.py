@@ -32,6 +32,14 @@ class PairwiseSettings(ModelSettings):
 
 
 @dataclass(kw_only=True)
+class LiberoProgressSettings(ModelSettings):
+    """`model=libero`: the model that comes with the package."""
+
+    folder: str | None = setting(None, "One that `scripts/reproduce libero-progress` made, in place of the package's")
+    device: str = setting("auto", "auto, cpu, cuda or another of torch's devices")
+
+
+@dataclass(kw_only=True)
 class LatentDistanceSettings(ModelSettings):
     """`model=srpo`: the distance to successful episodes, in an encoder's embedding."""
 

@@ -183,6 +183,10 @@ def _run_model(
         ):
             episodes.append(entry)
             advance()
+    problems = [entry for entry in episodes if entry["problem"]]
+    if problems:
+        first = f"{problems[0]['name']}: {problems[0]['problem']}"
+        say(f"Warning: {name} has a problem with {len(problems)} of {len(episodes)} episodes, such as {first}")
     cost = _cost(+answers.usage, answers.seconds, price)
     sightings = [
         Sighting(instruction, entry["seen"], judge.has_seen_task(instruction))
@@ -210,6 +214,7 @@ def _score_episode(judge: Judge, protocol: _Protocol, index: int) -> _Entry:
         entry.problem = str(error)
         return entry
     entry.progress = [json_number(value) for value in curve]
+    entry.problem = judge.doubt(recording, frames, clip, instruction)
     entry.truth = None if clip.truth is None else clip.truth.tolist()
     entry.voc = voc(curve[1:])  # the anchor's 0 is given, not predicted, so it earns no credit
     entry.negative_rate = negative_rate(curve)

@@ -124,9 +124,10 @@ def _measure(responses: list[Response]) -> dict[str, Estimate]:
     with_truth = [response for response in real if response.truth is not None]
     clean = [response for response in _of_kinds(responses, "expert", "recorded") if response.succeeds]
     looping = _of_kinds(responses, "looping")
+    askable = [response for response in responses if not (response.unrelated and response.problem)]  # it may refuse
     usual_rise = max(mean_or_none(_finite(response.rise for response in clean)) or 0, _MIN_USUAL_RISE)
     return {
-        "usable_answers": _mean(np.isfinite(each.curve).mean() for each in responses),
+        "usable_answers": _mean(np.isfinite(each.curve).mean() for each in askable),
         "voc": _mean(voc(each.curve) or 0 for each in clean),  # here a flat curve is an answer, and a wrong one
         "truth_correlation": bootstrap(with_truth, _correlation_with_truth),
         "truth_error": _mean(each.error for each in with_truth),

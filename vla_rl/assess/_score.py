@@ -19,7 +19,7 @@ from vla_rl.assess._answers import Answers, check_same_data, check_same_model
 from vla_rl.assess._format import describe_estimate, json_number, table_cell
 from vla_rl.assess._metrics import bootstrap, voc
 from vla_rl.assess._seen import Sighting, count_seen, describe_seen
-from vla_rl.progress import ClipReader, Judge, even_frames, is_frozen
+from vla_rl.progress import ClipReader, Judge, even_frames
 from vla_rl.protocols import ProgressModel
 
 _MAX_TABLE_ROWS = 1000
@@ -179,14 +179,11 @@ def score_episode(judge: Judge, reader: ClipReader, count: int, index: int) -> E
     episode.voc = voc(curve)
     episode.success = json_number(judge.success(clip, episode.instruction, curve))
     missing = int(np.isnan(curve).sum())
+    doubt = judge.doubt(recording, frames, clip, episode.instruction)
     if missing:
         episode.problem = f"The model gave no usable value for {missing} of {len(curve)} frames."
-    elif is_frozen(clip):
-        episode.problem = "The video is frozen: every frame shows the same moment."
-        if episode.voc is None:
-            episode.problem += " Its curve is flat."
-    elif judge.is_unlike_its_episodes(recording, frames, clip):
-        episode.problem = "It looks unlike the videos that the model was fitted on. Check the camera and orientation=."
+    elif doubt:
+        episode.problem = doubt if episode.voc is not None else f"{doubt} Its curve is flat."
     elif episode.voc is None:
         episode.problem = "The curve is flat, so its VOC is undefined."
     return episode

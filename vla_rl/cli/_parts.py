@@ -175,7 +175,7 @@ FITTED_MODEL = Choice("FOLDER", "vla_rl.progress.PairwiseCritic.load", commands.
 MODEL = Group(
     "model",
     (
-        Choice("libero", "vla_rl.progress.PairwiseCritic.libero", models.PairwiseSettings),
+        Choice("libero", "vla_rl.progress.LiberoProgress", models.LiberoProgressSettings),
         Choice("gvl", "vla_rl.progress.GVL", models.GVLSettings),
         Choice("topreward", "vla_rl.progress.TOPReward", models.TOPRewardSettings),
         Choice("vlac", "vla_rl.progress.VLAC", models.VLACSettings),

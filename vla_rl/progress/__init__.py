@@ -11,6 +11,8 @@ from vla_rl.progress._helper import Helper as Helper
 from vla_rl.progress._judge import Judge as Judge
 from vla_rl.progress._latent import LatentDistance
 from vla_rl.progress._latent import success_centres as success_centres
+from vla_rl.progress._libero import fit_libero as fit_libero
+from vla_rl.progress._libero.model import LiberoProgress
 from vla_rl.progress._metrics import auroc as auroc
 from vla_rl.progress._metrics import pair_score as pair_score
 from vla_rl.progress._pairwise.labels import done_labels as done_labels
@@ -34,6 +36,7 @@ __all__ = [
     "Dopamine",
     "FrameCounter",
     "LatentDistance",
+    "LiberoProgress",
     "PairwiseCritic",
     "PolicyCritic",
     "Robometer",

@@ -12,6 +12,8 @@ from vla_rl._adapters.members import class_name, require_members
 from vla_rl._support.cancellation import await_results, cancel_on
 from vla_rl._support.errors import Unusable, UserError, check_count
 from vla_rl.progress._base import BaseProgressModel
+from vla_rl.progress._libero.model import LiberoProgress
+from vla_rl.progress._pairwise.labels import is_frozen
 from vla_rl.progress._pairwise.model import PairwiseCritic
 from vla_rl.protocols import ProgressModel
 from vla_rl.types import Clip
@@ -70,23 +72,29 @@ class Judge(BaseProgressModel):
 
     def has_seen(self, recording: "Recording") -> bool | None:
         """Return whether the model was fitted on this episode, or None if it has no record."""
+        if isinstance(self.model, LiberoProgress):  # its episodes are of a player that no command offers
+            return False
         if not isinstance(self.model, PairwiseCritic) or self.model.fitted_episodes is None:
             return None
         return self.model.fitted_episodes.includes(recording)
 
-    def is_unlike_its_episodes(self, recording: "Recording", frames: np.ndarray, clip: Clip) -> bool:
-        """Return whether the model knows what it was fitted on, and the clip of these frames looks otherwise."""
+    def doubt(self, recording: "Recording", frames: np.ndarray, clip: Clip, instruction: str) -> str | None:
+        """Return why the curve for the clip of these frames may mislead: it is frozen, or strange to the model."""
+        if is_frozen(clip):
+            return "The video is frozen: every frame shows the same moment."
+        if isinstance(self.model, LiberoProgress):
+            return self.model.doubt(clip, instruction)
         if not isinstance(self.model, PairwiseCritic) or self.model.fitted_episodes is None:
-            return False
+            return None
         # Its record is of frames as they were stored, which it may have been told to turn.
         resembles = self.model.fitted_episodes.resembles
-        return not (
-            resembles(clip.frames) or resembles(recording.frames(recording.cameras[0], frames, self.image_size))
-        )
+        if resembles(clip.frames) or resembles(recording.frames(recording.cameras[0], frames, self.image_size)):
+            return None
+        return "It looks unlike the videos that the model was fitted on. Check the camera and orientation=."
 
     def has_seen_task(self, instruction: str) -> bool | None:
         """Return whether the model was fitted on this instruction, or None if it has no record."""
-        if not isinstance(self.model, PairwiseCritic):
+        if not isinstance(self.model, PairwiseCritic | LiberoProgress):
             return None
         return instruction.casefold() in map(str.casefold, self.model.instructions)
 

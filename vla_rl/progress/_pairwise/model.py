@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vla_rl._nn import shipped, storage
+from vla_rl._nn import storage
 from vla_rl._nn.devices import resolve_device
 from vla_rl._nn.model_card import write_card
 from vla_rl._nn.pair_head import PairHead
@@ -31,7 +31,6 @@ FILE = "progress.safetensors"
 _MADE_BY = "`vla-rl progress fit`"
 _CARD_INSTRUCTIONS = 20
 _ALIGNMENT = "alignment."
-_SHIPPED_FRAMES = 32
 
 
 class PairwiseCritic(BaseProgressModel):
@@ -104,13 +103,6 @@ class PairwiseCritic(BaseProgressModel):
         model.fitted_episodes = FittedEpisodes(*fitted) if fitted else None
         if examples and align:
             model.start_aligning(examples)
-        return model
-
-    @classmethod
-    def libero(cls, device: str = PairwiseSettings.device) -> "PairwiseCritic":
-        """Return the model that comes with the package, for the main camera of LIBERO's four suites."""
-        model = cls.load(shipped.folder(shipped.PROGRESS_MODEL), device)
-        model.max_frames = _SHIPPED_FRAMES
         return model
 
     def start_aligning(self, examples: dict[str, Tensor] | None = None) -> alignment.Alignment:

@@ -1,0 +1,85 @@
+"""The parts of `model=libero` that have no weights: geometry, tracks, and which thing the words mean."""
+
+import numpy as np
+import pytest
+import torch
+
+from vla_rl.progress._libero import grounding
+from vla_rl.progress._libero.detector import GRID, unproject
+from vla_rl.progress._libero.instructions import parse
+from vla_rl.progress._libero.landmarks import CLASSES
+from vla_rl.progress._libero.tracking import Track, _link
+from vla_rl.progress._libero.training.muon import _orthogonalised
+from vla_rl.sim.survey import survey_of
+
+
+def test_a_point_and_its_height_give_the_position_back():
+    projection = survey_of("libero_goal/1").projection
+    positions = np.random.default_rng(0).uniform([-0.3, -0.3, 0], [0.2, 0.3, 0.4], (50, 3))
+    projected = np.c_[positions, np.ones(50)] @ projection.T
+    points = GRID * projected[:, :2] / projected[:, 2:]
+    found = unproject(*map(torch.tensor, (projection, points, positions[:, 2])))
+    assert found.numpy() == pytest.approx(positions)
+
+
+def test_tracks_keep_their_things_whatever_the_order_and_a_hidden_one_stays():
+    sightings = np.zeros((12, 3, 8 + len(CLASSES)), np.float32)
+    carried = np.linspace([0, -0.3, 0.1], [0, 0.25, 0.1], 12)
+    for frame in range(12):
+        sightings[frame, frame % 2, :4] = [*carried[frame], 0.9 * (frame < 10)]
+        sightings[frame, 1 - frame % 2, :4] = [0.1, 0, 0, 0.95]
+    moved, still = _link(sightings)
+    assert moved.positions == pytest.approx(carried[[*range(10), 9, 9]])
+    assert moved.confidence[10:].tolist() == [0, 0]
+    assert np.ptp(still.positions, axis=0).max() == 0
+
+
+def scene(**paths):
+    """Tracks of two frames, from each thing's start and perhaps its end."""
+    tracks = {number: [] for number in range(len(CLASSES))}
+    for name, path in paths.items():
+        positions = np.broadcast_to(np.array(path, float), (2, 3))
+        tracks[CLASSES.index(name.rstrip("12").replace("_", " "))].append(Track(positions, *np.ones((5, 2))))
+    return tracks
+
+
+@pytest.mark.parametrize(
+    ("words", "bowl", "fits"),
+    [
+        ("on the ramekin", 0, True),
+        ("next to the ramekin", 1, True),
+        ("on the left", 0, True),
+        ("at the back", 0, True),
+        ("to the right of the ramekin", 1, True),
+        ("on the stove", None, False),
+        ("from table center", None, False),
+    ],
+)
+def test_a_description_picks_its_bowl_or_fits_none(words, bowl, fits):
+    tracks = scene(
+        black_bowl1=[-0.2, 0.2, 0.05],
+        black_bowl2=[-0.18, 0.32, 0],
+        ramekin=[-0.2, 0.2, 0],
+        stove=[-0.26, -0.14, 0],
+        plate=[0.06, 0.2, 0],
+    )
+    (goal,) = parse(f"pick up the black bowl {words} and place it on the plate")
+    (match,) = grounding.matches(goal.subject, tracks)
+    assert (match.fit > 0.5) == fits
+    assert not fits or match.track is tracks[CLASSES.index("black bowl")][bowl]
+
+
+def test_in_a_reversed_clip_the_bowl_is_the_one_that_ends_as_described():
+    tracks = scene(black_bowl1=[-0.1, 0.2, 0], black_bowl2=[[0.2, 0.2, 0], [-0.2, 0.2, 0.05]], ramekin=[-0.2, 0.2, 0])
+    (goal,) = parse("put the bowl on the ramekin on the plate")
+    (match,) = grounding.matches(goal.subject, tracks)
+    assert match.track is tracks[CLASSES.index("black bowl")][1] and match.fit < 0.01
+
+
+@pytest.mark.parametrize("shape", [(16, 64), (64, 16)])
+def test_muon_keeps_the_singular_vectors_and_evens_the_values(shape):
+    matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    values = left.T @ _orthogonalised(matrix) @ right.T
+    assert (values - torch.eye(16)).abs().max() < 0.35
+    assert (values - values.diag().diag()).abs().max() < 1e-3

@@ -1,0 +1,1 @@
+"""How `model=libero` is made from the simulator. `scripts/reproduce libero-progress` runs it."""

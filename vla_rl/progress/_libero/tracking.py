@@ -31,10 +31,6 @@ class Track(NamedTuple):
     ends: np.ndarray  # [T, 2]
     rests_at: np.ndarray  # [T, K]
 
-    def take(self, frames: np.ndarray) -> "Track":
-        """Return the track in these frames."""
-        return Track(*(part[frames] for part in self))
-
     @property
     def is_seen(self) -> bool:
         """Whether the landmark seems to be in the scene at all."""

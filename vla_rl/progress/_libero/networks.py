@@ -28,7 +28,7 @@ class Networks(NamedTuple):
     def new(cls, seed: int) -> "Networks":
         """Return untrained networks."""
         with torch.random.fork_rng([]):
-            torch.manual_seed(seed)
+            torch.default_generator.manual_seed(seed)  # the CPU's alone, which is all that the fork restores
             detector = Detector().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
             return cls(detector, Reader())
 

@@ -219,19 +219,20 @@ def _score_episode(judge: Judge, protocol: _Protocol, index: int) -> _Entry:
     entry.voc = voc(curve[1:])  # the anchor's 0 is given, not predicted, so it earns no credit
     entry.negative_rate = negative_rate(curve)
 
-    if recording.success is not False:
-        with suppress(Unusable):
-            entry.vroc = voc(judge.backward_progress(clip, instruction)[:-1])
     if protocol.has_both_outcomes:
         # Success is judged on a clip that reaches the end, and is as long as every other.
         to_the_end = resampled_frames(recording.length, protocol.frames + 1)
+        whole = clip
         with suppress(Unusable):
             if not np.array_equal(to_the_end, frames):
-                clip = reader.read_with_examples(index, to_the_end, judge, _IMAGE_SIZE)
-                curve = judge.progress(clip, instruction)
-            entry.success = json_number(judge.success(clip, instruction, curve))
+                whole = reader.read_with_examples(index, to_the_end, judge, _IMAGE_SIZE)
+                curve = judge.progress(whole, instruction)
+            entry.success = json_number(judge.success(whole, instruction, curve))
             entry.final_progress = json_number(curve[-1])
-            entry.quality = recording.success if clip.truth is None else float(clip.truth[-1])
+            entry.quality = recording.success if whole.truth is None else float(whole.truth[-1])
+    if recording.success is not False:  # last, since a model may keep its work on the latest clip
+        with suppress(Unusable):
+            entry.vroc = voc(judge.backward_progress(clip, instruction)[:-1])
     return entry
 
 

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 
 from vla_rl._nn import shipped
 from vla_rl._nn.devices import resolve_device
 from vla_rl._settings.models import LiberoProgressSettings
+from vla_rl._support.framing import Framing
+from vla_rl._support.pixels import all_framed
 from vla_rl.progress._base import BaseProgressModel
 from vla_rl.progress._libero import doubts, grounding
 from vla_rl.progress._libero.detector import IMAGE_SIZE
@@ -21,6 +22,7 @@ from vla_rl.progress._metrics import pair_score
 from vla_rl.progress._pairwise.labels import shows_another_moment
 from vla_rl.types import Clip
 
+_FRAMING = Framing(IMAGE_SIZE, fit="stretch", filter="bilinear")
 _SHUT_BELOW = 0.4  # of a lid's travel
 
 
@@ -137,8 +139,7 @@ class LiberoProgress(BaseProgressModel):
 
 def resized(frames: np.ndarray) -> np.ndarray:
     """Return uint8 frames [T, h, w, 3] at the detector's size."""
-    size = (IMAGE_SIZE, IMAGE_SIZE)
-    return np.array([Image.fromarray(frame).resize(size, Image.Resampling.BILINEAR) for frame in frames])
+    return np.ascontiguousarray(all_framed(frames, _FRAMING, "agentview"))  # torch takes no flipped view
 
 
 def _main_view(clip: Clip) -> np.ndarray:

@@ -70,7 +70,7 @@ def _optimizers(detector: Detector) -> list[torch.optim.Optimizer]:
 
 
 def _losses(detector: Detector, pictures: Pictures) -> dict[str, Tensor]:
-    batch = Pictures(*pictures)._asdict()
+    batch = pictures._asdict()
     features, marks, cameras = detector(batch["frames"])
 
     # A landmark outside the frame is marked at the edge. Cells up to 0.7 away are marked fully, and fade out by 1.3.

@@ -80,6 +80,21 @@ def test_worked_examples(instruction, goals):
 
 
 @pytest.mark.parametrize(
+    ("words", "official"),
+    [
+        ("move the plate to the stove's front", "push the plate to the front of the stove"),
+        ("open the wooden cabinet\u2019s middle drawer", "open the middle drawer of the cabinet"),
+        ("put the bowl on the cabinet's top", "put the bowl on top of the cabinet"),
+        ("put the milk to the black bowl's left side", "put the milk to the left of the black bowl"),
+        ("put the book in the caddy's back compartment", "put the book in the back compartment of the caddy"),
+        ("put the mug in the microwave and close the door", "put the mug in the microwave and close it"),
+    ],
+)
+def test_possessives_and_doors_read_as_liberos_own_words_do(words, official):
+    assert parse(words) == parse(official)
+
+
+@pytest.mark.parametrize(
     ("instruction", "reason"),
     [
         ("fold the towel", "none of its verbs"),

@@ -69,6 +69,16 @@ def test_a_description_picks_its_bowl_or_fits_none(words, bowl, fits):
     assert not fits or match.track is tracks[CLASSES.index("black bowl")][bowl]
 
 
+@pytest.mark.parametrize(
+    ("height", "fitting", "other"),
+    [(0.163, "in the top drawer", "on the cabinet"), (0.226, "on the cabinet", "in the top drawer")],
+)
+def test_a_bowl_on_the_cabinet_is_told_from_one_in_its_top_drawer(height, fitting, other):
+    tracks = scene(black_bowl=[0.02, -0.28, height], cabinet=[0.02, -0.28, 0.227], top_drawer=[0.02, -0.28, 0.191])
+    goals = [parse(f"pick up the black bowl {words} and place it on the plate")[0] for words in (fitting, other)]
+    assert [grounding.matches(goal.subject, tracks)[0].fit > 0.5 for goal in goals] == [True, False]
+
+
 def test_in_a_reversed_clip_the_bowl_is_the_one_that_ends_as_described():
     tracks = scene(black_bowl1=[-0.1, 0.2, 0], black_bowl2=[[0.2, 0.2, 0], [-0.2, 0.2, 0.05]], ramekin=[-0.2, 0.2, 0])
     (goal,) = parse("put the bowl on the ramekin on the plate")

@@ -15,7 +15,7 @@ Tracks = Mapping[int, list[Track]]  # by class
 
 _TABLE_CENTRE = (-0.075, 0.0)  # as LIBERO-Spatial has it
 _NEAR = 0.09  # from the table's centre, or from half way between two things
-_NEXT_TO = (0.055, 0.19)
+_NEXT_TO = (0.055, 0.15)
 _ON_OBJECT = 0.055
 _ON_FURNITURE = 0.12
 _BELOW_SURFACE = 0.05
@@ -111,4 +111,8 @@ def _miss_from(offset: np.ndarray, reference: Reference, anchor: str) -> float:
         return distance - farthest if distance > nearest else nearest - distance + 2 * _SOFTNESS
     if reference.relation in DIRECTIONS:
         return distance / 2 - float(offset[:2] @ DIRECTIONS[reference.relation])
-    return max(distance - (_ON_OBJECT if anchor in OBJECTS else _ON_FURNITURE), -offset[2] - _BELOW_SURFACE)
+    too_far = distance - (_ON_OBJECT if anchor in OBJECTS else _ON_FURNITURE)
+    too_low = -offset[2] - _BELOW_SURFACE
+    if anchor.endswith("drawer"):
+        return max(too_far, too_low, offset[2])  # above its middle, a thing stands on the cabinet
+    return max(too_far, too_low)

@@ -48,7 +48,7 @@ _PHRASES: dict[str, tuple[str, str | tuple[str, ...]]] = {
     "close|shut": ("verb", "close"),
     "(?:turn|switch|power) on|activate|ignite|light": ("verb", "turnon"),
     "(?:turn|switch|power|shut) off": ("verb", "turnoff"),
-    "it|drawer": ("pronoun", "it"),
+    "it|drawer|door": ("pronoun", "it"),
     "them": ("pronoun", "them"),
     "on|onto|upon": ("relation", "on"),
     "to|from|in|into|inside(?: of)?|within": ("relation", "in"),
@@ -71,6 +71,8 @@ _FILLERS = re.compile(
     r"|(?<=drawer )of (?:the )?(?:\w+ )?cabinet|(?<=layer )of (?:the )?(?:\w+ )?(?:cabinet|drawer)"
     r"|(?<=compartment )of (?:the )?(?:\w+ )?caddy"
 )
+_THING = "|".join(pattern for pattern, (part, _) in _PHRASES.items() if part == "thing")
+_POSSESSIVE = re.compile(rf"\b({_THING}) s (\w+ (?:drawer|layer|compartment)|(?:{_SIDE}|top)(?: side)?)\b")
 _SIDE_AFTER_THING = re.compile(rf"\b(?:at|on|in) ({_SIDE})(?= (?:and|then|on|onto|in|into|inside|to)\b|$)")
 _PARTICLE_AFTER_THING = re.compile(r"\b(turn|switch) (\w+) (on|off)\b")
 
@@ -120,7 +122,8 @@ def _words(instruction: str) -> tuple[list[_Word], list[str]]:
     spelled = re.findall(r"[^\W_]+", instruction.casefold())
     if len(spelled) > MAX_WORDS:
         raise ValueError(f"it has more than {MAX_WORDS} words")
-    text = " ".join(_FILLERS.sub("", " ".join(spelled)).split())
+    text = _POSSESSIVE.sub(r"\2 of \1", " ".join(spelled))
+    text = " ".join(_FILLERS.sub("", text).split())
     text = _SIDE_AFTER_THING.sub(r"\1", text)
     text = _PARTICLE_AFTER_THING.sub(r"\1 \3 \2", text)
     words = []

@@ -16,7 +16,7 @@ from vla_rl.sim._render.view import Appearance
 from vla_rl.sim._scenes.physics import fixture_bodies, simulator
 from vla_rl.sim._scenes.placement import fresh_layout
 from vla_rl.sim._scenes.starts import Start
-from vla_rl.sim.survey import ZONE, Survey
+from vla_rl.sim.survey import NO_SHIFT, ZONE, Goal, Survey
 from vla_rl.types import RESERVED_PLACEMENTS
 
 _REPEATS = 2  # steps for each decision: the expert costs more than the physics
@@ -26,7 +26,12 @@ _STUCK_DECISIONS = 14
 _STUCK_METRES = 0.012
 _FUMBLE_DECISIONS = 5
 _NOISE_MEMORY = 0.85
-_FREE_METRES = 0.12  # around a zone that is invented
+_FREE_METRES = 0.1  # around the spot of an errand
+_SPOTS_TRIED = 50
+_PUSH_METRES = 0.32
+_HIGHEST_LIFT = 0.35  # m
+_DESCENT_METRES = 0.06  # from the place
+_KINDS = {"own": 0.33, "invented": 0.42, "errand": 0.25}
 _OPEN = -1.0
 _MISTAKES = {
     "none": 0.5,
@@ -45,21 +50,29 @@ class Play(NamedTuple):
     goals: list[int]
     states: np.ndarray  # float32 [T, nq]
     fixtures: np.ndarray  # [F, 7]
+    zone_shift: np.ndarray = NO_SHIFT  # see `Survey.simulator`
 
 
 def play(survey: Survey, rng: np.random.Generator, barred: Collection[tuple[str, str]] = ()) -> Play:
     """Play the task's own goal or an invented one. No goal that `Survey.describe` gives as `barred` is invented."""
-    bundle = survey.bundle
     now = _start(survey, rng)
-    goals = survey.own_goals if rng.random() < 0.5 else _invent(survey, now, rng, barred) or survey.own_goals
+    kind = rng.choice(list(_KINDS), p=list(_KINDS.values()))
+    goals: list[int] = []
+    zone_shift = NO_SHIFT
+    if kind == "invented":
+        goals = _invent(survey, now, rng, barred)
+    elif kind == "errand":
+        goals, zone_shift = _invent_errand(survey, now, rng, barred)
+    goals = goals or survey.own_goals
     states = []
-    with simulator(bundle) as sim:
+    with survey.simulator(zone_shift) as sim:
         scene = Scene(sim, sim.meta | {"goal": [survey.goals[goal].term for goal in goals]})
-        player = _Player(survey, scene, goals, now, rng)
+        start = survey.read(now.qpos[None], now.fixtures, zone_shift)
+        player = _Player(scene, survey.goals[goals[-1]], start.positions[0], rng)
         while not player.has_finished and not now.diverged:
             states.append(now.qpos)
             now = advance(sim, now, np.tile(player.act(now), (_REPEATS, 1)), check_goal=False)
-    return Play(bundle.task.name, goals, np.array(states, np.float32), now.fixtures)
+    return Play(survey.bundle.task.name, goals, np.array(states, np.float32), now.fixtures, zone_shift)
 
 
 def demonstrate(survey: Survey, rng: np.random.Generator) -> Play:
@@ -85,16 +98,14 @@ def _start(survey: Survey, rng: np.random.Generator) -> Snapshot:
 
 
 def _invent(survey: Survey, now: Snapshot, rng: np.random.Generator, barred: Collection[tuple[str, str]]) -> list[int]:
-    """Return one or two goals that do not hold yet. Every place is as likely, and all zones count as one."""
-    positions, _, _, values = (part[0] for part in survey.read(now.qpos[None], now.fixtures))
-    things = positions[[landmark.owner is not None for landmark in survey.landmarks], :2]
+    """Return one or two goals that do not hold yet. Every place but a zone is as likely."""
+    (values,) = survey.read(now.qpos[None], now.fixtures).values
     by_place: dict[int, list[int]] = {}
     for index, goal in enumerate(survey.goals):
         is_zone = survey.landmarks[goal.place].kind == ZONE
-        is_taken = is_zone and np.linalg.norm(things - positions[goal.place, :2], axis=1).min() < _FREE_METRES
-        needs_lifting = survey.landmarks[goal.subject].kind == "plate" and not is_zone  # plates can only be pushed
-        if values[index] < 1 and not is_taken and not needs_lifting and survey.describe(goal) not in barred:
-            by_place.setdefault(-1 if is_zone else goal.place, []).append(index)
+        is_plate = survey.landmarks[goal.subject].kind == "plate"  # which can only be pushed
+        if values[index] < 1 and not is_zone and not is_plate and survey.describe(goal) not in barred:
+            by_place.setdefault(goal.place, []).append(index)
     if not by_place:
         return []
     first, second = (int(rng.choice(by_place[rng.choice(list(by_place))])) for _ in range(2))
@@ -103,19 +114,38 @@ def _invent(survey: Survey, now: Snapshot, rng: np.random.Generator, barred: Col
     return [first] if conflict or rng.random() < 0.8 else [first, second]
 
 
+def _invent_errand(
+    survey: Survey, now: Snapshot, rng: np.random.Generator, barred: Collection[tuple[str, str]]
+) -> tuple[list[int], np.ndarray]:
+    """Return the goal of taking any object to any free spot, and the shift that brings the goal's zone there.
+
+    A detector that has seen an object only on the way to its usual places misjudges its height everywhere else.
+    """
+    positions = survey.read(now.qpos[None], now.fixtures).positions[0, :, :2]
+    subject = rng.choice(survey.loose)
+    to_zones = [goal for goal in survey.goals if goal.subject == subject and survey.landmarks[goal.place].kind == ZONE]
+    taken = [index for index, landmark in enumerate(survey.landmarks) if landmark.owner]
+    taken += [goal.place for goal in to_zones if survey.describe(goal) in barred]
+    farthest = _PUSH_METRES if survey.landmarks[subject].kind == "plate" else np.inf
+    for spot in survey.random_spots(_SPOTS_TRIED, rng):
+        distances = np.linalg.norm(positions - spot, axis=1)
+        if distances[taken].min() > _FREE_METRES and distances[subject] < farthest:
+            goal = to_zones[0]
+            return [survey.goals.index(goal)], spot - positions[goal.place]
+    return [], NO_SHIFT
+
+
 class _Player:
     """The expert, at a speed and with a tremor of its own, and perhaps with one mistake."""
 
-    def __init__(
-        self, survey: Survey, scene: Scene, goals: list[int], start: Snapshot, rng: np.random.Generator
-    ) -> None:
+    def __init__(self, scene: Scene, last: Goal, positions: np.ndarray, rng: np.random.Generator) -> None:
         self.has_finished = False
         self._scene = scene
         self._rng = rng
         self._terms = scene.meta["goal"]
-        self._limit = _DECISIONS_A_GOAL * len(goals)
+        self._limit = _DECISIONS_A_GOAL * len(self._terms)
         self._mistake = rng.choice(list(_MISTAKES), p=list(_MISTAKES.values()))
-        self._onset = int(rng.integers(4, 55 * len(goals)))
+        self._onset = int(rng.integers(4, 55 * len(self._terms)))
         self._ending = int(rng.integers(8, 30))  # decisions from a lasting mistake, or from leaving, to the end
         self._stays_on = rng.random() < 0.3  # most videos end with the first success
         self._speed = rng.uniform(0.65, 1)
@@ -123,9 +153,10 @@ class _Player:
         self._wrong_grip = rng.choice([-1.0, 1.0])
         angle = rng.uniform(0, 2 * np.pi)
         self._misjudged = rng.uniform(0.025, 0.1) * np.array([np.cos(angle), np.sin(angle)])
-        last = survey.goals[goals[-1]]
         self._place_owner = last.term["target"]
-        self._place = survey.read(start.qpos[None], start.fixtures).positions[0, last.place]
+        self._place = positions[last.place]
+        self._start_height = positions[0, 2]
+        self._lift = rng.uniform(0, _HIGHEST_LIFT) if "object" in last.term and not self._place_owner else 0.0
         self._noise = np.zeros(6)
         self._grip = _OPEN
         self._path: list[np.ndarray] = []
@@ -154,9 +185,18 @@ class _Player:
             self._load_misjudged(now)
         action = plan.act(self._scene)
         self._grip = action[6]
+        if self._carries_too_low():
+            action[2] = 1
         if self._mistake == "fumble" and 0 <= elapsed < _FUMBLE_DECISIONS:
             action[6] = _OPEN
         return np.r_[self._speed * action[:6] + self._tremor * self._noise, action[6]].clip(-1, 1)
+
+    def _carries_too_low(self) -> bool:
+        """The expert lifts no higher than it must. On the way to a zone, the player has a height of its own."""
+        hand = self._scene.hand
+        height = hand[2] - self._path[0][2] + self._start_height
+        is_on_the_way = np.linalg.norm((hand - self._place)[:2]) > _DESCENT_METRES
+        return bool(height < self._lift and is_on_the_way and self._scene.holds(self._terms[-1]["object"]))
 
     def _is_stuck(self) -> bool:
         recent = self._path[-_STUCK_DECISIONS:]

@@ -7,7 +7,8 @@ axes, with heights above the table.
 import functools
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import mujoco
@@ -22,6 +23,7 @@ from vla_rl.sim.tasks import resolve_tasks
 
 HAND = "hand"
 ZONE = "zone"  # a region of the table, which nothing marks
+NO_SHIFT = np.zeros(2)
 
 _SURFACES = ("top_side", "cook_region", "wine_rack_top_region")  # the other regions are containers
 _SUPPORTS = ("plate", "akita_black_bowl", "white_bowl", "glazed_rim_porcelain_ramekin", "cookies")
@@ -91,10 +93,22 @@ class Survey:
         name = self._model.site(place.site).name if place.kind == ZONE else place.kind
         return self.landmarks[goal.subject].kind, name
 
-    def read(self, states: np.ndarray, fixtures: np.ndarray) -> Truth:
+    @contextmanager
+    def simulator(self, zone_shift: np.ndarray) -> Iterator[Simulator]:
+        """Borrow a simulator in which all zones lie `zone_shift` [2] from where LIBERO has them."""
+        sites = [landmark.site for landmark in self.landmarks if landmark.kind == ZONE]
+        with simulator(self.bundle) as sim:
+            sim.model.site_pos[sites, :2] += zone_shift
+            sim.model.site_sameframe[sites] = 0  # or MuJoCo leaves a zone at its body's origin there
+            try:
+                yield sim
+            finally:
+                sim.model.site_pos[sites] = self._model.site_pos[sites]
+
+    def read(self, states: np.ndarray, fixtures: np.ndarray, zone_shift: np.ndarray = NO_SHIFT) -> Truth:
         """Return the truth of an episode's successive `qpos` [T, nq]. Each of its parts gains a first axis T."""
         truths = []
-        with simulator(self.bundle) as sim:
+        with self.simulator(zone_shift) as sim:
             checker = self._checker(sim)
             memory = checker.new_memory()
             for qpos in states:
@@ -128,16 +142,24 @@ class Survey:
         intrinsics = camera.intrinsics(self.bundle) / [[_MASK_SIZE], [_MASK_SIZE], [1]]
         return intrinsics @ np.linalg.inv(pose)[:3]
 
+    @functools.cached_property
+    def eye(self) -> np.ndarray:
+        """[3]: where the main camera is."""
+        return -np.linalg.solve(self.projection[:, :3], self.projection[:, 3])
+
+    def random_spots(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Return points [count, 2] of the table, that the hand can reach."""
+        return self._model.body("robot0_base").pos[:2] + rng.uniform(*_REACH, (count, 2))
+
     def scatter(self, qpos: np.ndarray, fixtures: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
         """Return `qpos` with about `share` of the objects that touch only the table moved and turned, into no other."""
         with simulator(self.bundle) as sim:
             crowded = self._crowded(sim, qpos, fixtures)
             on_table = set(self._model.body_rootid[self._model.geom_bodyid[sim.data.contact.geom]].ravel()) - crowded
             movable = [spec for spec in self._objects.values() if spec["qpos"] is not None and spec["body"] in on_table]
-            base = sim.data.body("robot0_base").xpos[:2].copy()
             moved = {
-                spec["body"]: (spec["qpos"], _elsewhere(qpos[spec["qpos"] :][:7], base, rng))
-                for spec in movable
+                spec["body"]: (spec["qpos"], _elsewhere(qpos[spec["qpos"] :][:7], spot, rng))
+                for spec, spot in zip(movable, self.random_spots(len(movable), rng), strict=True)
                 if rng.random() < share
             }
             while True:
@@ -276,13 +298,13 @@ def _collide(sim: Simulator, qpos: np.ndarray, fixtures: np.ndarray) -> np.ndarr
     return sim.data.contact.geom
 
 
-def _elsewhere(pose: np.ndarray, base: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Return a pose [7] at the same height: near by or anywhere in reach, and most often turned only a little."""
+def _elsewhere(pose: np.ndarray, spot: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return a pose [7] at the same height: near by or at `spot`, and most often turned only a little."""
     moved = pose.astype(float)
     if rng.random() < 0.4:
         moved[:2] += rng.uniform(-_NUDGE_METRES, _NUDGE_METRES, 2)
     else:
-        moved[:2] = base + rng.uniform(*_REACH)
+        moved[:2] = spot
     yaw = rng.uniform(-np.pi, np.pi) if rng.random() < 0.15 else rng.normal(0, 0.2)
     mujoco.mju_mulQuat(moved[3:], np.array([np.cos(yaw / 2), 0, 0, np.sin(yaw / 2)]), moved[3:].copy())
     return moved

@@ -56,7 +56,10 @@ def test_scattered_objects_project_into_their_own_pixels():
 
     mask = Camera("agentview", 256, 256).segmentation(survey.bundle, survey._view(qpos, start.fixtures))
     projected = np.c_[after, np.ones(len(after))] @ survey.projection.T
-    for index, point in zip(survey.loose, 256 * projected[:, :2] / projected[:, 2:], strict=True):
+    points = 256 * projected[:, :2] / projected[:, 2:]
+    is_shown = survey.visible(qpos, start.fixtures)[survey.loose]
+    assert is_shown.sum() >= 4
+    for index, point in zip(np.compress(is_shown, survey.loose), points[is_shown], strict=True):
         rows, columns = np.nonzero(mask == 1 + instances(survey.bundle).index(survey.landmarks[index].owner))
         assert np.hypot(columns - point[0], rows - point[1]).min() < 6
 
@@ -66,5 +69,28 @@ def test_plays_invent_goals_but_none_that_is_barred():
     described = [survey.describe(goal) for goal in survey.goals]
     barred = {each for each in described if each != ("milk", "basket_contain_region")}
     rng = np.random.default_rng(0)
-    played = {described[goal] for _ in range(8) for goal in play(survey, rng, barred).goals}
+    plays = [play(survey, rng, barred) for _ in range(10)]
+    played = {described[goal] for each in plays if not each.zone_shift.any() for goal in each.goals}
     assert played == {("alphabet_soup", "basket_contain_region"), ("milk", "basket_contain_region")}
+
+
+def test_errands_end_at_their_own_spots_and_leave_the_zones_where_they_were(monkeypatch):
+    monkeypatch.setattr("vla_rl.sim.play._KINDS", {"errand": 1.0})
+    survey = survey_of("libero_goal/5")
+    (own,) = survey.own_goals
+    first = demonstrate(survey, np.random.default_rng(0))
+    zone = survey.read(first.states[:1], first.fixtures).positions[0, survey.goals[own].place]
+    rng = np.random.default_rng(0)
+    moved = set()
+    for errand in [play(survey, rng, {survey.describe(survey.goals[own])}) for _ in range(16)]:
+        subject, place, _ = survey.goals[errand.goals[0]]
+        shifted = survey.read(errand.states[-1:], errand.fixtures, errand.zone_shift)
+        usual = survey.read(errand.states[-1:], errand.fixtures)
+        spot = shifted.positions[0, place, :2]
+        assert spot - usual.positions[0, place, :2] == pytest.approx(errand.zone_shift)
+        assert subject != survey.goals[own].subject or np.linalg.norm(spot - zone[:2]) > 0.1
+        if shifted.values[0, errand.goals[0]] == 1:
+            assert np.abs(shifted.positions[0, subject, :2] - spot).max() < 0.05
+            moved.add(subject)
+    assert len(moved) >= 3
+    assert survey.read(first.states[-1:], first.fixtures).values[0, own] == 1

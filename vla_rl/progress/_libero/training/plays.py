@@ -13,10 +13,11 @@ import numpy as np
 from vla_rl._support.console import progress
 from vla_rl._support.files import atomic
 from vla_rl.sim.play import Play, demonstrate, play
-from vla_rl.sim.survey import survey_of
+from vla_rl.sim.survey import ZONE, survey_of
 
 _DEMONSTRATIONS = 5  # of each task
 _RARE = 80  # plays of one kind; a rarer kind is drawn no more often
+_STORED = Play._fields[1:]
 
 
 def record_plays(folder: Path, episodes: Mapping[str, int], left_out: Collection[str], seed: int) -> list[Play]:
@@ -42,7 +43,8 @@ def chances(plays: Sequence[Play]) -> np.ndarray:
     for each in plays:
         survey = survey_of(each.task)
         goal = survey.goals[each.goals[0]]
-        kinds.append((goal.term["kind"], survey.landmarks[goal.place].kind))
+        place = survey.landmarks[goal.place].kind
+        kinds.append((survey.landmarks[goal.subject].kind if place == ZONE else goal.term["kind"], place))
     counts = Counter(kinds)
     weights = np.array([max(counts[kind], _RARE) for kind in kinds]) ** -0.5
     return weights / weights.sum()
@@ -52,15 +54,13 @@ def _record(file: Path, task: str, episodes: int, player: Callable[..., Play], s
     rng = np.random.default_rng([seed, zlib.crc32(task.encode())])
     arrays: dict = {}
     for number in range(episodes):
-        _, goals, states, fixtures = player(survey_of(task), rng)
-        arrays |= {f"goals{number}": goals, f"states{number}": states, f"fixtures{number}": fixtures}
+        episode = player(survey_of(task), rng)
+        arrays |= {f"{name}{number}": getattr(episode, name) for name in _STORED}
     with atomic(file) as scratch, scratch.open("wb") as stream:
         np.savez(stream, **arrays)
 
 
 def _read(file: Path, task: str) -> list[Play]:
     with np.load(file, allow_pickle=False) as arrays:
-        return [
-            Play(task, arrays[f"goals{number}"].tolist(), arrays[f"states{number}"], arrays[f"fixtures{number}"])
-            for number in range(len(arrays) // 3)
-        ]
+        stored = [[arrays[f"{name}{number}"] for name in _STORED] for number in range(len(arrays) // len(_STORED))]
+    return [Play(task, goals.tolist(), *rest) for goals, *rest in stored]

@@ -6,9 +6,10 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from vla_rl import Unusable
+from vla_rl import Unusable, UserError
 from vla_rl.assess import audit, score
 from vla_rl.progress import LiberoProgress, even_frames, fit_libero
+from vla_rl.progress._libero import networks
 from vla_rl.progress._libero.training import fitting
 from vla_rl.rollout import collect
 from vla_rl.sim._scenes.assets import package_dir
@@ -76,6 +77,14 @@ def test_it_says_what_it_cannot_see_or_read(model):
         assert "orientation=" in model.doubt(Clip({"agentview": np.flip(clip.frames, axes)}), instruction)
     with pytest.raises(Unusable, match="cannot read"):
         model.progress(clip, "fold the towel")
+
+
+def test_weights_of_an_earlier_design_are_refused_with_the_remedy(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(networks, "FORMAT", 1)
+        networks.Networks.new(0).save(tmp_path)
+    with pytest.raises(UserError, match="earlier design"):
+        LiberoProgress(str(tmp_path))
 
 
 def test_a_real_robots_video_keeps_its_curve_and_gets_a_warning(model, data_dir, tmp_path):

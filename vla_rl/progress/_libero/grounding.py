@@ -8,18 +8,20 @@ import numpy as np
 from scipy.special import expit
 
 from vla_rl.progress._libero.instructions import DIRECTIONS, Goal, Reference
-from vla_rl.progress._libero.landmarks import CLASSES, LIDS, OBJECTS
-from vla_rl.progress._libero.tracking import Track
+from vla_rl.progress._libero.landmarks import CLASSES, GROCERIES, LIDS, OBJECTS
+from vla_rl.progress._libero.tracking import SURE, Track
 
 Tracks = Mapping[int, list[Track]]  # by class
 
 _TABLE_CENTRE = (-0.075, 0.0)  # as LIBERO-Spatial has it
 _NEAR = 0.09  # from the table's centre, or from half way between two things
-_NEXT_TO = (0.055, 0.15)
+_NEXT_TO = (0.055, 0.16)  # LIBERO-Spatial has about 0.125
 _ON_OBJECT = 0.055
 _ON_FURNITURE = 0.12
 _BELOW_SURFACE = 0.05
 _SOFTNESS = 0.006
+_SAME_THING = 0.045
+_FAR_LESS_SURE = 0.7  # a ratio of confidences
 # Half sizes along x and y. A place beside a thing is where the object would just touch it.
 _HALF_SIZES = {
     "plate": (0.07, 0.07),
@@ -47,19 +49,26 @@ def named_classes(goals: tuple[Goal, ...]) -> list[int]:
     """Return the classes that must be tracked for these goals: the hand first."""
     names = [name for goal in goals for part in (goal.subject, goal.place) for name in _names(part)]
     names += [LIDS[name] for name in names if name in LIDS]
+    if set(names) & set(GROCERIES):
+        names += GROCERIES
     return [0, *sorted({CLASSES.index(name) for name in names})]
 
 
 def matches(reference: Reference, tracks: Tracks) -> list[Match]:
     """Return the one thing that the reference means, or all that it may mean. There are none if none is seen."""
-    found = [Match(name, track) for name in reference.classes for track in tracks[CLASSES.index(name)] if track.is_seen]
+    found = [
+        Match(name, track, min(_early_confidence(track) / SURE, 1) ** 2)
+        for name in reference.classes
+        for track in tracks[CLASSES.index(name)]
+        if track.is_seen and not (name in GROCERIES and _is_a_double(track, tracks))
+    ]
     if not found:
         return []
     if reference.relation or reference.side == "centre":
         at_start, at_end = ([_miss(each.track, reference, tracks, frame) for each in found] for frame in (0, -1))
         runs_backwards = min(at_end) < 0 < min(at_start)
         best = int(np.argmin(at_end if runs_backwards else at_start))
-        return [found[best]._replace(fit=float(expit(-at_start[best] / _SOFTNESS)))]
+        return [found[best]._replace(fit=found[best].fit * expit(-at_start[best] / _SOFTNESS))]
     starts = np.array([each.track.positions[0, :2] for each in found])
     if reference.side in DIRECTIONS:
         return [found[np.argmax(starts @ DIRECTIONS[reference.side])]]
@@ -88,12 +97,31 @@ def _names(reference: Reference) -> Iterator[str]:
         yield from _names(anchor)
 
 
+def _early_confidence(track: Track) -> float:
+    """What appears only late in a clip is most likely another thing, in a place where the detector rarely saw it."""
+    return float(track.confidence[: len(track.confidence) // 6 + 1].max())
+
+
+def _is_a_double(track: Track, tracks: Tracks) -> bool:
+    """Return whether the track follows a grocery of another kind, of which the detector is far surer."""
+    for other in (other for name in GROCERIES for other in tracks[CLASSES.index(name)]):
+        distances = np.linalg.norm(other.positions - track.positions, axis=1)
+        is_same = max(distances[0], np.median(distances)) < _SAME_THING
+        if is_same and _early_confidence(track) < _FAR_LESS_SURE * _early_confidence(other):
+            return True
+    return False
+
+
+def _fitting(found: list[Match]) -> list[Match]:
+    return [each for each in found if each.fit > 0.5] or found
+
+
 def _miss(track: Track, reference: Reference, tracks: Tracks, frame: int) -> float:
     """Return by how far a thing misses its description in a frame. It is negative if the thing fits."""
     position = track.positions[frame]
     if not reference.relation:
         return float(np.linalg.norm(position[:2] - _TABLE_CENTRE)) - _NEAR
-    choices = itertools.product(*(matches(anchor, tracks) for anchor in reference.anchors))
+    choices = itertools.product(*(_fitting(matches(anchor, tracks)) for anchor in reference.anchors))
     misses = [
         _miss_from(position - np.mean([each.track.positions[frame] for each in anchors], 0), reference, anchors[0].name)
         for anchors in choices

@@ -53,5 +53,12 @@ _MEMBERS = {HAND: ["hand"]} | OBJECTS | _PLACES
 CLASSES = list(_MEMBERS)
 CLASS_OF_KIND = {kind: CLASSES.index(name) for name, kinds in _MEMBERS.items() for kind in kinds}
 
+# Small packages, which the detector may take for each other.
+GROCERIES = (
+    *("alphabet soup", "tomato sauce"),
+    *("butter", "chocolate pudding", "cream cheese"),
+    *("bbq sauce", "ketchup", "salad dressing", "milk", "orange juice"),
+)
+
 # What must be open before something can go into a place.
 LIDS = {f"{level} drawer": f"{level} drawer" for level in ("top", "middle", "bottom")} | {"microwave": "microwave door"}

@@ -17,7 +17,7 @@ from vla_rl.progress._libero.instructions import DIRECTIONS, Goal, parse
 from vla_rl.progress._libero.landmarks import CLASSES, LIDS
 from vla_rl.progress._libero.networks import Networks
 from vla_rl.progress._libero.reader import ZONE, Evidence
-from vla_rl.progress._libero.tracking import Track, find_tracks
+from vla_rl.progress._libero.tracking import SURE, Track, find_tracks
 from vla_rl.progress._metrics import pair_score
 from vla_rl.progress._pairwise.labels import shows_another_moment
 from vla_rl.types import Clip
@@ -123,6 +123,7 @@ class LiberoProgress(BaseProgressModel):
         course = self._read(evidence)._replace(fit=subject.fit * place.fit)
         if action != "put" or place.name not in LIDS:
             return course
+        course = course._replace(holds=_kept_while_hidden(course.holds, subject.track))
         lid_class = CLASSES.index(LIDS[place.name])
         lid = tracks[lid_class][0]
         if lid.opening[0] > _SHUT_BELOW:
@@ -144,6 +145,14 @@ def resized(frames: np.ndarray) -> np.ndarray:
 
 def _main_view(clip: Clip) -> np.ndarray:
     return resized(clip.views.get("agentview", clip.frames))
+
+
+def _kept_while_hidden(holds: np.ndarray, subject: Track) -> np.ndarray:
+    """What has gone into a drawer or the microwave is there until it is seen again."""
+    kept = holds.copy()
+    for frame in np.flatnonzero(subject.confidence[1:] <= SURE) + 1:
+        kept[frame] = max(kept[frame], kept[frame - 1])
+    return kept
 
 
 def _promise(course: _Course) -> float:

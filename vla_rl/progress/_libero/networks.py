@@ -7,11 +7,12 @@ import torch
 from torch import nn
 
 from vla_rl._nn import storage
+from vla_rl._support.errors import UserError
 from vla_rl.progress._libero.detector import Detector
 from vla_rl.progress._libero.landmarks import CLASSES
 from vla_rl.progress._libero.reader import Reader
 
-FORMAT = 1
+FORMAT = 2
 FILE = "libero.safetensors"
 _KIND = "libero_progress"
 _MADE_BY = "`scripts/reproduce libero-progress`"
@@ -36,6 +37,10 @@ class Networks(NamedTuple):
     def load(cls, source: str | Path) -> "Networks":
         """Return those that `save` wrote into a folder, on the CPU."""
         header, tensors = storage.read(storage.locate(str(source), FILE, _MADE_BY), _KIND, FORMAT, _MADE_BY)
+        if header["format"] < FORMAT:
+            raise UserError(
+                f"{source} holds an earlier design of model=libero. Leave out model.folder, or fit it again."
+            )
         networks = cls.new(0)._replace(instructions=tuple(header["instructions"]))
         networks._together().eval().load_state_dict(tensors)
         return networks

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from vla_rl.progress._libero.instructions import JOINT_ACTIONS
 from vla_rl.progress._libero.landmarks import CLASSES
-from vla_rl.progress._libero.tracking import Track
+from vla_rl.progress._libero.tracking import SURE, Track, stacked
 
 ZONE = len(CLASSES)  # the class of a place on the table, which nothing marks
 ACTIONS = ("put", *JOINT_ACTIONS)
-_FEATURES = 51
+_FEATURES = 78
 _WIDTH = 96
 
 
@@ -29,30 +29,12 @@ class Evidence(NamedTuple):
     subject: Track
     place: Track
 
-    def features(self) -> np.ndarray:
-        """Return float32 [T, F], each about 1 in size."""
-        hand, subject, place = self.hand, self.subject, self.place
-        to_place = place.positions - subject.positions
-        to_subject = subject.positions - hand.positions
-        hand_to_place = place.positions - hand.positions
-        moved = subject.positions - subject.positions[0]
-        gap = np.linalg.norm(to_place[:, :2], axis=1)
-        lengths = [gap, np.linalg.norm(to_subject, axis=1), np.linalg.norm(hand_to_place[:, :2], axis=1)]
-        offsets = np.column_stack([to_place, to_subject, hand_to_place, moved, *lengths])
-        rests_there = np.pad(subject.rests_at, ((0, 0), (0, 1)))[:, self.place_class]
-        chances = np.column_stack([subject.held, rests_there, place.ends])
-        columns = [
-            offsets / 0.2,
-            np.tanh(offsets / 0.04),
-            np.minimum(gap[:, None] / np.maximum(gap[[0, -1]], 0.1), 2),  # the clip may run either way
-            np.column_stack([subject.positions[:, 2], hand.positions[:, 2]]) / 0.2,
-            np.column_stack([hand.confidence, subject.confidence, place.confidence]),
-            np.column_stack([hand.opening, place.opening, place.opening - place.opening[0]]) * 2,
-            np.column_stack([np.tanh(10 * place.opening), place.opening - place.opening[-1], place.held]),
-            chances,
-            np.log(chances + 1e-3) / 4,
-        ]
-        return np.column_stack(columns).astype(np.float32)
+    @property
+    def rests_there(self) -> np.ndarray:
+        """[T]: the detector's own chance that the subject is on or in something of the place's class."""
+        if self.place_class == ZONE:
+            return np.zeros_like(self.subject.held)
+        return self.subject.rests_at[:, self.place_class]
 
 
 class Reader(nn.Module):
@@ -72,7 +54,7 @@ class Reader(nn.Module):
     def forward(self, goals: list[Evidence]) -> tuple[Tensor, Tensor]:
         """Return the logit [B, T] that each goal holds, and its progress [B, T] if it does not."""
         device = self.features.weight.device
-        features = torch.tensor(np.stack([goal.features() for goal in goals]), device=device)
+        features = torch.tensor(_features(goals), device=device)
         actions = torch.tensor([ACTIONS.index(goal.action) for goal in goals], device=device)
         places = torch.tensor([goal.place_class for goal in goals], device=device)
         if self.training:  # so that a place with few examples is judged as others are
@@ -84,3 +66,50 @@ class Reader(nn.Module):
         frames = self.frame(self.features(features) + kinds[:, None])
         holds, progress = self.answer(torch.cat([frames, self.memory(frames)[0]], -1)).unbind(-1)
         return holds, 0.3 + 0.3 * progress
+
+
+def _features(goals: list[Evidence]) -> np.ndarray:
+    """Return float32 [B, T, F], each about 1 in size."""
+    hand, subject, place = (stacked(tracks) for tracks in list(zip(*goals, strict=True))[2:])
+    rests_there = np.stack([goal.rests_there for goal in goals])
+    to_place = place.positions - subject.positions
+    to_subject = subject.positions - hand.positions
+    hand_to_place = place.positions - hand.positions
+    moved = subject.positions - subject.positions[:, :1]
+
+    # A subject that is hidden, or badly seen, may have stayed, or have gone with its place or with the hand.
+    is_sure = subject.confidence > SURE
+    last_sure = _latest(is_sure)
+    is_held = _at(subject.held, last_sure) > 0.5
+    was_held = np.c_[np.zeros(len(goals), bool), is_held[:, :-1]]
+    grasped = _latest(is_sure & ~(is_held & was_held))
+    if_left = place.positions - _at(subject.positions, last_sure)
+    if_contained = _at(to_place, last_sure)
+    if_carried = hand_to_place - _at(to_subject, grasped)
+
+    ways_to_place = (to_place, hand_to_place, if_left, if_contained, if_carried)
+    gaps = [np.linalg.norm(way[..., :2], axis=-1) for way in ways_to_place]
+    offsets = np.dstack([*ways_to_place, to_subject, moved, *gaps, np.linalg.norm(to_subject, axis=-1)])
+    chances = np.dstack([subject.held, rests_there, _at(rests_there, last_sure), place.ends])
+    opening = place.opening
+    columns = [
+        offsets / 0.2,
+        np.tanh(offsets / 0.04),
+        np.minimum(gaps[0][..., None] / np.maximum(gaps[0][:, None, [0, -1]], 0.1), 2),  # the clip may run either way
+        np.dstack([subject.positions[..., 2], hand.positions[..., 2]]) / 0.2,
+        np.dstack([hand.confidence, subject.confidence, place.confidence, is_held]),
+        np.dstack([hand.opening, opening, opening - opening[:, :1]]) * 2,
+        np.dstack([np.tanh(10 * opening), opening - opening[:, -1:], place.held]),
+        chances,
+        np.log(chances + 1e-3) / 4,
+    ]
+    return np.dstack(columns).astype(np.float32)
+
+
+def _latest(condition: np.ndarray) -> np.ndarray:
+    """Return [B, T]: the last frame so far in which `condition` held, or the first frame."""
+    return np.maximum.accumulate(condition * np.arange(condition.shape[1]), axis=1)
+
+
+def _at(values: np.ndarray, frames: np.ndarray) -> np.ndarray:
+    return values[np.arange(len(values))[:, None], frames]

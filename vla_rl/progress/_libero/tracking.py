@@ -10,12 +10,12 @@ from torch import Tensor
 
 from vla_rl.progress._libero.detector import HEIGHT_UNIT, Detector, unproject
 
+SURE = 0.5  # a confidence
 _FRAMES_A_PASS = 16
 _CELLS = 14  # of a class's most marked, that are asked
 _INSTANCES = 3  # LIBERO has no more of one class
 _SAME_CELLS = 0.6  # cells whose points lie this near have seen the same landmark
 _APART_CELLS = 1.0  # and a second landmark lies at least this far from the first
-_SURE = 0.5
 _MOVE_METRES = 0.2  # a move this long costs as much as a factor of e in confidence
 _MAX_MOVE_COST = 2.1  # so a track jumps anywhere for a confidence of 0.7
 _HIDDEN_COST = 2.5
@@ -34,7 +34,12 @@ class Track(NamedTuple):
     @property
     def is_seen(self) -> bool:
         """Whether the landmark seems to be in the scene at all."""
-        return bool(np.mean(self.confidence > _SURE) >= 0.1)
+        return bool(np.mean(self.confidence > SURE) >= 0.1)
+
+
+def stacked(tracks: Sequence[Track]) -> Track:
+    """Return one `Track`, each of whose parts has a new first axis."""
+    return Track(*map(np.stack, zip(*tracks, strict=True)))
 
 
 @torch.no_grad()
@@ -73,7 +78,7 @@ def _clusters(marks: Tensor, votes: Tensor) -> tuple[Tensor, Tensor]:
 
 def _link(sightings: np.ndarray) -> list[Track]:
     """Join one class's sightings [T, instances, F] into tracks, forward and back from a frame that shows them all."""
-    counts = (sightings[..., 3] > _SURE).sum(1)
+    counts = (sightings[..., 3] > SURE).sum(1)
     count = max(int(np.quantile(counts, 0.75, method="lower")), 1)
     anchor = int(np.argmax(counts >= count)) if counts.any() else int(sightings[:, 0, 3].argmax())
     linked = np.empty((len(sightings), count, sightings.shape[2]), np.float32)

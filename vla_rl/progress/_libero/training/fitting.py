@@ -10,7 +10,7 @@ from vla_rl.progress._libero.training.reading import film_plays, train_reader
 from vla_rl.sim.play import Play
 from vla_rl.sim.tasks import resolve_tasks
 
-_DETECTOR_STEPS = (8000, 900)  # in each round
+_DETECTOR_STEPS = (7500, 1300)  # in each round
 _READER_STEPS = (9000, 3000)
 _SECOND_RATE = 0.25  # of the first round's learning rates
 _REVIEW_EVERY = 3  # the second round keeps one in so many of the first's plays

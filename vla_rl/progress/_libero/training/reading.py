@@ -19,7 +19,8 @@ from vla_rl.progress._libero.grounding import zone_at
 from vla_rl.progress._libero.landmarks import CLASS_OF_KIND
 from vla_rl.progress._libero.model import resized
 from vla_rl.progress._libero.reader import ZONE, Evidence, Reader
-from vla_rl.progress._libero.tracking import Track, find_tracks
+from vla_rl.progress._libero.tracking import Track, find_tracks, stacked
+from vla_rl.progress._libero.training.misperception import misperceived
 from vla_rl.progress._libero.training.plays import chances
 from vla_rl.progress._sampling import resampled_frames
 from vla_rl.sim.play import Play
@@ -94,7 +95,7 @@ def train_reader(reader: Reader, films: Sequence[Film], steps: int, rate: float,
 
 def _film(play: Play, detector: Detector, rng: np.random.Generator) -> Film:
     survey = survey_of(play.task)
-    truth = survey.read(play.states, play.fixtures)
+    truth = survey.read(play.states, play.fixtures, play.zone_shift)
     moments = resampled_frames(len(play.states), _FRAMES)
     states = play.states[moments]
     # Many recorders keep the frame before each step, and so none that shows the success.
@@ -112,7 +113,7 @@ def _film(play: Play, detector: Detector, rng: np.random.Generator) -> Film:
         else min(found[number], key=lambda track: np.linalg.norm(track.positions[0] - start))
         for number, start in zip(classes, truth.positions[0], strict=True)
     ]
-    return Film(play, Track(*map(np.stack, zip(*tracks, strict=True))), truth.values[moments])
+    return Film(play, stacked(tracks), truth.values[moments])
 
 
 def _compressed(frames: np.ndarray) -> np.ndarray:
@@ -129,7 +130,10 @@ def _example(film: Film, length: int, rng: np.random.Generator) -> tuple[Evidenc
     index = _some_goal(survey, film.play, rng)
     subject, place, term = survey.goals[index]
     frames = _edit(length, rng)
-    tracks = [Track(*(part[landmark, frames] for part in film.tracks)) for landmark in (0, subject, place)]
+    tracks = [Track(*(part[landmark] for part in film.tracks)) for landmark in (0, subject, place)]
+    if subject != place:
+        tracks[:2] = misperceived(tracks[0], tracks[1], survey.eye, rng)
+    tracks = [Track(*(part[frames] for part in track)) for track in tracks]
     place_class = CLASS_OF_KIND.get(survey.landmarks[place].kind, ZONE)
     if place_class == ZONE:
         tracks[2].positions[:, :2] += rng.normal(0, _ZONE_METRES, 2)

@@ -15,7 +15,7 @@ from vla_rl.data import read_episodes
 from vla_rl.sim.tasks import resolve_tasks
 
 _TASKS = [f"{suite}/{index}" for suite in STANDARD_SUITES for index in range(10)]
-# Two quarters are left out. Designs were compared on the first, which `recipe=progress_benchmark` has, and on `[3::4]`.
+# Two quarters are left out. Designs were compared on `recipe=progress_benchmark`'s, and on new episodes of `[3::4]`.
 _QUARTERS = {"tuning": _TASKS[1::4], "blind": _TASKS[2::4]}
 _LEFT_OUT = _QUARTERS["tuning"] + _QUARTERS["blind"]
 _PLAYS = {task: 200 if "goal" in task else 90 for task in _TASKS if task not in _LEFT_OUT}  # that scene has most places

@@ -64,11 +64,11 @@ def play(survey: Survey, rng: np.random.Generator, barred: Collection[tuple[str,
     elif kind == "errand":
         goals, zone_shift = _invent_errand(survey, now, rng, barred)
     goals = goals or survey.own_goals
+    (positions,) = survey.read(now.qpos[None], now.fixtures, zone_shift).positions
     states = []
     with survey.simulator(zone_shift) as sim:
         scene = Scene(sim, sim.meta | {"goal": [survey.goals[goal].term for goal in goals]})
-        start = survey.read(now.qpos[None], now.fixtures, zone_shift)
-        player = _Player(scene, survey.goals[goals[-1]], start.positions[0], rng)
+        player = _Player(scene, survey.goals[goals[-1]], positions, rng)
         while not player.has_finished and not now.diverged:
             states.append(now.qpos)
             now = advance(sim, now, np.tile(player.act(now), (_REPEATS, 1)), check_goal=False)

@@ -16,7 +16,6 @@ from vla_rl.progress._libero.model import LiberoProgress
 from vla_rl.progress._metrics import auroc as auroc
 from vla_rl.progress._metrics import pair_score as pair_score
 from vla_rl.progress._pairwise.labels import done_labels as done_labels
-from vla_rl.progress._pairwise.labels import is_frozen as is_frozen
 from vla_rl.progress._pairwise.labels import progress_labels as progress_labels
 from vla_rl.progress._pairwise.model import PairwiseCritic
 from vla_rl.progress._pairwise.training import PairwiseTrainer as PairwiseTrainer

@@ -103,7 +103,7 @@ def _early_confidence(track: Track) -> float:
 
 
 def _is_a_double(track: Track, tracks: Tracks) -> bool:
-    """Return whether the track follows a grocery of another kind, of which the detector is far surer."""
+    """Return whether the track follows another grocery, of which the detector is far surer."""
     for other in (other for name in GROCERIES for other in tracks[CLASSES.index(name)]):
         distances = np.linalg.norm(other.positions - track.positions, axis=1)
         is_same = max(distances[0], np.median(distances)) < _SAME_THING

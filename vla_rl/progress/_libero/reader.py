@@ -70,7 +70,9 @@ class Reader(nn.Module):
 
 def _features(goals: list[Evidence]) -> np.ndarray:
     """Return float32 [B, T, F], each about 1 in size."""
-    hand, subject, place = (stacked(tracks) for tracks in list(zip(*goals, strict=True))[2:])
+    hand = stacked([goal.hand for goal in goals])
+    subject = stacked([goal.subject for goal in goals])
+    place = stacked([goal.place for goal in goals])
     rests_there = np.stack([goal.rests_there for goal in goals])
     to_place = place.positions - subject.positions
     to_subject = subject.positions - hand.positions

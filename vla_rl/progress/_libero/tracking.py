@@ -36,6 +36,10 @@ class Track(NamedTuple):
         """Whether the landmark seems to be in the scene at all."""
         return bool(np.mean(self.confidence > SURE) >= 0.1)
 
+    def take(self, index: int | np.ndarray) -> "Track":
+        """Index the first axis of every part: frames, or the landmarks of a `stacked` track."""
+        return Track(*(part[index] for part in self))
+
 
 def stacked(tracks: Sequence[Track]) -> Track:
     """Return one `Track`, each of whose parts has a new first axis."""

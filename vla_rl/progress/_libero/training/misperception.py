@@ -5,7 +5,7 @@ Without them the reader learns to trust it too much, and calls few successes of 
 
 import numpy as np
 
-from vla_rl.progress._libero.tracking import Track
+from vla_rl.progress._libero.tracking import SURE, Track
 
 _UNFAMILIAR_SHARE = 0.5  # of the examples
 _HEIGHT_METRES = 0.035  # the mean size of the error in an unfamiliar place
@@ -37,12 +37,12 @@ def _lost(track: Track, rng: np.random.Generator) -> Track:
     """From some late frame on, the thing is hidden, or something else is taken for it."""
     length = len(track.positions)
     onset = rng.integers(length * 2 // 3, length)
-    lost = Track(*(part[np.minimum(np.arange(length), onset - 1)] for part in track))
+    lost = track.take(np.minimum(np.arange(length), onset - 1))
     lost.confidence[onset:] = 0
     if rng.random() < 0.4:
         lost.positions[onset:, :2] += rng.normal(0, _FALSE_METRES, 2)
         lost.positions[onset:, 2] = track.positions[0, 2]
-        lost.confidence[onset:] = rng.uniform(0.1, 0.5, length - onset)
+        lost.confidence[onset:] = rng.uniform(0.1, SURE, length - onset)
         lost.held[onset:] = 0
         lost.rests_at[onset:] = 0
     return lost

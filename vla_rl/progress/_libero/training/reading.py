@@ -130,10 +130,10 @@ def _example(film: Film, length: int, rng: np.random.Generator) -> tuple[Evidenc
     index = _some_goal(survey, film.play, rng)
     subject, place, term = survey.goals[index]
     frames = _edit(length, rng)
-    tracks = [Track(*(part[landmark] for part in film.tracks)) for landmark in (0, subject, place)]
+    tracks = [film.tracks.take(landmark) for landmark in (0, subject, place)]
     if subject != place:
         tracks[:2] = misperceived(tracks[0], tracks[1], survey.eye, rng)
-    tracks = [Track(*(part[frames] for part in track)) for track in tracks]
+    tracks = [track.take(frames) for track in tracks]
     place_class = CLASS_OF_KIND.get(survey.landmarks[place].kind, ZONE)
     if place_class == ZONE:
         tracks[2].positions[:, :2] += rng.normal(0, _ZONE_METRES, 2)
